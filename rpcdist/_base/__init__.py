@@ -1,0 +1,1 @@
+"""What every layer shares: errors, configuration, the facts about members, and capabilities."""

@@ -1,0 +1,17 @@
+"""Proof that one holds the job's token, without showing it."""
+
+import hmac
+
+PROTOCOL_VERSION = 1
+
+TOKEN_ADVICE = (
+    "Every worker and the coordinator need the same token. Hosts that share no home directory do not share "
+    "the default token file: set RPCDIST_TOKEN or RPCDIST_TOKEN_FILE to the same secret on all of them."
+)
+
+
+def prove(token: bytes, *facts: bytes) -> bytes:
+    """An HMAC of the facts and the protocol version. Compare proofs with `hmac.compare_digest`."""
+    # Lengths keep ("ab", "c") apart from ("a", "bc").
+    message = b"".join(len(fact).to_bytes(8, "little") + fact for fact in facts)
+    return hmac.digest(token, b"rpcdist/%d/" % PROTOCOL_VERSION + message, "sha256")
