@@ -1,0 +1,75 @@
+"""The job's shared secret. No error here may show it."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from rpcdist._base.config.environment import Environment
+from rpcdist._base.errors import ConfigError
+
+_MAX_FILE_BYTES = 65536
+
+
+def find_token(environment: Environment, token: str | bytes | None) -> bytes:
+    if token is not None:
+        if not isinstance(token, str | bytes) or not token:
+            raise ConfigError("token must be a str or bytes that is not empty.", variables=["token"])
+        return _encode(token) if isinstance(token, str) else token
+    if given := environment.get("RPCDIST_TOKEN"):
+        return _encode(given.text)
+    if given := environment.get("RPCDIST_TOKEN_FILE"):
+        try:
+            return _read(Path(given.text).expanduser())
+        except (OSError, ValueError, RuntimeError) as error:
+            raise given.error(f"is not usable ({error}): point it at a file that holds the secret.") from None
+    try:
+        return _default_token(_default_path(environment))
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"The default token file is not usable ({error}). Mend it, or set RPCDIST_TOKEN or "
+            "RPCDIST_TOKEN_FILE to the same secret for every worker.",
+            variables=["RPCDIST_TOKEN", "RPCDIST_TOKEN_FILE"],
+        ) from None
+
+
+def _encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _read(path: Path) -> bytes:
+    with path.open("rb") as file:
+        content = file.read(_MAX_FILE_BYTES + 1)
+    if len(content) > _MAX_FILE_BYTES:
+        raise ValueError(f"{path} is larger than {_MAX_FILE_BYTES} bytes")
+    token = content.removeprefix(b"\xef\xbb\xbf").strip()  # editors add byte order marks and line ends
+    if not token:
+        raise ValueError(f"{path} is empty")
+    return token
+
+
+def _default_path(environment: Environment) -> Path:
+    base, home = environment.get("XDG_CONFIG_HOME"), environment.get("HOME")
+    if base and os.path.isabs(base.text):
+        return Path(base.text, "rpcdist", "token")
+    return Path(home.text if home else Path.home(), ".config", "rpcdist", "token")
+
+
+def _default_token(path: Path) -> bytes:
+    if not path.exists():
+        _create(path)
+    if path.stat().st_mode & 0o077:
+        raise ValueError(f"other users have access to it; run: chmod 600 {path}")
+    return _read(path)
+
+
+def _create(path: Path) -> None:
+    # Ranks race to get here. A link shows a whole file or none and, unlike a rename, keeps the winner's.
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".token-") as draft:
+        draft.write(secrets.token_hex(32).encode() + b"\n")
+        draft.flush()
+        os.fsync(draft.fileno())
+        with contextlib.suppress(FileExistsError):
+            os.link(draft.name, path)
