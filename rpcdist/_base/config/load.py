@@ -86,8 +86,9 @@ def _backend(backend: object) -> str:
 def _refuse_unsupported(environment: Environment) -> None:
     if found := [name for name in _UNSUPPORTED if environment.get(name)]:
         raise ConfigError(
-            f"{', '.join(found)}: not supported by this version of rpcdist. Unset to run without: connections "
-            "are then not encrypted, and workers listen on a free port of their route to the coordinator.",
+            f"{', '.join(found)}: not supported by this version of rpcdist. Unset to run without: "
+            "connections are then not encrypted, and each worker listens on a free port of its route to the "
+            "coordinator.",
             variables=found,
         )
 

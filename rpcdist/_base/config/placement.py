@@ -8,7 +8,7 @@ from rpcdist._base.config.environment import Environment, Setting, clean
 from rpcdist._base.config.launchers import detect_launch
 from rpcdist._base.errors import ConfigError
 
-_MAX_WORLD_SIZE = 65536
+MAX_WORLD_SIZE = 65536
 
 _FIXES = {
     "MASTER_ADDR": "MASTER_ADDR to the host of rank 0 (127.0.0.1 for a job on one host)",
@@ -52,8 +52,8 @@ def find_placement(
         raise _missing_error(environment, method, missing)
 
     rank, world_size = given_rank.integer(least=0), given_size.integer(least=1)
-    if world_size > _MAX_WORLD_SIZE:
-        raise given_size.error(f"is too large: a job has at most {_MAX_WORLD_SIZE} workers.")
+    if world_size > MAX_WORLD_SIZE:
+        raise given_size.error(f"is too large: a job has at most {MAX_WORLD_SIZE} workers.")
     if rank >= world_size:
         raise ConfigError(
             f"{given_rank} is not under {given_size}: ranks run from 0 to {world_size - 1}.",

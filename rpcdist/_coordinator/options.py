@@ -1,0 +1,44 @@
+"""gRPC settings for both ends."""
+
+_INT_MAX = 2**31 - 1  # gRPC takes C ints, and reads this one as "never"
+
+Options = list[tuple[str, int]]
+
+
+def server_options(peer_timeout: float) -> Options:
+    return [
+        *_keepalive(peer_timeout),
+        ("grpc.so_reuseport", 0),  # else two coordinators share a port without a word
+        # Workers ping at the pace of their own peer timeout, which may be shorter than ours.
+        ("grpc.http2.min_ping_interval_without_data_ms", 1),
+        ("grpc.http2.max_ping_strikes", 0),
+        # Requests pile up while the hosting worker holds the GIL, and by default are then cancelled.
+        ("grpc.server_max_unrequested_time_in_server", 86400),
+    ]
+
+
+def client_options(peer_timeout: float) -> Options:
+    return [
+        *_keepalive(peer_timeout),
+        ("grpc.enable_http_proxy", 0),  # http_proxy captures even 127.0.0.1
+        ("grpc.enable_retries", 0),
+        ("grpc.use_local_subchannel_pool", 1),  # else a new channel inherits an old one's back-off
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 500),
+        ("grpc.max_receive_message_length", 256 << 20),  # a large job's roster passes the default 4 MiB
+    ]
+
+
+def _keepalive(peer_timeout: float) -> Options:
+    # gRPC answers pings without the GIL, so they tell a busy process from a frozen one.
+    return [
+        ("grpc.keepalive_time_ms", _milliseconds(peer_timeout / 5)),
+        ("grpc.keepalive_timeout_ms", _milliseconds(peer_timeout)),
+        ("grpc.http2.ping_timeout_ms", _milliseconds(peer_timeout)),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+def _milliseconds(seconds: float) -> int:
+    return int(min(max(seconds * 1000, 10), _INT_MAX))

@@ -1,0 +1,244 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class CoordinatorKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    COORDINATOR_KIND_UNSPECIFIED: _ClassVar[CoordinatorKind]
+    COORDINATOR_KIND_DAEMON: _ClassVar[CoordinatorKind]
+    COORDINATOR_KIND_EMBEDDED: _ClassVar[CoordinatorKind]
+
+class CoordinatorState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    COORDINATOR_STATE_UNSPECIFIED: _ClassVar[CoordinatorState]
+    COORDINATOR_STATE_SERVING: _ClassVar[CoordinatorState]
+    COORDINATOR_STATE_CLOSING: _ClassVar[CoordinatorState]
+
+class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    VERDICT_UNSPECIFIED: _ClassVar[Verdict]
+    VERDICT_AGAIN: _ClassVar[Verdict]
+    VERDICT_ORPHANS: _ClassVar[Verdict]
+    VERDICT_DONE: _ClassVar[Verdict]
+COORDINATOR_KIND_UNSPECIFIED: CoordinatorKind
+COORDINATOR_KIND_DAEMON: CoordinatorKind
+COORDINATOR_KIND_EMBEDDED: CoordinatorKind
+COORDINATOR_STATE_UNSPECIFIED: CoordinatorState
+COORDINATOR_STATE_SERVING: CoordinatorState
+COORDINATOR_STATE_CLOSING: CoordinatorState
+VERDICT_UNSPECIFIED: Verdict
+VERDICT_AGAIN: Verdict
+VERDICT_ORPHANS: Verdict
+VERDICT_DONE: Verdict
+
+class HelloRequest(_message.Message):
+    __slots__ = ("protocol_version",)
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
+
+class HelloResponse(_message.Message):
+    __slots__ = ("protocol_version", "kind", "state", "instance", "challenge")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    CHALLENGE_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    kind: CoordinatorKind
+    state: CoordinatorState
+    instance: bytes
+    challenge: bytes
+    def __init__(self, protocol_version: _Optional[int] = ..., kind: _Optional[_Union[CoordinatorKind, str]] = ..., state: _Optional[_Union[CoordinatorState, str]] = ..., instance: _Optional[bytes] = ..., challenge: _Optional[bytes] = ...) -> None: ...
+
+class AuthenticateRequest(_message.Message):
+    __slots__ = ("protocol_version", "job", "coordinator_challenge", "client_challenge", "proof")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    COORDINATOR_CHALLENGE_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_CHALLENGE_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    job: str
+    coordinator_challenge: bytes
+    client_challenge: bytes
+    proof: bytes
+    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., coordinator_challenge: _Optional[bytes] = ..., client_challenge: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+
+class AuthenticateResponse(_message.Message):
+    __slots__ = ("proof", "credential")
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    CREDENTIAL_FIELD_NUMBER: _ClassVar[int]
+    proof: bytes
+    credential: bytes
+    def __init__(self, proof: _Optional[bytes] = ..., credential: _Optional[bytes] = ...) -> None: ...
+
+class Seat(_message.Message):
+    __slots__ = ("rank", "worker_id")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    worker_id: bytes
+    def __init__(self, rank: _Optional[int] = ..., worker_id: _Optional[bytes] = ...) -> None: ...
+
+class Endpoint(_message.Message):
+    __slots__ = ("host", "port", "unix_name", "machine")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    UNIX_NAME_FIELD_NUMBER: _ClassVar[int]
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    port: int
+    unix_name: str
+    machine: str
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., unix_name: _Optional[str] = ..., machine: _Optional[str] = ...) -> None: ...
+
+class Member(_message.Message):
+    __slots__ = ("seat", "name", "endpoint", "hostname", "pid", "script", "max_message_bytes", "chunk_bytes")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    HOSTNAME_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    SCRIPT_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    name: str
+    endpoint: Endpoint
+    hostname: str
+    pid: int
+    script: bytes
+    max_message_bytes: int
+    chunk_bytes: int
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., name: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., hostname: _Optional[str] = ..., pid: _Optional[int] = ..., script: _Optional[bytes] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ...) -> None: ...
+
+class Roster(_message.Message):
+    __slots__ = ("generation", "members")
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    generation: bytes
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    def __init__(self, generation: _Optional[bytes] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+
+class Loss(_message.Message):
+    __slots__ = ("rank", "reason")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    reason: str
+    def __init__(self, rank: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class JoinRequest(_message.Message):
+    __slots__ = ("member", "world_size", "backend")
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    member: Member
+    world_size: int
+    backend: str
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., world_size: _Optional[int] = ..., backend: _Optional[str] = ...) -> None: ...
+
+class ResumeRequest(_message.Message):
+    __slots__ = ("seat", "losses")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    losses: _containers.RepeatedCompositeFieldContainer[Loss]
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ...) -> None: ...
+
+class JobUpdate(_message.Message):
+    __slots__ = ("roster", "losses", "refusals", "missing", "withdrawn", "leaving", "awaited", "round", "verdict")
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    roster: Roster
+    losses: _containers.RepeatedCompositeFieldContainer[Loss]
+    refusals: _containers.RepeatedScalarFieldContainer[str]
+    missing: _containers.RepeatedScalarFieldContainer[int]
+    withdrawn: _containers.RepeatedScalarFieldContainer[int]
+    leaving: _containers.RepeatedScalarFieldContainer[int]
+    awaited: _containers.RepeatedScalarFieldContainer[int]
+    round: int
+    verdict: Verdict
+    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., refusals: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[int]] = ..., withdrawn: _Optional[_Iterable[int]] = ..., leaving: _Optional[_Iterable[int]] = ..., awaited: _Optional[_Iterable[int]] = ..., round: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ...) -> None: ...
+
+class AccuseRequest(_message.Message):
+    __slots__ = ("seat", "loss")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    loss: Loss
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., loss: _Optional[_Union[Loss, _Mapping]] = ...) -> None: ...
+
+class AccuseResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class BeginShutdownRequest(_message.Message):
+    __slots__ = ("seat", "serving")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    SERVING_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    serving: bool
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., serving: bool = ...) -> None: ...
+
+class BeginShutdownResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReportRoundRequest(_message.Message):
+    __slots__ = ("seat", "round", "calls", "busy")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    round: int
+    calls: int
+    busy: bool
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., round: _Optional[int] = ..., calls: _Optional[int] = ..., busy: bool = ...) -> None: ...
+
+class ReportRoundResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DepartRequest(_message.Message):
+    __slots__ = ("seat", "reason")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    reason: str
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class DepartResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class PeerNote(_message.Message):
+    __slots__ = ("successor", "departure")
+    SUCCESSOR_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURE_FIELD_NUMBER: _ClassVar[int]
+    successor: Successor
+    departure: str
+    def __init__(self, successor: _Optional[_Union[Successor, _Mapping]] = ..., departure: _Optional[str] = ...) -> None: ...
+
+class Successor(_message.Message):
+    __slots__ = ("host", "port", "instance")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    port: int
+    instance: bytes
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., instance: _Optional[bytes] = ...) -> None: ...

@@ -1,0 +1,52 @@
+"""Members, to and from their form on the wire."""
+
+import os
+import secrets
+import socket
+
+from rpcdist._base.config import Config
+from rpcdist._base.members import Endpoint, Member, Roster, WorkerInfo
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+from rpcdist._coordinator.wording import printable
+
+_UINT64_MAX = 2**64 - 1
+
+
+def new_seat(config: Config) -> pb.Seat:
+    return pb.Seat(rank=config.rank, worker_id=secrets.token_bytes(16))
+
+
+def join_request(config: Config, seat: pb.Seat, endpoint: Endpoint, script: bytes) -> pb.JoinRequest:
+    member = pb.Member(
+        seat=seat,
+        name=config.name,
+        endpoint=pb.Endpoint(
+            host=endpoint.host, port=endpoint.port, unix_name=endpoint.unix_name, machine=endpoint.machine
+        ),
+        hostname=printable(socket.gethostname(), 255) or endpoint.host,
+        pid=os.getpid(),
+        script=script,
+        max_message_bytes=min(config.max_message_bytes, _UINT64_MAX),
+        chunk_bytes=min(config.chunk_bytes, _UINT64_MAX),
+    )
+    return pb.JoinRequest(member=member, world_size=config.world_size, backend=config.backend)
+
+
+def read_roster(roster: pb.Roster) -> Roster:
+    return Roster(
+        generation=roster.generation,
+        members=tuple(map(_read_member, roster.members)),
+        chunk_bytes=min(member.chunk_bytes for member in roster.members),
+    )
+
+
+def _read_member(member: pb.Member) -> Member:
+    endpoint = member.endpoint
+    return Member(
+        info=WorkerInfo(member.name, member.seat.rank),
+        endpoint=Endpoint(endpoint.host, endpoint.port, endpoint.unix_name, endpoint.machine),
+        hostname=member.hostname,
+        pid=member.pid,
+        script=member.script,
+        max_message_bytes=member.max_message_bytes,
+    )
