@@ -1,0 +1,28 @@
+import asyncio
+
+from rpcdist._coordinator.registry import Registry
+
+from .requests import joiner
+
+
+async def test_a_large_job_needs_few_updates_per_member():
+    size = 300
+    registry = Registry(None)
+    updates = []
+    started = asyncio.Barrier(size + 1)
+
+    async def write(update):
+        updates.append(update.HasField("roster"))
+        if update.HasField("roster"):
+            await started.wait()
+
+    async with asyncio.TaskGroup() as streams:
+        for rank in range(size):
+            request = joiner(rank, size)
+            feed = registry.admit("job", request)
+            streams.create_task(feed.stream(request.member.seat, write, with_roster=True))
+            await asyncio.sleep(0)
+        await started.wait()
+        registry.stop()
+    assert sum(updates) == size
+    assert len(updates) < 20 * size

@@ -1,0 +1,42 @@
+import contextlib
+import logging
+import socket
+
+import pytest
+
+from .processes import Cluster, Inbox
+from .threads import Threads
+
+
+@pytest.fixture
+def port():
+    """A port held as launchers hold it: bound, but not listening."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@pytest.fixture
+def cluster(port, tmp_path):
+    with (tmp_path / "stderr").open("wb") as stderr, contextlib.closing(Cluster(port, stderr)) as cluster:
+        yield cluster
+    assert (tmp_path / "stderr").read_text() == ""
+
+
+@pytest.fixture
+def threads(port):
+    with contextlib.closing(Threads(port)) as threads:
+        yield threads
+
+
+@pytest.fixture
+def log(caplog):
+    """What rpcdist logs in this process, as events of the level's name and the message."""
+    inbox = Inbox()
+    handler = logging.Handler()
+    handler.emit = lambda record: inbox.put(record.levelname, record.getMessage())
+    caplog.set_level(logging.INFO, "rpcdist")
+    logging.getLogger("rpcdist").addHandler(handler)
+    yield inbox
+    logging.getLogger("rpcdist").removeHandler(handler)
