@@ -1,8 +1,8 @@
 #!/bin/sh
 # Writes the gRPC stubs from proto/. With --check, only compares them with those in the package.
 #
-# Stubs refuse a runtime older than their generator, so the generator is pinned to the oldest gRPC that
-# rpcdist supports. It holds protobuf back, so give it a virtual environment of its own.
+# Stubs refuse a runtime older than their generator, so the generator is pinned to an old
+# release. It holds protobuf back, so give it a virtual environment of its own.
 set -eu
 
 pinned=1.66.2
