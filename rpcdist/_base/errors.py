@@ -23,10 +23,6 @@ from rpcdist._base.members import WorkerInfo
 class RpcdistError(RuntimeError):
     """The base of every error that rpcdist raises."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Bypass __init__, whose arguments are not `args`.
-        return RuntimeError.__new__, (type(self),), {**self.__dict__, "args": self.args}
-
 
 class ConfigError(RpcdistError, ValueError):
     """A setting is missing or wrong. `variables` names the variables or arguments at fault."""
@@ -80,6 +76,9 @@ class WorkerLostError(RpcdistError):
         super().__init__(f"{worker} is lost: {reason}")
         self.worker = worker
         self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.worker, self.reason), self.__dict__
 
 
 class CollectiveMismatchError(RpcdistError):

@@ -83,9 +83,7 @@ def _parse_init_method(init_method: str | None) -> tuple[Address | None, dict[st
     values: dict[str, Setting] = {}
     for key, value in parse_qsl(query, keep_blank_values=True):
         if key not in ("rank", "world_size") or key in values:
-            raise setting.error(
-                f"has an unknown or repeated parameter {key!r}: it takes rank and world_size."
-            )
+            raise setting.error(f"has an unknown or repeated parameter {key!r}: it takes rank and world_size.")
         values[key] = Setting(key, value)
     if scheme == "env":
         return None, values

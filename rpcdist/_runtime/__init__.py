@@ -1,0 +1,1 @@
+"""Threads, event loops and futures. Knows nothing of workers or sockets."""

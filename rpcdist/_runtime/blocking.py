@@ -1,0 +1,56 @@
+"""How a thread waits inside rpcdist, and where it may not."""
+
+import asyncio
+import threading
+import time
+from asyncio import _get_running_loop
+
+from rpcdist._base.errors import RpcdistError
+
+# The threads that sleep inside rpcdist just now. A pool does not count them against its slots.
+parked: set[int] = set()
+
+# The loops that run coroutine handlers. A wait on one of them could depend on a handler that cannot run.
+handler_loops: set[asyncio.AbstractEventLoop] = set()
+
+
+def on_handler_loop() -> bool:
+    return _get_running_loop() in handler_loops
+
+
+def forbid_on_handler_loop(blocking: str, awaitable: str) -> None:
+    if _get_running_loop() in handler_loops:
+        raise RpcdistError(
+            f"{blocking} would block the event loop that runs this worker's coroutine handlers, which can "
+            f"deadlock. Use `await {awaitable}` instead."
+        )
+
+
+def closed_gate() -> threading.Lock:
+    """A one-shot signal, several times cheaper than an Event: `release` opens it for one `pass_gate`."""
+    gate = threading.Lock()
+    gate.acquire()
+    return gate
+
+
+def pass_gate(gate: threading.Lock, seconds: float) -> bool:
+    me = threading.get_ident()
+    parked.add(me)
+    try:
+        return gate.acquire(True, -1 if seconds >= threading.TIMEOUT_MAX else max(seconds, 0.0))
+    finally:
+        parked.discard(me)
+
+
+def wait_until(condition: threading.Condition, deadline: float) -> bool:
+    """Wait once on a held condition. False if the deadline had already passed."""
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        return False
+    me = threading.get_ident()
+    parked.add(me)
+    try:
+        condition.wait(min(seconds, threading.TIMEOUT_MAX))
+    finally:
+        parked.discard(me)
+    return True

@@ -1,0 +1,158 @@
+"""A thread pool that is cheap for floods of short tasks and cannot deadlock on tasks that wait."""
+
+import logging
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from rpcdist._runtime.blocking import closed_gate, parked
+
+logger = logging.getLogger("rpcdist")
+
+Task = Callable[[], object]
+
+_SLOTS = 32  # tasks that may compute at once; more would only fight for the GIL
+_IDLE_SECONDS = 10.0
+_TICK_SECONDS = 0.02
+_STALL_TICKS = 10
+_OVERLOAD_TICKS = 50
+
+
+class Pool:
+    """Runs tasks on threads that are made on need and end when idle. Any thread may touch it.
+
+    While tasks are queued, exactly one thread is on its way to the queue, and it calls the next when it
+    arrives. So one thread clears a batch of short tasks, and tasks that block each get their own. Past
+    `_SLOTS` threads, a watcher adds one for each that only waits. When `limit` threads are busy and nothing has
+    moved for a second, the queued tasks go to `refuse`.
+    """
+
+    def __init__(self, name: str, limit: float = math.inf, refuse: Callable[[Task], None] | None = None) -> None:
+        self._name = name
+        self._limit = limit
+        self._refuse = refuse
+        self.reset()
+
+    def reset(self) -> None:
+        """Start empty. A forked child does this, since it has none of the threads."""
+        self._lock = threading.Lock()
+        self._queue: deque[Task] = deque()
+        self._threads: set[threading.Thread] = set()
+        self._idle: list[threading.Lock] = []
+        self._running: dict[int, int] = {}  # thread id -> serial of its task
+        self._started = 0
+        self._calling = False
+        self._excused = 0
+        self._watching = False
+        self._draining = False
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    def submit(self, task: Task) -> None:
+        with self._lock:
+            self._queue.append(task)
+            if not self._calling:
+                self._call_thread()
+
+    def drain(self, seconds: float) -> None:
+        """End the idle threads, and give the others some time to finish. The pool stays usable."""
+        deadline = time.monotonic() + seconds
+        with self._lock:
+            self._draining = True
+            while self._idle:
+                self._idle.pop().release()
+            threads = self._threads - {threading.current_thread()}
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        self._draining = False
+
+    def _call_thread(self) -> None:
+        if len(self._running) < min(_SLOTS + self._excused, self._limit):
+            if self._idle:
+                self._idle.pop().release()
+                self._calling = True
+            else:
+                self._calling = self._start(self._work)
+        if not self._calling and not self._watching:
+            self._watching = self._start(self._watch)
+
+    def _start(self, body: Task) -> bool:
+        thread = threading.Thread(target=body, name=self._name, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the system has no more threads
+            return False
+        self._threads = {thread, *filter(threading.Thread.is_alive, self._threads)}
+        return True
+
+    def _work(self) -> None:
+        me = threading.get_ident()
+        gate = closed_gate()
+        called = True
+        while True:
+            task = None
+            with self._lock:
+                if called:
+                    self._calling = called = False
+                if self._queue:
+                    task = self._queue.popleft()
+                    self._running[me] = self._started = self._started + 1
+                    if self._queue and not self._calling:
+                        self._call_thread()
+                else:
+                    self._running.pop(me, None)
+                    if self._draining:
+                        return
+                    self._idle.append(gate)
+            if task is not None:
+                try:
+                    task()
+                except BaseException:
+                    logger.exception("A task on %s failed", self._name)
+            elif self._rest(gate):
+                called = True
+            else:
+                return
+
+    def _rest(self, gate: threading.Lock) -> bool:
+        if gate.acquire(True, _IDLE_SECONDS):
+            return True
+        with self._lock:
+            if gate in self._idle:
+                self._idle.remove(gate)
+                return False
+        return gate.acquire()  # called just as the wait ran out
+
+    def _watch(self) -> None:
+        stalled_ticks = 0
+        while True:
+            started, cpu = self._started, time.process_time()
+            time.sleep(_TICK_SECONDS)
+            refused: list[Task] = []
+            with self._lock:
+                if not self._queue:
+                    self._watching, self._excused = False, 0
+                    return
+                stalled_ticks = stalled_ticks + 1 if self._started == started else 0
+                if time.process_time() - cpu < _TICK_SECONDS / 2:  # so the long tasks are asleep
+                    self._excused = sum(serial <= started for serial in self._running.values())
+                elif stalled_ticks >= _STALL_TICKS:  # some may wait on users' locks
+                    self._excused = max(0, len(self._running) - _SLOTS + 1)
+                else:
+                    self._excused = len(parked.intersection(self._running))
+                if not self._calling:
+                    self._call_thread()
+                if self._refuse and not self._calling and stalled_ticks >= _OVERLOAD_TICKS:
+                    refused, self._queue = list(self._queue), deque()
+            while refused and self._refuse:
+                self._refuse(refused.pop())
+
+
+# For the library's own blocking work and for users' callbacks, which futures outside any job need too.
+background = Pool("rpcdist-background")
+os.register_at_fork(after_in_child=background.reset)

@@ -1,0 +1,1 @@
+"""Moves frames and bulk bytes between workers. Knows no message's meaning."""

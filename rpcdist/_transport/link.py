@@ -1,0 +1,130 @@
+"""A message link: small frames to and from one worker, in order."""
+
+import asyncio
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from rpcdist._runtime.loops import call_on
+from rpcdist._wire.frames import stream_unpacker
+
+_READ_BYTES = 64 * 1024
+_BATCH_FRAMES = 256
+
+
+class Link:
+    """Any thread may `post`; the rest is for the I/O thread.
+
+    If both ends dial at once there are two sockets. Each end reads both and writes only to the first it got,
+    which keeps the order with no need to agree on one.
+    """
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, deliver: Callable[[Any], None], broken: Callable[[], None]
+    ) -> None:
+        self.bytes_sent = self.bytes_received = 0
+        self._loop = loop
+        self._deliver = deliver
+        self._broken = broken
+        self._unpackers: dict[socket.socket, Any] = {}
+        self._lock = threading.Lock()
+        self._sock: socket.socket | None = None
+        self._outbox: deque[bytes] = deque()
+        self._due = True  # the I/O thread will flush without being asked: on attach, when writable, or soon
+        self._closed = False
+
+    def post(self, data: bytes, alone: bool = False) -> None:
+        """Queue a frame. If the caller expects no more soon (`alone`), it saves the hand-off and sends."""
+        with self._lock:
+            if self._closed:
+                return
+            self._outbox.append(data)
+            if self._due or (alone and self._send()):
+                return
+            self._due = True
+        call_on(self._loop, self._flush)
+
+    def attach(self, sock: socket.socket, unread: bytes) -> None:
+        if self._closed:
+            sock.close()
+            return
+        self._unpackers[sock] = stream_unpacker()
+        self._loop.add_reader(sock.fileno(), self._read, sock)
+        if self._sock is None:
+            self._sock = sock
+            self._flush()
+        self._feed(sock, unread)
+
+    def read_rest(self) -> None:
+        """Deliver what has arrived already: the last words of a worker that is about to be marked lost."""
+        for sock in list(self._unpackers):
+            for _ in range(128):
+                if sock not in self._unpackers or not self._read(sock):
+                    break
+
+    def close(self) -> None:
+        with self._lock:
+            if self._sock and not self._closed:
+                self._send()
+            self._closed = True
+            self._outbox.clear()
+        while self._unpackers:
+            sock, _ = self._unpackers.popitem()
+            self._loop.remove_reader(sock.fileno())
+            self._loop.remove_writer(sock.fileno())
+            sock.close()
+
+    def _send(self) -> bool:
+        """With the lock held, send what fits. True if that was everything."""
+        assert self._sock
+        outbox = self._outbox
+        while outbox:
+            if len(outbox) > 1 and len(outbox[0]) < _READ_BYTES:  # not the rest of a batch: that would grow
+                outbox.appendleft(b"".join([outbox.popleft() for _ in range(min(len(outbox), _BATCH_FRAMES))]))
+            try:
+                sent = self._sock.send(outbox[0])
+            except BlockingIOError:
+                return False
+            except OSError:  # the reading side notices too, after what the peer sent last
+                outbox.clear()
+                break
+            self.bytes_sent += sent
+            if sent < len(outbox[0]):
+                outbox[0] = outbox[0][sent:]
+                return False
+            outbox.popleft()
+        return True
+
+    def _flush(self, waited: bool = False) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            blocked = self._due = not self._send()
+        assert self._sock
+        if blocked and not waited:
+            self._loop.add_writer(self._sock.fileno(), self._flush, True)
+        elif waited and not blocked:
+            self._loop.remove_writer(self._sock.fileno())
+
+    def _read(self, sock: socket.socket) -> bool:
+        try:
+            data = sock.recv(_READ_BYTES)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        if not data:
+            self._loop.remove_reader(sock.fileno())
+            self._broken()
+            return False
+        self._feed(sock, data)
+        return True
+
+    def _feed(self, sock: socket.socket, data: bytes) -> None:
+        self.bytes_received += len(data)
+        unpacker = self._unpackers[sock]
+        unpacker.feed(data)
+        for frame in unpacker:
+            self._deliver(frame)

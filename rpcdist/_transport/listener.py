@@ -1,0 +1,153 @@
+"""A worker's listening sockets, and the handshakes of those who connect."""
+
+import asyncio
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rpcdist._base.capabilities import capability
+from rpcdist._base.members import Endpoint
+from rpcdist._transport.handshake import MAX_FRAME_BYTES, Credentials, Listening
+from rpcdist._wire.frames import LENGTH, with_length
+
+logger = logging.getLogger("rpcdist")
+
+_BACKLOG = 4096
+# A worker that is dropped for either of these dials again.
+_HANDSHAKE_SECONDS = 10.0
+_MOST_HANDSHAKES = 512
+
+
+def _machine() -> str:
+    """Abstract Unix sockets reach as far as the network namespace."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return ""
+
+
+@dataclass
+class _Handshake:
+    state: Listening
+    timer: asyncio.TimerHandle
+    received: bytes = b""
+
+
+class Listener:
+    """Bound by the thread that joins; from `start` on, only the I/O thread may touch it.
+
+    Connections wait in the kernel's backlog until `start`.
+    """
+
+    def __init__(self) -> None:
+        self._sockets: list[socket.socket] = []
+        self._handshakes: dict[socket.socket, _Handshake] = {}
+        self._warned = False
+
+    def bind(self, host: str, shared_memory: bool) -> Endpoint:
+        self.close()
+        family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        self._sockets.append(socket.create_server(address, family=family, backlog=_BACKLOG))
+        machine, unix_name = _machine(), ""
+        if shared_memory and machine and capability("shm"):
+            unix_name = f"rpcdist-{secrets.token_hex(12)}"
+            self._sockets.append(socket.create_server(f"\0{unix_name}", family=socket.AF_UNIX, backlog=_BACKLOG))
+        return Endpoint(host, self._sockets[0].getsockname()[1], unix_name, machine)
+
+    def start(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        credentials: Credentials,
+        admit: Callable[[socket.socket, int, bytes], None],
+    ) -> None:
+        self._loop = loop
+        self._credentials = credentials
+        self._admit = admit
+        for server in self._sockets:
+            server.setblocking(False)
+            self._watch(server)
+
+    def stop(self) -> None:
+        for sock in list(self._handshakes):
+            self._end_handshake(sock).close()
+        for server in self._sockets:
+            self._loop.remove_reader(server.fileno())
+        self.close()
+
+    def close(self) -> None:
+        while self._sockets:
+            self._sockets.pop().close()
+
+    def _watch(self, server: socket.socket) -> None:
+        if server in self._sockets:
+            self._loop.add_reader(server.fileno(), self._accept, server)
+
+    def _accept(self, server: socket.socket) -> None:
+        try:
+            sock, _ = server.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:  # out of descriptors: the socket stays readable, so look away for a while
+            self._warn_once(f"Cannot accept a connection: {error}")
+            self._loop.remove_reader(server.fileno())
+            self._loop.call_later(0.1, self._watch, server)
+            return
+        if len(self._handshakes) >= _MOST_HANDSHAKES:
+            self._drop(next(iter(self._handshakes)))
+        sock.setblocking(False)
+        state = Listening(self._credentials)
+        self._handshakes[sock] = _Handshake(state, self._loop.call_later(_HANDSHAKE_SECONDS, self._drop, sock))
+        self._loop.add_reader(sock.fileno(), self._read_hello, sock)
+        if not _say(sock, state.greeting()):
+            self._drop(sock)
+
+    def _read_hello(self, sock: socket.socket) -> None:
+        handshake = self._handshakes[sock]
+        try:
+            data = sock.recv(MAX_FRAME_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._drop(sock)
+            return
+        received = handshake.received = handshake.received + data
+        length = LENGTH.unpack_from(received)[0] if len(received) >= 8 else 0
+        if length <= MAX_FRAME_BYTES and len(received) < 8 + length:
+            return
+        accepted = handshake.state.judge(received[8:])
+        self._end_handshake(sock)
+        if accepted is None:
+            self._warn_once("Refused a connection that did not prove that it holds this job's token")
+            _say(sock, Listening.REFUSAL)
+            sock.close()
+        elif _say(sock, accepted[2]):
+            self._admit(sock, accepted[0], accepted[1])
+        else:
+            sock.close()
+
+    def _end_handshake(self, sock: socket.socket) -> socket.socket:
+        self._handshakes.pop(sock).timer.cancel()
+        self._loop.remove_reader(sock.fileno())
+        return sock
+
+    def _drop(self, sock: socket.socket) -> None:
+        self._end_handshake(sock).close()
+
+    def _warn_once(self, message: str) -> None:
+        logger.log(logging.DEBUG if self._warned else logging.WARNING, message)
+        self._warned = True
+
+
+def _say(sock: socket.socket, frame: bytes) -> bool:
+    try:
+        sock.sendall(with_length(frame))  # a new socket's buffer always has room
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,82 @@
+"""Who is in the job, and who is lost."""
+
+import math
+import operator
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from rpcdist._base.errors import RpcdistError, WorkerLostError
+from rpcdist._base.members import Roster, WorkerInfo
+from rpcdist._runtime.blocking import wait_until
+
+
+class Peers:
+    """Any thread may read it. Only the I/O thread marks a worker lost.
+
+    `accuse` tells the referee that a connection broke; its verdict comes back through `mark_lost`.
+    """
+
+    def __init__(self, roster: Roster, rank: int, accuse: Callable[[int, str], None]) -> None:
+        self.members = roster.members
+        self.rank = rank
+        self.infos = [member.info for member in self.members]
+        self.lost: dict[int, str] = {}  # replaced, never changed, so that a reader may iterate over it
+        self.closed = False
+        self.accuse = accuse
+        me = self.members[rank]
+        self.same_script = [m is me or (bool(me.script) and m.script == me.script) for m in self.members]
+        self._ranks: dict[Any, int] = {info.name: info.id for info in self.infos}
+        self._changed = threading.Condition()
+
+    def resolve(self, worker: Any) -> int:
+        """The rank of a worker given by name, rank or WorkerInfo."""
+        if type(worker) is int:
+            rank = worker
+        elif isinstance(worker, str):
+            rank = self._ranks.get(worker, -1)
+        elif isinstance(worker, WorkerInfo):
+            rank = worker.id if self._ranks.get(worker.name) == worker.id else -1
+        elif hasattr(worker, "__index__") and not isinstance(worker, bool):
+            rank = operator.index(worker)
+        else:
+            raise TypeError(f"A worker is given by its name, rank or WorkerInfo, not by {worker!r}")
+        if not 0 <= rank < len(self.infos):
+            known = ", ".join(map(str, self.infos[:8])) + (", ..." if len(self.infos) > 8 else "")
+            raise ValueError(f"This job has no worker {worker!r}. It has {len(self.infos)}: {known}")
+        return rank
+
+    def live(self) -> list[int]:
+        return [rank for rank in range(len(self.infos)) if rank not in self.lost]
+
+    def unreachable(self, rank: int) -> bool:
+        return self.closed or rank in self.lost
+
+    def error(self, rank: int) -> RpcdistError:
+        """Why an unreachable worker is."""
+        lost = self.lost
+        if self.rank in lost:
+            return WorkerLostError(self.infos[self.rank], f"this worker was dropped from the job: {lost[self.rank]}")
+        if rank in lost:
+            return WorkerLostError(self.infos[rank], lost[rank])
+        return RpcdistError(f"{self.infos[self.rank]} has shut down.")
+
+    def verdict(self, rank: int, deadline: float = math.inf) -> RpcdistError | None:
+        """Accuse a worker whose lane broke, and wait for the error to raise. None if the deadline comes first."""
+        if not self.unreachable(rank):
+            self.accuse(rank, f"its connection to {self.infos[self.rank]} broke")
+        with self._changed:
+            while not self.unreachable(rank):
+                if not wait_until(self._changed, deadline):
+                    return None
+        return self.error(rank)
+
+    def mark_lost(self, reasons: dict[int, str]) -> None:
+        with self._changed:
+            self.lost = reasons | self.lost
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self.closed = True
+            self._changed.notify_all()

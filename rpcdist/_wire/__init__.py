@@ -1,0 +1,1 @@
+"""How objects, arrays and exceptions become bytes, and back. Touches no socket."""

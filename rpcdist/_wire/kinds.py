@@ -1,0 +1,27 @@
+"""The first field of every frame, and the fields that follow it. A change needs a new PROTOCOL_VERSION.
+
+A *body* is a small payload itself, or the number of an offer that the receiver pulls over a lane.
+*Tokens* are those of the references in the body. Plain ints, since an enum is slow to pack and compare.
+"""
+
+# On a message link.
+CALL = 1  # call id, is a coroutine function, target value id, created value id, body, tokens
+REPLY = 2  # call id, exception report or None, body, tokens
+CANCEL = 3  # call id, the text of the timeout or None
+DECLINE = 4  # offer number
+TOGGLE = 5  # (value id, token) pairs: GRANT from whoever forwards a reference, DROP from its holder
+AUDIT = 6  # the lost, as (rank, reason) pairs
+AUDIT_REPLY = 7  # the lost; the (value id, token) pairs that the sender holds and the lost minted
+COORDINATOR = 8  # where the new coordinator listens
+GROUP_BREAK = 9  # team id, the first operation number that cannot finish, reason, whether all members are told
+GROUP_TOKENS = 10  # team id, operation number, tokens
+GROUP_ADDRESS = 11  # team id, what a backend needs to reach the sender in that team
+GROUP_MESSAGE = 12  # group id, tag, array description or None, body, tokens
+PROBE = 13  # what the sender waits for
+PROBE_REPLY = 14  # the same; the counts of calls, if the answerer sits idle in shutdown, else None
+
+# On a lane. Where the body is None, a layout follows in the frame and the payload's pieces after it.
+LANE_CALL = 20  # call id, target value id, body, layout
+LANE_REPLY = 21  # exception report or None, body, layout
+LANE_DETOUR = 22  # the reply will come on the link; the caller echoes this once it listens there
+PULL = 23  # offer number; the answer is the layout, or None if the offer was withdrawn

@@ -1,0 +1,106 @@
+"""A pickled object on its way: the pickle stream, and beside it the buffers that were not copied into it."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from rpcdist._base.errors import PayloadTooLargeError
+from rpcdist._wire.spans import Span
+
+# A payload under this size is copied into its frame.
+INLINE_BYTES = 64 * 1024
+
+# What a receiver has: the stream alone, or the stream and then its buffers (None where a reference goes).
+Received: TypeAlias = bytes | tuple[Any, ...]
+
+
+class Layout(NamedTuple):
+    """What a receiver needs to know to allocate for a payload and to cut it into pieces."""
+
+    stream: Sequence[int]  # the sizes of the stream's parts
+    buffers: Sequence[tuple[int, int] | None]  # (bytes, bytes per element), or None for a reference
+
+
+class Payload:
+    """What `dumps` returns. Its large buffers are still the user's memory."""
+
+    __slots__ = ("stream", "buffers", "references", "nbytes")
+
+    def __init__(self, stream: list[Any], buffers: list[Span | None], references: list[Any]) -> None:
+        self.stream = stream
+        self.buffers = buffers
+        self.references = references
+        nbytes = len(stream[0]) if len(stream) == 1 else sum(map(len, stream))
+        for span in buffers:
+            if span is not None:
+                nbytes += span.nbytes
+        self.nbytes: int = nbytes
+
+    def inline(self) -> Received:
+        """A copy that fits in a frame."""
+        stream = b"".join(self.stream)
+        if not self.buffers:
+            return stream
+        return (stream, *(span and bytes(span.read(0, span.nbytes)) for span in self.buffers))
+
+    def layout(self) -> Layout:
+        buffers = [(span.nbytes, span.itemsize) if span else None for span in self.buffers]
+        return Layout([len(part) for part in self.stream], buffers)
+
+    def spans(self) -> Iterator[Span]:
+        yield from map(Span.over, self.stream)
+        yield from filter(None, self.buffers)
+
+
+def extents(layout: Layout) -> list[tuple[int, int]]:
+    """The bytes, and bytes per element, of each span of a payload."""
+    stream, buffers = layout
+    return [*((nbytes, 1) for nbytes in stream), *filter(None, buffers)]
+
+
+def allocate(layout: Layout, limit: int) -> tuple[Received, list[Span]]:
+    """The final memory for a payload, and the spans over it that match the sender's."""
+    parts, buffers = layout
+    total = sum(nbytes for nbytes, _ in extents(layout))
+    check_size(total, limit, "this worker")
+    try:
+        stream = np.empty(sum(parts), np.uint8)
+        memory = [extent and np.empty(extent[0], np.uint8) for extent in buffers]
+    except MemoryError:
+        raise PayloadTooLargeError(f"No memory for a payload of {total:,} bytes.", nbytes=total) from None
+    spans, start = [], 0
+    for nbytes in parts:
+        spans.append(Span(stream[start : start + nbytes]))
+        start += nbytes
+    for extent, array in zip(buffers, memory, strict=True):
+        if extent is not None and array is not None:
+            spans.append(Span(array))
+            spans[-1].itemsize = extent[1]  # so that both ends cut the same pieces
+    return (stream, *memory), spans
+
+
+def check_size(nbytes: int, limit: int, receiver: object) -> None:
+    if nbytes > limit:
+        raise PayloadTooLargeError(
+            f"A payload of {nbytes:,} bytes is past the {limit:,} that {receiver} accepts. Send it in parts, "
+            "or raise RPCDIST_MAX_MESSAGE_BYTES there.",
+            nbytes=nbytes,
+            limit=limit,
+        )
+
+
+def loads(received: Received, references: Sequence[Any] = ()) -> Any:
+    """Rebuild an object. Its arrays take over the memory in `received`, unless that is read-only."""
+    if isinstance(received, bytes):
+        return pickle.loads(received)
+    stream, *buffers = received
+    remaining = iter(references)
+    return pickle.loads(
+        stream,
+        buffers=(
+            next(remaining) if buffer is None else bytearray(buffer) if type(buffer) is bytes else buffer
+            for buffer in buffers
+        ),
+    )
