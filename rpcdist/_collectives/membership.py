@@ -1,0 +1,153 @@
+"""One worker's place in one group: it runs the group's operations, and makes the groups that come from it."""
+
+import math
+from collections.abc import Callable, Iterable
+from time import monotonic
+from typing import Any
+
+from rpcdist._base.durations import Duration, to_seconds
+from rpcdist._base.errors import GroupBrokenError, WorkerLostError
+from rpcdist._collectives import arrays, forming
+from rpcdist._collectives.messages import Address, Messages
+from rpcdist._collectives.operation import Operation
+from rpcdist._collectives.progress import Progress, ProgressArgument
+from rpcdist._collectives.sides import Sides, whole_number
+from rpcdist._collectives.teams import Teams
+from rpcdist._runtime.future import Future
+
+
+class Membership:
+    """Any thread may touch it.
+
+    `id` names the group for good, while a repair replaces its `team`. A group and those shrunk from it share
+    a `lineage`, so that members who saw the same losses in different orders still make the same team.
+    """
+
+    def __init__(
+        self, teams: Teams, messages: Messages, group_id: bytes, sides: Sides, lineage: bytes | None = None
+    ) -> None:
+        self.id = group_id
+        self.sides = sides
+        self.team = teams.open(group_id, sides.members)
+        self.me = self.team.peers.rank
+        self._teams = teams
+        self._messages = messages
+        self._lineage = lineage or group_id
+
+    def child(self, group_id: bytes, sides: Sides) -> "Membership":
+        return Membership(self._teams, self._messages, group_id, sides)
+
+    def operation(
+        self,
+        algorithm: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        timeout: Duration,
+        progress: ProgressArgument,
+    ) -> Operation:
+        try:
+            seconds = to_seconds(timeout, math.inf)
+        except (TypeError, ValueError) as error:  # the other members must hear of it too
+            return Operation(self.team, self.sides, _refusal(algorithm.__name__), (error,), math.inf, None)
+        return Operation(self.team, self.sides, algorithm, arguments, seconds, progress)
+
+    def close(self) -> None:
+        self._teams.close(self.team)
+        self._messages.close(self.id)
+
+    # Point to point
+
+    def send(self, x: Any, to: Any, tag: Any, timeout: Duration, progress: ProgressArgument) -> Future[None]:
+        address, seconds = self.address(to, "to", tag), to_seconds(timeout, math.inf)
+        return self._messages.send(address, x, seconds, Progress(progress, "send") if progress else None)
+
+    def recv(self, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument) -> Future[Any]:
+        address, seconds = self.address(source, "source", tag), to_seconds(timeout, math.inf)
+        if out is not None:
+            arrays.take_out(out)
+        return self._messages.recv(address, out, seconds, Progress(progress, "recv") if progress else None)
+
+    def sendrecv(
+        self, x: Any, to: Any, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument
+    ) -> Future[Any]:
+        self.address(source, "source", tag)  # before anything is sent
+        if out is not None:
+            x = arrays.apart_from(x, arrays.take_out(out))
+        return _both(self.send(x, to, tag, timeout, None), self.recv(source, tag, out, timeout, progress))
+
+    def address(self, peer: Any, argument: str, tag: Any) -> Address:
+        rank = self.sides.resolve(peer, argument)
+        if rank not in self.sides.remote:
+            raise ValueError(f"{argument}={peer} is on this side of the intergroup; use its .local group")
+        if not -(2**63) <= (tag := whole_number(tag, "tag")) < 2**63:
+            raise ValueError(f"tag must fit in 64 bits, and {tag} does not")
+        return Address(self.id, rank, tag)
+
+    # New groups
+
+    def propose(self, *rank_lists: Iterable[Any]) -> "Membership":
+        """This member's end of a subgroup, or with two lists of an intergroup, before the others have agreed."""
+        each = [tuple(self.sides.resolve(rank, "rank") for rank in ranks) for ranks in rank_lists]
+        members = sorted(rank for side in each for rank in side)
+        if not all(each) or len(set(members)) < len(members):
+            raise ValueError("Each list of ranks needs at least one, and no rank may appear twice.")
+        if self.me not in members:
+            raise ValueError(
+                f"Only the new group's members call this, and rank {self.sides.local.index(self.me)} is none."
+            )
+        sides = Sides.plain(each[0]) if len(each) == 1 else Sides.two(each[0], each[1], self.me, self.sides.named)
+        # The id ignores the order, so that members who disagree on it meet, and find out.
+        return self.child(self._teams.next_id(self._lineage, "part", members), sides)
+
+    def shrink(self, timeout: Duration) -> "Membership":
+        """This membership, repaired, if nobody was lost; else a new one."""
+        deadline = monotonic() + to_seconds(timeout, math.inf)
+        peers = self.team.peers
+        while True:
+            lost = peers.lost
+            sides = self.sides.rearranged(lambda side: tuple(r for r in side if r not in lost), self.me)  # noqa: B023
+            if sides is None or peers.unreachable(self.me):
+                raise self.team.error("shrink")
+            team_id = self._teams.next_id(self._lineage, "shrink", sides.members)
+            fresh = Membership(self._teams, self._messages, team_id, sides, self._lineage)
+            given_up = fresh.team.broken_from == 0  # by a member whose own shrink timed out, and that may try again
+            try:
+                op = fresh.operation(forming.shrink, (), max(0.0, deadline - monotonic()), None)
+                fresh.team.call(op.run, op.deadline)
+            except BaseException as error:
+                fresh.close()
+                if isinstance(error, WorkerLostError) or (given_up and isinstance(error, GroupBrokenError)):
+                    continue
+                raise
+            if sides.each != self.sides.each:
+                return fresh
+            spent, self.team = self.team, fresh.team
+            self._teams.close(spent)
+            return self
+
+
+def _refusal(name: str) -> Callable[..., Any]:
+    def refuse(op: Operation, error: Exception) -> None:
+        raise error
+
+    refuse.__name__ = name
+    return refuse
+
+
+def _both(sending: Future[None], receiving: Future[Any]) -> Future[Any]:
+    """The received value, once the send is done too. A failure of either gives up the other."""
+    both: Future[Any] = Future()
+
+    def conclude(ended: Future[Any], other: Future[Any]) -> None:
+        if ended._failed():
+            other.cancel()
+        if other.done():
+            both._settle((sending if sending._failed() else receiving)._outcome)
+
+    def abort() -> None:
+        sending.cancel()
+        receiving.cancel()
+
+    both._abort = abort
+    sending._listen(lambda: conclude(sending, receiving))
+    receiving._listen(lambda: conclude(receiving, sending))
+    return both

@@ -1,0 +1,276 @@
+"""`send` and `recv`. A small message rides the link; a large one is offered there, and `recv` pulls it.
+
+They match first in, first out for each group, source and tag, and take no part in the order of collectives.
+"""
+
+import itertools
+import math
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from rpcdist._base.errors import GroupBrokenError, RpcdistError, RpcTimeoutError
+from rpcdist._collectives import cargo
+from rpcdist._collectives.absence import Key, Wait
+from rpcdist._collectives.cargo import ArrayFacts, Delivery
+from rpcdist._collectives.progress import Progress
+from rpcdist._collectives.services import Services
+from rpcdist._runtime.future import Deferred, Future, failure
+from rpcdist._runtime.loops import call_on
+from rpcdist._runtime.pool import background
+from rpcdist._transport.lane import Lane
+from rpcdist._transport.parcels import Body, Withdrawn
+from rpcdist._wire import kinds
+from rpcdist._wire.payload import Layout
+from rpcdist._wire.spans import runs
+
+
+class Address(NamedTuple):
+    group: bytes
+    peer: int
+    tag: int
+
+
+class _Message(NamedTuple):
+    facts: ArrayFacts | None
+    body: Body
+    holdings: list[Any]
+
+
+class _Pending(Future[Any]):
+    """A `send` or `recv` that waits for its match. `stop` ends the waiting, and is False if it is too late."""
+
+    __slots__ = ("address", "serial", "out", "progress", "stop", "overdue")
+
+    def __init__(self, address: Address, serial: int, out: Any, progress: Progress | None) -> None:
+        super().__init__()
+        self.address = address
+        self.serial = serial
+        self.out = out
+        self.progress = progress
+        self.stop: Callable[[_Pending], bool]
+        self.overdue: RpcdistError | None = None  # what it would have failed with, had it not been matched
+        if progress:
+            self._listen(progress.close)
+
+    def cancel(self) -> bool:
+        return not self.done() and self.stop(self) and super().cancel()
+
+    def fail(self, error: RpcdistError) -> None:
+        self.overdue = error
+        if not self.done() and self.stop(self):
+            self._settle(failure(error))
+
+
+@dataclass
+class _Box:
+    """One of the two is empty."""
+
+    messages: deque[_Message] = field(default_factory=deque)
+    receives: deque[_Pending] = field(default_factory=deque)
+
+
+class Messages:
+    """Any thread may touch it."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._transport = services.transport
+        self._peers = services.transport.peers
+        self._limit = self._peers.members[self._peers.rank].max_message_bytes
+        self._lock = threading.RLock()
+        self._boxes: defaultdict[Address, _Box] = defaultdict(_Box)
+        self._pending: set[_Pending] = set()
+        self._closed: set[bytes] = set()
+        self._serials = itertools.count(-1, -1)  # negative, unlike the numbers of collectives
+        self._transport.handlers[kinds.GROUP_MESSAGE] = self._on_message
+        self._transport.on_unreachable.append(self._on_unreachable)
+        services.absences.sources.append(self)
+
+    def send(self, address: Address, x: Any, seconds: float, progress: Progress | None) -> Future[None]:
+        group, peer, tag = address
+        parcels = self._services.parcels
+        facts, payload, _ = cargo.load(x, self._peers.same_script[peer])
+        parcels.check(peer, payload)
+        sending = _Pending(address, next(self._serials), None, progress)
+        if error := self._obstacle(address):
+            sending._settle(failure(error))
+            return sending
+        copies = self._services.references.export(payload.references, peer)
+        if progress:
+            progress.start(payload.nbytes)
+        taken: Future[bool] = Future()
+        body = parcels.wrap(peer, payload, taken, progress.advance if progress else None)
+        self._transport.post(peer, (kinds.GROUP_MESSAGE, group, tag, facts, body, copies), True)
+        if not isinstance(body, int):
+            if progress:
+                progress.advance(payload.nbytes)
+            sending._settle(None)
+            return sending
+        stopped = False
+
+        def stop(_: _Pending) -> bool:
+            nonlocal stopped
+            stopped = True
+            parcels.withdraw(body)
+            if taken.done() and taken.value():
+                sending._settle(None)
+            return not sending.done()
+
+        def conclude() -> None:
+            if taken.value():
+                sending._settle(None)
+            elif not stopped:
+                # If the receiver died, that is known in a moment, and is the better error.
+                refusal = RpcdistError(f"{self._peers.infos[peer]} did not take the message: its recv failed.")
+                self._fail_later(sending, 0 if self._peers.unreachable(peer) else 1.0, refusal)
+
+        sending.stop = stop
+        self._track(sending, "send to", seconds)
+        taken._listen(conclude)
+        return sending
+
+    def recv(self, address: Address, out: Any, seconds: float, progress: Progress | None) -> Future[Any]:
+        receive = _Pending(address, next(self._serials), out, progress)
+        receive.stop = self._stop_receive
+        with self._lock:
+            self._boxes[address].receives.append(receive)
+            self._match(address)
+        self._track(receive, "recv from", seconds)
+        return receive
+
+    def close(self, group: bytes) -> None:
+        with self._lock:
+            self._closed.add(group)
+            for address in [address for address in self._boxes if address.group == group]:
+                while self._boxes[address].messages:
+                    self._services.parcels.decline(address.peer, self._boxes[address].messages.pop().body)
+                self._match(address)
+        self._fail_obstructed()
+
+    # Waiting
+
+    def waits(self) -> Iterator[Wait]:
+        for pending in self._pending.copy():
+            group, peer, _ = pending.address
+            yield Wait((group, pending.serial), [peer], partial(_give_up, pending))
+
+    def is_engaged(self, key: Key) -> bool:
+        with self._lock:
+            waiting = {receive for box in self._boxes.values() for receive in box.receives}
+            return key[1] < 0 and any(p.address.group == key[0] for p in self._pending.copy() - waiting)
+
+    def _track(self, pending: _Pending, what: str, seconds: float) -> None:
+        if pending.done():
+            return
+        self._pending.add(pending)
+        pending._listen(partial(self._pending.discard, pending))
+        self._services.absences.notice()
+        if error := self._obstacle(pending.address):
+            pending.fail(error)
+        elif seconds < math.inf:
+            worker = self._peers.infos[pending.address.peer]
+            text = f"{what} {worker} with tag {pending.address.tag} found no match within {seconds:g} s."
+            self._fail_later(pending, seconds, RpcTimeoutError(text, timeout=seconds, worker=worker))
+
+    def _fail_later(self, pending: _Pending, seconds: float, error: RpcdistError) -> None:
+        loop = self._transport.loop
+
+        def arm() -> None:
+            timer = loop.call_later(min(seconds, 1e9), lambda: pending.fail(self._obstacle(pending.address) or error))
+            pending._listen(lambda: call_on(loop, timer.cancel))
+
+        call_on(loop, arm)
+
+    def _obstacle(self, address: Address) -> RpcdistError | None:
+        if self._peers.unreachable(address.peer):
+            return self._peers.error(address.peer)
+        return GroupBrokenError("The group is closed.") if address.group in self._closed else None
+
+    def _on_unreachable(self, peer: int) -> None:
+        self._fail_obstructed()
+
+    def _fail_obstructed(self) -> None:
+        for pending in self._pending.copy():
+            if error := self._obstacle(pending.address):
+                pending.fail(error)
+
+    # Receiving
+
+    def _on_message(self, peer: int, frame: Any) -> None:
+        _, group, tag, facts, body, copies = frame
+        message = _Message(facts, body, self._services.references.adopt(copies))
+        with self._lock:
+            if group in self._closed:
+                self._services.parcels.decline(peer, body)
+            else:
+                self._boxes[Address(group, peer, tag)].messages.append(message)
+                self._match(Address(group, peer, tag))
+
+    def _stop_receive(self, receive: _Pending) -> bool:
+        with self._lock:
+            receives = self._boxes[receive.address].receives
+            waiting = receive in receives
+            if waiting:
+                receives.remove(receive)
+            self._match(receive.address)
+            return waiting
+
+    def _match(self, address: Address) -> None:
+        box = self._boxes[address]
+        while box.messages and box.receives:
+            receive, message = box.receives.popleft(), box.messages[0]
+            if receive.out is not None:
+                try:
+                    cargo.check_fit(message.facts, receive.out)
+                except (TypeError, ValueError) as error:
+                    error.add_note("The message is still there for the next recv.")
+                    receive._settle(failure(error))
+                    continue
+            box.messages.popleft()
+            if isinstance(message.body, int) or receive.out is not None or receive.progress:
+                background.submit(partial(self._complete, receive, message))
+            else:
+                receive._settle(Deferred(partial(self._open, message, None, None)))
+        if not box.messages and not box.receives:
+            del self._boxes[address]
+
+    def _complete(self, receive: _Pending, message: _Message) -> None:
+        try:
+            receive._settle(self._open(message, receive.out, receive))
+        except Withdrawn:  # its send gave up, so this recv waits for the next
+            with self._lock:
+                self._boxes[receive.address].receives.appendleft(receive)
+                self._match(receive.address)
+            if error := receive.overdue or self._obstacle(receive.address):
+                receive.fail(error)
+        except Exception as failed:
+            receive._settle(failure(failed))
+
+    def _open(self, message: _Message, out: Any, receive: _Pending | None) -> Any:
+        facts, body, holdings = message
+        progress = receive.progress if receive else None
+        if not isinstance(body, int):
+            if progress:
+                progress.start(0)
+            return Delivery(facts, body, None, out, self._limit).open(holdings)
+
+        def fill(lane: Lane, layout: Layout) -> Delivery:
+            delivery = Delivery(facts, None, layout, out, self._limit)
+            if progress:
+                progress.start(sum(span.nbytes for span in delivery.spans))
+            for span, start, stop in runs(delivery.spans, lane.chunk_bytes, pieces=16):
+                lane.receive_span(span, start, stop)
+                if progress:
+                    progress.advance(stop - start)
+            return delivery
+
+        assert receive is not None
+        return self._services.parcels.pull(receive.address.peer, body, math.inf, fill).open(holdings)
+
+
+def _give_up(pending: _Pending, reason: str) -> None:
+    pending.fail(GroupBrokenError(f"A send or recv cannot finish, since {reason}."))

@@ -1,0 +1,82 @@
+"""The native backend: a team has a lane of its own to each member that it talks to."""
+
+from collections.abc import Collection
+
+from rpcdist._collectives.carrier import AwaitArrival
+from rpcdist._transport.lane import Lane, LaneClosed
+from rpcdist._transport.transport import Transport
+from rpcdist._wire.spans import Span
+
+
+class NativeCarrier:
+    """See `Carrier`. Of each pair, the lower rank dials."""
+
+    def __init__(
+        self, transport: Transport, team_id: bytes, members: tuple[int, ...], await_arrival: AwaitArrival
+    ) -> None:
+        self._source = transport.lanes
+        self._rank = transport.peers.rank
+        self._team_id = team_id
+        self._await_arrival = await_arrival
+        self._lanes: dict[int, Lane] = {}
+        self._busy: set[Lane] = set()
+        self._borrowed: list[Lane] = []
+        self._aborted = False
+        # In shared memory a deep window would only push the pieces out of the cache.
+        self.window = 1 if all(map(self._source.is_local, members)) else 4
+
+    def begin(self, peers: Collection[int], deadline: float) -> None:
+        lanes = self._lanes
+        for peer in peers:
+            if peer not in lanes:
+                self._connect(peers, deadline)
+            lanes[peer].deadline = deadline
+
+    def _connect(self, peers: Collection[int], deadline: float) -> None:
+        # Dial first: that needs only the peer's I/O thread, so no two members wait for each other.
+        for peer in sorted(set(peers) - self._lanes.keys(), reverse=True):
+            if peer > self._rank:
+                lane = self._source.dial(peer, self._team_id, deadline)
+            else:
+                lane = self._await_arrival(peer, deadline)
+            lane.busy = self._busy
+            self._lanes[peer] = lane
+            if self._aborted:
+                raise LaneClosed(peer)
+
+    def send_frame(self, peer: int, data: bytes) -> None:
+        self._lanes[peer].send_frame(data)
+
+    def receive_frame(self, peer: int) -> memoryview:
+        return self._lanes[peer].receive_frame()
+
+    def send(self, peer: int, span: Span, start: int, stop: int) -> None:
+        self._lanes[peer].send_span(span, start, stop)
+
+    def receive(self, peer: int, span: Span, start: int, stop: int) -> None:
+        self._lanes[peer].receive_span(span, start, stop)
+
+    def borrow(self, peer: int, scratch: memoryview) -> memoryview:
+        lane = self._lanes[peer]
+        piece = lane.borrow_piece(scratch)
+        if piece is not scratch:
+            self._borrowed.append(lane)
+        return piece
+
+    def release(self) -> None:
+        while self._borrowed:
+            self._borrowed.pop().return_piece()
+
+    def flush(self, keep: int = 0) -> None:
+        if self._busy:
+            # A piece that is partly sent takes up to two entries of a backlog.
+            next(iter(self._busy)).flush(keep and keep + 1)
+
+    def abort(self) -> None:
+        self._aborted = True
+        for lane in self._lanes.copy().values():
+            lane.abort()
+
+    def close(self) -> None:
+        while self._lanes:
+            self._source.discard(self._lanes.popitem()[1])

@@ -1,0 +1,172 @@
+"""One run of a collective: the agreement, the votes, and what a failure means at each stage."""
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
+from typing import Any, TypeVar
+
+from rpcdist._base.errors import PayloadTooLargeError, RpcTimeoutError
+from rpcdist._collectives import agreement
+from rpcdist._collectives.agreement import EXTRA, FORM, WANTS_VOTE, Entry
+from rpcdist._collectives.progress import Progress, ProgressArgument
+from rpcdist._collectives.sides import Sides
+from rpcdist._collectives.team import Team
+from rpcdist._transport.lane import LaneClosed, LaneTimeout
+from rpcdist._wire.frames import pack, unpack
+
+T = TypeVar("T")
+
+
+class _Stage(enum.Enum):
+    PREPARING = enum.auto()  # an error is a bad argument, which the agreement round tells the others
+    MOVING = enum.auto()  # an error leaves the members out of step, and breaks the team
+    OVER = enum.auto()  # an error concerns this member alone
+
+
+class Operation:
+    """What an algorithm works with. Only the thread that runs it may touch it.
+
+    An algorithm checks its arguments, calls `agree`, moves its data, and calls `finish`.
+    """
+
+    __slots__ = (
+        *("team", "sides", "rank", "name", "number", "deadline", "progress", "entries"),
+        *("_algorithm", "_arguments", "_seconds", "_progress_argument", "_stage"),
+    )
+
+    def __init__(
+        self,
+        team: Team,
+        sides: Sides,
+        algorithm: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        seconds: float,
+        progress: ProgressArgument,
+    ) -> None:
+        self.team = team
+        self.sides = sides
+        self.rank = team.peers.rank
+        self.name = algorithm.__name__
+        self.deadline = monotonic() + seconds
+        self.progress: Progress | None = None
+        self._algorithm = algorithm
+        self._arguments = arguments
+        self._seconds = seconds
+        self._progress_argument = progress
+        self._stage = _Stage.PREPARING
+
+    def run(self, number: int) -> Any:
+        self.number = number
+        team = self.team
+        if number >= team.broken_from:
+            if self._seconds and monotonic() >= self.deadline:
+                raise self._timed_out()
+            team.abandon(number, "")
+            raise team.error(self.name)
+        try:
+            return self._attempt()
+        except LaneTimeout:
+            raise self._timed_out() from None
+        except LaneClosed as closed:
+            team.explain(closed.peer, self.deadline)
+            if monotonic() >= self.deadline:
+                raise self._timed_out() from None
+            team.abandon(number, f"its connection to {team.peers.infos[closed.peer]} broke")
+            raise team.error(self.name) from None
+        except BaseException as error:
+            if self._stage is not _Stage.OVER:
+                team.abandon(number, f"{self.name} was interrupted on {team.peers.infos[self.rank]} by {error!r}")
+            raise
+        finally:
+            if self.progress:
+                self.progress.close()
+
+    def _attempt(self) -> Any:
+        try:
+            if self._progress_argument not in (None, False):
+                self.progress = Progress(self._progress_argument, self.name)
+            return self._algorithm(self, *self._arguments)
+        except Exception as error:
+            if self._stage is not _Stage.PREPARING:
+                raise
+            self._agree((self.name, {}, None, _text(error), None, False), (), error)
+            raise
+
+    def _timed_out(self) -> RpcTimeoutError:
+        me = self.team.peers.infos[self.rank]
+        self.team.abandon(self.number, f"{self.name} timed out on {me} after {self._seconds:g} s")
+        return RpcTimeoutError(
+            f"{self.name} did not finish within {self._seconds:g} s, so the group is broken. To go on, call "
+            "shrink() on every member.",
+            timeout=self._seconds,
+            function=self.name,
+        )
+
+    def agree(
+        self,
+        common: dict[str, Any],
+        form: dict[str, Any] | None = None,
+        alike: Iterable[Sequence[int]] = (),
+        extra: Any = None,
+        wants_vote: bool = False,
+    ) -> None:
+        """Raises on every member unless all passed the same `common`, and each set of `alike` the same `form`."""
+        self._agree((self.name, common, form, None, extra, wants_vote), alike, None)
+
+    def _agree(self, entry: Entry, alike: Iterable[Sequence[int]], cause: Exception | None) -> None:
+        self.entries: dict[int, Entry] = self._all_gather(entry)
+        if fault := agreement.find_fault(self.entries, alike, self.team.peers.infos):
+            self._stage = _Stage.OVER
+            raise fault from cause
+
+    def extra(self, rank: int) -> Any:
+        return self.entries[rank][EXTRA]
+
+    def form(self, rank: int) -> Any:
+        return self.entries[rank][FORM]
+
+    def prepare(self, allocate: Callable[[], T]) -> T:
+        """Get the memory for the results. If that can fail on any member, all vote on it."""
+        if not any(entry[WANTS_VOTE] for entry in self.entries.values()):
+            return allocate()
+        try:
+            result = allocate()
+        except Exception as error:
+            self.vote(error)
+            raise
+        self.vote(None)
+        return result
+
+    def vote(self, error: Exception | None) -> None:
+        """Raises on every member if any has an error."""
+        too_large = isinstance(error, PayloadTooLargeError | MemoryError)
+        votes = self._all_gather(None if error is None else (_text(error), too_large))
+        errors = {rank: vote[0] for rank, vote in votes.items() if vote}
+        if errors:
+            self._stage = _Stage.OVER
+            fault = agreement.failed_vote(self.name, errors, self.team.peers.infos)
+            if any(vote and vote[1] for vote in votes.values()):
+                facts = vars(error) if isinstance(error, PayloadTooLargeError) else {}
+                raise PayloadTooLargeError(str(fault), **facts) from error
+            raise fault from error
+
+    def finish(self) -> None:
+        self.team.carrier.flush()
+        self._stage = _Stage.OVER
+
+    def _all_gather(self, mine: Any) -> dict[int, Any]:
+        team = self.team
+        data = pack((mine,))  # first, since an argument that cannot be packed is just a bad argument
+        self._stage = _Stage.MOVING
+        carrier = team.carrier
+        carrier.begin(team.partners, self.deadline)
+        known = [mine]
+        for to, source, count in team.steps:
+            carrier.send_frame(to, data if count == 1 else pack(known[:count]))
+            known += unpack(carrier.receive_frame(source))
+        carrier.flush()
+        return dict(zip(team.rotated, known, strict=True))
+
+
+def _text(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:2000]

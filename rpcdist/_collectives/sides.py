@@ -1,0 +1,55 @@
+"""Who exchanges data with whom. Every algorithm is written over these sets, so intergroups need no branches."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Sides:
+    """World ranks, in the group's order. A plain group has one side, which is both `local` and `remote`."""
+
+    each: tuple[tuple[int, ...], ...]  # the one side, or left and right
+    local: tuple[int, ...]
+    remote: tuple[int, ...]
+    named: Mapping[int, int]  # from the ranks that users pass as root, to or source
+
+    @classmethod
+    def plain(cls, ranks: tuple[int, ...]) -> "Sides":
+        return cls((ranks,), ranks, ranks, dict(enumerate(ranks)))
+
+    @classmethod
+    def two(cls, left: tuple[int, ...], right: tuple[int, ...], me: int, named: Mapping[int, int]) -> "Sides":
+        local, remote = (left, right) if me in left else (right, left)
+        members = {*left, *right}
+        return cls((left, right), local, remote, {name: rank for name, rank in named.items() if rank in members})
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        return tuple(rank for side in self.each for rank in side)
+
+    def rearranged(self, pick: Callable[[tuple[int, ...]], tuple[int, ...]], me: int) -> "Sides | None":
+        """The same kind of group, of those picked from each side. None if a side would be empty."""
+        picked = [pick(side) for side in self.each]
+        if not all(picked):
+            return None
+        return Sides.plain(picked[0]) if len(picked) == 1 else Sides.two(picked[0], picked[1], me, self.named)
+
+    def facing(self, rank: int) -> tuple[int, ...]:
+        """Those to whom `rank` sends, and from whom it receives."""
+        return self.remote if rank in self.local else self.local
+
+    def resolve(self, named: Any, argument: str) -> int:
+        rank = self.named.get(whole_number(named, argument))
+        if rank is None:
+            known = f"0 to {len(self.local) - 1}" if self.local is self.remote else sorted(self.named)
+            raise ValueError(f"{argument}={named} is not in the group, whose ranks are {known}")
+        return rank
+
+
+def whole_number(value: Any, argument: str) -> int:
+    """A Python int, since numpy's wrap around."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{argument} must be an integer, not {value!r}")
+    return operator.index(value)

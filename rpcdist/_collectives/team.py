@@ -1,0 +1,229 @@
+"""A team: the order of its operations, what arrives for it, and how it breaks."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, TypeVar
+
+from rpcdist._base.errors import GroupBrokenError, RpcdistError
+from rpcdist._collectives import agreement
+from rpcdist._collectives.carrier import Carrier
+from rpcdist._collectives.services import Services
+from rpcdist._runtime.blocking import wait_until
+from rpcdist._runtime.future import Future, failure
+from rpcdist._runtime.loops import call_on
+from rpcdist._runtime.pool import background
+from rpcdist._transport.lane import Lane, LaneClosed, LaneTimeout
+from rpcdist._wire import kinds
+
+T = TypeVar("T")
+
+# How long a closed lane may precede the message that explains it, before its peer is accused.
+_EXPLANATION_SECONDS = 5.0
+
+
+class Team:
+    """Any thread may touch it. It exists from the first message that names it, which may precede `open`.
+
+    Operations are numbered as they are called. A job gets its number, and runs alone.
+    """
+
+    carrier: Carrier
+
+    def __init__(self, team_id: bytes, services: Services) -> None:
+        self.id = team_id
+        self.services = services
+        self.peers = services.transport.peers
+        self.members: tuple[int, ...] = ()
+        self.called = 0
+        self.running: int | None = None  # the number of the operation whose turn it is
+        self.broken_from: float = math.inf
+        self._reason = ""
+        self._told = False  # whether every member knows that it is broken
+        self._closed = False
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._queue: deque[tuple[int, Callable[[], None]]] = deque()
+        self._arrivals: dict[int, Any] = {}
+        self._holdings: dict[tuple[int, int], list[Any]] = {}  # by operation and origin
+
+    def open(self, members: tuple[int, ...]) -> None:
+        self.steps = agreement.steps(members, self.peers.rank)
+        self.partners = {rank for step in self.steps for rank in (step.to, step.source)}
+        index = members.index(self.peers.rank)
+        self.rotated = members[index:] + members[:index]
+        self.same_script = all(self.peers.same_script[rank] for rank in members)
+        # The agreement round gives every member every entry, so what rides along shrinks as the team grows.
+        self.inline_bytes = min(self.services.transport.chunk_bytes, max(256, (64 << 10) // len(members)))
+        self.carrier = self.services.open_carrier(self.id, members, self.await_arrival)
+        self.members = members
+        if any(map(self.peers.unreachable, members)):
+            self.mark_broken(0, "")
+
+    # Taking turns
+
+    def call(self, job: Callable[[int], T], deadline: float) -> T:
+        with self._lock:
+            number = None
+            if self.running is None:
+                number = self.running = self.called
+                self.called += 1
+        if number is None:
+            return self.submit(job, deadline)._wait_or_cancel()
+        try:
+            self.services.absences.notice()
+            return job(number)
+        finally:
+            self._pass_turn()
+
+    def submit(self, job: Callable[[int], T], deadline: float) -> Future[T]:
+        future: Future[T] = Future()
+        ended = threading.Event()
+        cancelled = False
+
+        def run() -> None:
+            try:
+                outcome: Any = job(number)
+            except BaseException as error:
+                outcome = None if cancelled else failure(error)
+            self._pass_turn()
+            ended.set()
+            if not cancelled:
+                future._settle(outcome)
+
+        def abort() -> None:
+            nonlocal cancelled
+            cancelled = True
+            self.abandon(0, f"{self.peers.infos[self.peers.rank]} cancelled a collective")
+            ended.wait(1.0)  # it ends at its next piece; after that, the user may reuse the arrays
+
+        def expire() -> None:
+            if self.running is not None and self.running < number:  # a running job minds its own deadline
+                self.abandon(0, f"a queued collective timed out on {self.peers.infos[self.peers.rank]}")
+
+        future._abort = abort
+        with self._lock:
+            number = self.called
+            self.called += 1
+            first = self.running is None
+            if first:
+                self.running = number
+            else:
+                self._queue.append((number, run))
+        self.services.absences.notice()
+        if first:
+            background.submit(run)
+        elif deadline < math.inf:
+            loop = self.services.transport.loop
+            call_on(loop, loop.call_later, min(deadline - monotonic(), 1e9), expire)
+        return future
+
+    def _pass_turn(self) -> None:
+        with self._lock:
+            if self._holdings:
+                self._holdings = {key: held for key, held in self._holdings.items() if key[0] != self.running}
+            self.running, run = self._queue.popleft() if self._queue else (None, None)
+            if self.broken_from <= (self.called if self.running is None else self.running):
+                self._release()
+        if run is not None:
+            background.submit(run)
+
+    # What peers send ahead
+
+    def arrive(self, peer: int, what: Any) -> None:
+        with self._changed:
+            self._arrivals[peer] = what
+            self._changed.notify_all()
+            if self.running is None and self.broken_from <= self.called:
+                self._release()
+
+    def await_arrival(self, peer: int, deadline: float) -> Any:
+        return self._await(lambda: self._arrivals.pop(peer, None), peer, deadline)
+
+    def receive_holdings(self, number: int, origin: int, holdings: list[Any]) -> None:
+        with self._changed:
+            if (self.called if self.running is None else self.running) <= number < self.broken_from:
+                self._holdings[number, origin] = holdings
+                self._changed.notify_all()
+
+    def await_holdings(self, number: int, origin: int, deadline: float) -> Any:
+        return self._await(lambda: self._holdings.pop((number, origin), None), origin, deadline)
+
+    def _await(self, take: Callable[[], Any], peer: int, deadline: float) -> Any:
+        with self._changed:
+            while (taken := take()) is None:
+                if self._running_is_broken():
+                    raise LaneClosed(peer)
+                if not wait_until(self._changed, deadline):
+                    raise LaneTimeout
+            return taken
+
+    # Breaking
+
+    def mark_broken(self, number: int, reason: str, told: bool = True) -> None:
+        """Operations from `number` on cannot finish. The reason of the earliest is kept."""
+        with self._changed:
+            if number < self.broken_from:
+                self.broken_from, self._reason = number, reason
+            self._told |= told
+            self._changed.notify_all()
+            if self._running_is_broken():
+                self.carrier.abort()
+            elif self.running is None and self.broken_from <= self.called:
+                self._release()
+
+    def abandon(self, number: int, reason: str) -> None:
+        """Break the team from here, and tell the other members, unless they know."""
+        if number >= self.broken_from:
+            reason = self._reason
+        if not self._told or number < self.broken_from:
+            self._tell(self.members, number, reason)
+        self.mark_broken(number, reason)
+
+    def explain(self, peer: int, deadline: float) -> None:
+        """Wait to learn why the lane to `peer` closed. If nothing says, the connection itself failed."""
+        with self._changed:
+            limit = min(deadline, monotonic() + _EXPLANATION_SECONDS)
+            while not self._running_is_broken() and wait_until(self._changed, limit):
+                pass
+            if self._running_is_broken() or limit == deadline:
+                return
+        self.peers.verdict(peer, deadline)
+
+    def error(self, name: str) -> RpcdistError:
+        for rank in self.members:
+            if self.peers.unreachable(rank) and not self._closed:
+                return self.peers.error(rank)
+        advice = "" if self._closed else " To go on, call shrink() on every member."
+        return GroupBrokenError(f"{name} cannot finish, since {self._reason}.{advice}")
+
+    def close(self, then: Callable[[], object]) -> None:
+        """Let the operations called so far finish, refuse later ones, and call `then` once the lanes are gone."""
+        with self._lock:
+            number, self._closed = self.called, True
+            self._after_release = then
+        reason = f"{self.peers.infos[self.peers.rank]} closed the group"
+        # The others need to know only if they go on, and then these partners tell them.
+        self._tell(tuple(self.partners), number, reason, to_all=False)
+        self.mark_broken(number, reason, told=False)
+
+    def _tell(self, ranks: tuple[int, ...], number: int, reason: str, to_all: bool = True) -> None:
+        for rank in ranks:
+            if rank != self.peers.rank:
+                self.services.transport.post(rank, (kinds.GROUP_BREAK, self.id, number, reason, to_all))
+
+    def _running_is_broken(self) -> bool:
+        return self.running is not None and self.running >= self.broken_from
+
+    def _release(self) -> None:
+        """With the lock held, while no job uses the carrier and none will."""
+        if self.members:
+            self.carrier.close()
+        self._holdings.clear()
+        while self._arrivals:
+            if isinstance(lane := self._arrivals.popitem()[1], Lane):
+                self.services.transport.lanes.discard(lane)
+        if self._closed:
+            self._after_release()

@@ -1,0 +1,70 @@
+"""Moves spans between members, a piece for each peer in each round, so that all lanes stay busy."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from rpcdist._collectives.operation import Operation
+from rpcdist._wire.spans import Span, runs
+
+Runs = dict[int, Iterator[tuple[Span, int, int]]]
+
+
+def transfer(
+    op: Operation,
+    sends: Mapping[int, Sequence[Span]],
+    receives: Mapping[int, Sequence[Span]],
+    relay_to: int | None = None,
+) -> None:
+    """Each receiver lists spans of the same sizes as its sender. What arrives also goes on to `relay_to`.
+
+    No member can be stuck: the one in the earliest round finds its pieces already sent, and its own taken up
+    to the window.
+    """
+    carrier, progress, me = op.team.carrier, op.progress, op.rank
+    chunk_bytes = op.team.services.transport.chunk_bytes
+    outgoing = _cut(sends, me, chunk_bytes)
+    incoming = _cut(receives, me, chunk_bytes)
+    own = runs(sends.get(me, ()), chunk_bytes), runs(receives.get(me, ()), chunk_bytes)
+    copies = zip(*own, strict=True)
+    if not incoming:
+        relay_to = None
+    carrier.begin({*outgoing, *incoming, *(() if relay_to is None else (relay_to,))}, op.deadline)
+    if progress:
+        counted = [*(sends[peer] for peer in outgoing), *receives.values()]
+        progress.start(sum(span.nbytes for spans in counted for span in spans))
+    ahead = carrier.window
+    while True:
+        moved = 0
+        for peer, span, start, stop in _next_of_each(outgoing):
+            carrier.send(peer, span, start, stop)
+            moved += stop - start
+        if ahead:
+            ahead -= 1
+        else:
+            if copy := next(copies, None):
+                (source, start, stop), (target, _, _) = copy
+                target.write(start, source.read(start, stop))
+                moved += stop - start
+            for peer, span, start, stop in _next_of_each(incoming):
+                carrier.receive(peer, span, start, stop)
+                if relay_to is not None:
+                    carrier.send(relay_to, span, start, stop)
+                moved += stop - start
+            if not moved:
+                return
+            carrier.flush(carrier.window + 1)
+        if progress and moved:
+            progress.advance(moved)
+
+
+def _cut(spans: Mapping[int, Sequence[Span]], me: int, chunk_bytes: int) -> Runs:
+    # Starting after one's own rank spreads the members over different peers.
+    peers = sorted((peer for peer in spans if peer != me), key=lambda peer: (peer < me, peer))
+    return {peer: runs(spans[peer], chunk_bytes) for peer in peers if any(span.nbytes for span in spans[peer])}
+
+
+def _next_of_each(pending: Runs) -> Iterator[tuple[int, Span, int, int]]:
+    for peer, remaining in list(pending.items()):
+        if run := next(remaining, None):
+            yield peer, *run
+        else:
+            del pending[peer]
