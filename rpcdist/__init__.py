@@ -1,0 +1,80 @@
+"""Remote calls, remote references and collectives, for threads and for asyncio."""
+
+from rpcdist import aio, functions
+from rpcdist._api.calls import remote, rpc_async, rpc_sync, run_on_all
+from rpcdist._api.lifecycle import Agent, init_rpc, is_initialized, serve, shutdown
+from rpcdist._api.queries import (
+    capabilities,
+    get_worker_info,
+    is_bf16_supported,
+    is_fp16_supported,
+    is_mpi_available,
+    stats,
+    workers,
+    world,
+)
+from rpcdist._api.rref import RRef
+from rpcdist._base.errors import (
+    AuthenticationError,
+    BackendUnavailableError,
+    CollectiveMismatchError,
+    ConfigError,
+    GroupBrokenError,
+    OverloadedError,
+    PayloadTooLargeError,
+    RemoteError,
+    RendezvousError,
+    RpcdistError,
+    RpcTimeoutError,
+    WorkerLostError,
+)
+from rpcdist._base.members import WorkerInfo
+from rpcdist._collectives.group import Group, InterGroup
+from rpcdist._runtime.future import Future, collect_all, wait_all
+
+__all__ = [
+    "Agent",
+    "AuthenticationError",
+    "BackendUnavailableError",
+    "CollectiveMismatchError",
+    "ConfigError",
+    "Future",
+    "Group",
+    "GroupBrokenError",
+    "InterGroup",
+    "OverloadedError",
+    "PayloadTooLargeError",
+    "RRef",
+    "RemoteError",
+    "RendezvousError",
+    "RpcTimeoutError",
+    "RpcdistError",
+    "WorkerInfo",
+    "WorkerLostError",
+    "aio",
+    "capabilities",
+    "collect_all",
+    "functions",
+    "get_worker_info",
+    "init_rpc",
+    "is_bf16_supported",
+    "is_fp16_supported",
+    "is_initialized",
+    "is_mpi_available",
+    "remote",
+    "rpc_async",
+    "rpc_sync",
+    "run_on_all",
+    "serve",
+    "shutdown",
+    "stats",
+    "wait_all",
+    "workers",
+    "world",
+]
+
+# Tracebacks and stored pickles then show the public names, which last, rather than the private modules.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__
+del _name

@@ -53,8 +53,7 @@ def _serve(config: DaemonConfig, until: Callable[[], object]) -> None:
         server = CoordinatorServer(resolve(config.bind)[0], config.token, config.peer_timeout)
     except OSError as error:
         raise RendezvousError(
-            f"Cannot listen on {config.bind}: {error.strerror}. "
-            "Give --bind an address of this host and a free port."
+            f"Cannot listen on {config.bind}: {error.strerror}. Give --bind an address of this host and a free port."
         ) from None
     try:
         print(f"rpcdist coordinator listening on {server.address}", flush=True)

@@ -95,9 +95,7 @@ class CoordinatorClient:
 
     def _translate(self, code: Any, details: str) -> Exception:
         if code == grpc.StatusCode.UNAUTHENTICATED:
-            return AuthenticationError(
-                f"The coordinator at {self.address} refused this worker's token. {TOKEN_ADVICE}"
-            )
+            return AuthenticationError(f"The coordinator at {self.address} refused this worker's token. {TOKEN_ADVICE}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return Refused(foreign_port(self.address))
         if code == grpc.StatusCode.FAILED_PRECONDITION:

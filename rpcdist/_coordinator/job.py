@@ -97,9 +97,7 @@ class Job:
         if self.roster is None or accuser == accused or not (self.is_live(accuser) and self.is_live(accused)):
             return
         if accused == self.host:  # alive, or this code would not run
-            self.remove(
-                accuser, f"it was cut off from rank {accused}, which hosts the coordinator ({reason})"
-            )
+            self.remove(accuser, f"it was cut off from rank {accused}, which hosts the coordinator ({reason})")
         else:
             self.remove(accused, reason)
 

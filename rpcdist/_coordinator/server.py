@@ -40,9 +40,7 @@ class CoordinatorServer:
         self._port: Future[int] = Future()
         self._farewell: Future[str] = Future()
         self._lock = threading.Lock()
-        self._thread = threading.Thread(
-            target=self._run, args=(bind, job), name="rpcdist-coordinator", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, args=(bind, job), name="rpcdist-coordinator", daemon=True)
         self._thread.start()
         try:
             self.address = Address(bind.host, self._port.result())

@@ -22,9 +22,7 @@ _log = logging.getLogger("rpcdist.rendezvous")
 _PROBE_SECONDS = 1.0
 _FIRST_PAUSE = 0.004
 _LONGEST_PAUSE = 0.25
-_PORT_PATIENCE = (
-    2.0  # a coordinator that is starting or stopping holds its port for a moment without answering
-)
+_PORT_PATIENCE = 2.0  # a coordinator that is starting or stopping holds its port for a moment without answering
 
 
 @dataclass(frozen=True, slots=True)

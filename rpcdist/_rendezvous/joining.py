@@ -22,9 +22,7 @@ _WARNING_SECONDS = 30.0
 _ABANDON_SECONDS = 1.0  # only a name lookup takes longer, and nothing can interrupt that
 
 
-def join(
-    config: Config, *, listen: Callable[[str], Endpoint], script: bytes, cancelled: threading.Event
-) -> Session:
+def join(config: Config, *, listen: Callable[[str], Endpoint], script: bytes, cancelled: threading.Event) -> Session:
     """Block until every rank has come.
 
     `listen` is called once, on another thread, with the literal address to bind, and the endpoint that it

@@ -35,9 +35,7 @@ class Reporter:
             except CALL_FAILURES:
                 # The stream is about to break, or to bring the end. If it does neither, say it again.
                 with view.changed:
-                    view.changed.wait_for(
-                        lambda: view.ended or view.client is not self._client, _RETRY_SECONDS
-                    )
+                    view.changed.wait_for(lambda: view.ended or view.client is not self._client, _RETRY_SECONDS)
 
     def _next(self) -> Report | None:
         if self._client is not self._view.client:

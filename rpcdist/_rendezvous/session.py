@@ -36,9 +36,7 @@ class Session:
         follower = Follower(line, self._view, self._events, admission.start.roster)
         self._threads = (
             threading.Thread(target=follower.run, args=(admission,), name="rpcdist-follower", daemon=True),
-            threading.Thread(
-                target=Reporter(self._view, line.seat).run, name="rpcdist-reporter", daemon=True
-            ),
+            threading.Thread(target=Reporter(self._view, line.seat).run, name="rpcdist-reporter", daemon=True),
         )
         for thread in self._threads:
             thread.start()
@@ -130,9 +128,7 @@ class Session:
 
     def _timeout_error(self, timeout: float) -> RpcTimeoutError:
         view = self._view
-        late = [
-            self.roster.members[rank].info for rank in view.awaited if rank not in (view.rank, *view.lost)
-        ]
+        late = [self.roster.members[rank].info for rank in view.awaited if rank not in (view.rank, *view.lost)]
         names = ", ".join(map(str, late[:_MOST_NAMES])) or "the coordinator"
         if len(late) > _MOST_NAMES:
             names += f" and {len(late) - _MOST_NAMES} more"

@@ -35,9 +35,7 @@ class Threads:
 
     def join(self, rank, size, environ=None, join_timeout=PATIENCE, **arguments):
         environ = {**self.environ, **(environ or {})}
-        config = load_config(
-            rank=rank, world_size=size, environ=environ, join_timeout=join_timeout, **arguments
-        )
+        config = load_config(rank=rank, world_size=size, environ=environ, join_timeout=join_timeout, **arguments)
         self._joins.append(self.pool.submit(join_job, config, self.cancelled))
         return self._joins[-1]
 

@@ -1,0 +1,64 @@
+"""A worker's part in a graceful shutdown.
+
+Each worker waits until its own calls and collectives are done, and reports how many calls it ever started. Two
+rounds with the same counts mean that there was a moment with no call anywhere. A handler that still runs then
+is one whose caller gave up.
+"""
+
+import logging
+import math
+import threading
+from collections.abc import Callable
+from time import monotonic
+
+from rpcdist._base.errors import RpcdistError, RpcTimeoutError
+from rpcdist._collectives.teams import Teams
+from rpcdist._rendezvous import Session, Verdict
+from rpcdist._rpc.callee import Callee
+from rpcdist._rpc.caller import Caller
+
+logger = logging.getLogger("rpcdist")
+
+_GRACE_SECONDS = 5.0
+
+
+def wait_for_job_end(
+    session: Session, caller: Caller, callee: Callee, teams: Teams, seconds: float, stopped: threading.Event
+) -> None:
+    deadline = monotonic() + seconds
+
+    def wait_until(ready: Callable[[], bool], limit: float) -> bool:
+        # Polled, since a signal would cost every call something.
+        pause = 0.0005
+        while not ready() and not stopped.is_set():
+            if monotonic() >= limit:
+                return False
+            stopped.wait(pause)
+            pause = min(2 * pause, 0.05)
+        return True
+
+    grace_end = math.inf
+    while True:
+        started = caller.started
+        if not wait_until(lambda: not caller.in_flight and not teams.busy(), deadline):
+            raise RpcTimeoutError(
+                f"The graceful shutdown timed out after {seconds:g} s, with {caller.in_flight} of this worker's "
+                f"calls{' and a collective' if teams.busy() else ''} unfinished.",
+                timeout=seconds,
+            )
+        busy = bool(callee.incoming) and monotonic() < grace_end
+        try:
+            verdict = session.settle(started, busy, deadline, stopped)
+        except RpcdistError:
+            if stopped.is_set():
+                return
+            raise
+        if verdict is Verdict.DONE:
+            break
+        if verdict is Verdict.ORPHANS and busy:
+            grace_end = min(grace_end, monotonic() + _GRACE_SECONDS)
+            wait_until(lambda: not callee.incoming, min(grace_end, deadline))
+        if not callee.incoming:
+            grace_end = math.inf
+    if not stopped.is_set() and (running := callee.describe_running()):
+        logger.warning("Shutting down, and abandoning handlers whose callers gave up: %s", ", ".join(running))

@@ -1,0 +1,155 @@
+"""One worker in one job: its parts, how they are joined up, and the one path that takes them down."""
+
+import asyncio
+import hashlib
+import logging
+import resource
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rpcdist._agent.shutdown import wait_for_job_end
+from rpcdist._base.config import Config
+from rpcdist._collectives.absence import AbsenceWatch
+from rpcdist._collectives.group import Group
+from rpcdist._collectives.membership import Membership
+from rpcdist._collectives.messages import Messages
+from rpcdist._collectives.native import NativeCarrier
+from rpcdist._collectives.services import Services
+from rpcdist._collectives.sides import Sides
+from rpcdist._collectives.teams import Teams, derive_id
+from rpcdist._rendezvous import Session, join
+from rpcdist._rpc.callee import Callee
+from rpcdist._rpc.caller import Caller
+from rpcdist._rpc.references import References
+from rpcdist._runtime.loops import call_on
+from rpcdist._runtime.pool import background
+from rpcdist._transport.handshake import Credentials
+from rpcdist._transport.listener import Listener
+from rpcdist._transport.parcels import Parcels
+from rpcdist._transport.peers import Peers
+from rpcdist._transport.transport import Transport
+from rpcdist._wire import kinds
+
+logger = logging.getLogger("rpcdist")
+
+
+class Worker:
+    """Any thread may touch it. Making one joins the job; it serves nobody until `start`."""
+
+    def __init__(self, config: Config, loop: asyncio.AbstractEventLoop | None, cancelled: threading.Event) -> None:
+        self.config = config
+        self._leaving = False
+        self._closed = False
+        self._stop_waiting = threading.Event()
+        self._close_lock = threading.Lock()
+        _allow_many_descriptors()
+        listener = Listener()
+        try:
+            listen = partial(listener.bind, shared_memory=config.transport == "auto")
+            self._session = session = join(config, listen=listen, script=_script_digest(), cancelled=cancelled)
+        except BaseException:
+            listener.close()
+            raise
+        self.peers = Peers(session.roster, config.rank, session.accuse)
+        credentials = Credentials(config.token, config.job, session.roster.generation, config.rank)
+        self._transport = transport = Transport(
+            listener, self.peers, credentials, session.roster.chunk_bytes, config.peer_timeout
+        )
+        parcels = Parcels(transport)
+        self.references = References(transport)
+        self.caller = Caller(transport, parcels, self.references, config.rpc_timeout)
+        self.callee = Callee(transport, parcels, self.references, loop, config.max_threads)
+        absences = AbsenceWatch(transport, lambda: session.leaving, self._idle_mark)
+        services = Services(transport, parcels, self.references, absences, partial(NativeCarrier, transport))
+        self._teams = Teams(services)
+        everyone = Sides.plain(tuple(range(config.world_size)))
+        self.world = Group(Membership(self._teams, Messages(services), derive_id("world"), everyone))
+
+    def start(self) -> None:
+        self._session.start(_SessionEvents(self._session, self._transport))
+        self._transport.start()
+
+    def stats(self) -> dict[str, int]:
+        owned, held = self.references.counts()
+        sent, received = self._transport.traffic()
+        return {
+            "calls_in_flight": self.caller.in_flight,
+            "calls_being_served": len(self.callee.incoming),
+            "owned_rrefs": owned,
+            "held_rrefs": held,
+            "bytes_sent": sent,
+            "bytes_received": received,
+        }
+
+    def wait_for_job_end(self, serving: bool, seconds: float) -> None:
+        """Keep serving until every live worker is done. Returns early after `stop_waiting`."""
+        self._leaving |= not serving
+        self._session.begin_shutdown(not self._leaving)
+        wait_for_job_end(self._session, self.caller, self.callee, self._teams, seconds, self._stop_waiting)
+
+    def stop_waiting(self) -> None:
+        self._stop_waiting.set()
+
+    def close(self, reason: str) -> None:
+        """Leave at once. If the job goes on, `reason` is what the others hear."""
+        with self._close_lock:
+            if self._closed:
+                return
+            self._closed = True
+            self.stop_waiting()
+            try:
+                self._session.close(reason)
+            finally:
+                # Threads that are idle end in a moment. One that is in a user's handler is not waited for.
+                patience = 0.1 if self.callee.incoming else 1.0
+                self._transport.close()
+                self.references.close()
+                self.callee.close(patience)
+                self._transport.lanes.join(patience)
+                background.drain(patience)
+
+    def _idle_mark(self) -> Any:
+        if self._leaving and not self.caller.in_flight and not self.callee.incoming:
+            return self.caller.started, self.callee.received
+        return None
+
+
+class _SessionEvents:
+    """Passes the coordinator's news to the transport, and carries notes when there is no coordinator."""
+
+    def __init__(self, session: Session, transport: Transport) -> None:
+        self._transport = transport
+        transport.handlers[kinds.COORDINATOR] = lambda peer, frame: session.announced(peer, frame[1])
+
+    def lost(self, rank: int, reason: str) -> None:
+        logger.info("%s is lost: %s", self._transport.peers.infos[rank], reason)
+        call_on(self._transport.loop, self._transport.lose, {rank: reason})
+
+    def announce(self, note: bytes) -> None:
+        for rank in self._transport.peers.live():
+            if rank != self._transport.peers.rank:
+                self._transport.post(rank, (kinds.COORDINATOR, note))
+
+    def watch(self, rank: int) -> None:
+        self._transport.link(rank)
+
+
+def _script_digest() -> bytes:
+    try:
+        return hashlib.sha256(Path(sys.modules["__main__"].__file__ or "").read_bytes()).digest()
+    except (AttributeError, OSError):  # a notebook, `python -c` or standard input
+        return b""
+
+
+def _allow_many_descriptors() -> None:
+    """Each blocked call has a socket, and the usual soft limit of 1,024 exists only for select()."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    if 0 <= soft < wanted:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        except (OSError, ValueError):
+            logger.debug("The limit on open files stays at %d", soft)

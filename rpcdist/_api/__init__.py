@@ -1,0 +1,1 @@
+"""What users touch. The only layer that knows the current agent."""

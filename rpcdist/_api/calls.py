@@ -1,0 +1,73 @@
+"""Calling functions on other workers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from rpcdist._api import current
+from rpcdist._api.rref import RRef
+from rpcdist._base.durations import Duration
+from rpcdist._base.members import WorkerInfo
+from rpcdist._runtime.blocking import forbid_on_handler_loop
+from rpcdist._runtime.future import Future, first_failure
+
+To: TypeAlias = str | int | WorkerInfo
+Function: TypeAlias = Callable[..., Any]
+Args: TypeAlias = Sequence[Any] | None
+Kwargs: TypeAlias = Mapping[str, Any] | None
+
+
+def _checked(func: Function) -> Function:
+    if not callable(func):
+        raise TypeError(f"func must be the function itself, not {func!r:.80}")
+    return func
+
+
+def rpc_sync(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None) -> Any:
+    """Run `func(*args, **kwargs)` on the worker `to`, and return its result or raise its exception.
+
+    `func` may be plain or `async def`. After `timeout` (by default the job's `rpc_timeout`) it raises
+    RpcTimeoutError; a remote coroutine is then cancelled, while a plain function runs on.
+    """
+    forbid_on_handler_loop("rpc_sync()", "rpcdist.rpc_async(...)")
+    worker = current.get()
+    return worker.caller.call(worker.peers.resolve(to), _checked(func), args, kwargs, timeout)
+
+
+def rpc_async(
+    to: To, func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None
+) -> Future[Any]:
+    """Like `rpc_sync`, but returns a Future at once.
+
+    Arguments under 64 KiB in all are copied now. Larger ones may be read in place until the future is done.
+    """
+    worker = current.get()
+    return worker.caller.start(worker.peers.resolve(to), _checked(func), args, kwargs, timeout)
+
+
+def remote(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None) -> RRef[Any]:
+    """Like `rpc_async`, but the result stays on `to`, and a reference to it is returned at once.
+
+    `timeout` limits the creation. If that fails, each use of the reference raises the error.
+    """
+    worker = current.get()
+    return RRef._around(worker.caller.create(worker.peers.resolve(to), _checked(func), args, kwargs, timeout))
+
+
+def run_on_all(func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None) -> dict[int, Any]:
+    """Run `func` on every live worker, this one too, at the same time. Returns the results by rank.
+
+    The first failure is raised as soon as it is known, since the other calls may be waiting for the one that
+    failed; they are cancelled.
+    """
+    forbid_on_handler_loop("run_on_all()", "asyncio.gather(*(rpcdist.rpc_async(w, func) for w in rpcdist.workers()))")
+    calls: dict[int, Future[Any]] = {}
+    try:
+        for rank in current.get().peers.live():
+            calls[rank] = rpc_async(rank, func, args, kwargs, timeout)
+        if failed := first_failure(list(calls.values())).wait():
+            failed.value()
+        return {rank: call.value() for rank, call in calls.items()}
+    finally:
+        for call in calls.values():
+            call.cancel()
+            call._overlook()

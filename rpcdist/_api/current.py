@@ -1,0 +1,73 @@
+"""The worker that this process is, from `init_rpc` to `shutdown`."""
+
+import asyncio
+import atexit
+import os
+import sys
+import threading
+
+from rpcdist._agent.worker import Worker
+from rpcdist._base.config import Config
+from rpcdist._base.errors import RpcdistError
+
+_worker: Worker | None = None
+_joining = threading.Lock()
+_forked = False
+
+
+def find() -> Worker | None:
+    return _worker
+
+
+def get() -> Worker:
+    if _worker is not None:
+        return _worker
+    if _forked:
+        raise RpcdistError("This process is a fork of a worker, and cannot use its parent's job.")
+    raise RpcdistError("rpcdist is not initialized: call rpcdist.init_rpc() first.")
+
+
+def join(config: Config, loop: asyncio.AbstractEventLoop | None, cancelled: threading.Event) -> Worker:
+    global _worker
+    if _forked:
+        raise RpcdistError("A fork of a worker cannot join a job: start the process with the 'spawn' method.")
+    if not _joining.acquire(blocking=False):
+        raise RpcdistError("init_rpc is already running in this process.")
+    try:
+        if _worker is not None:
+            raise RpcdistError(f"This process is already {_worker.config.name}: call rpcdist.shutdown() first.")
+        worker = _worker = Worker(config, loop, cancelled)
+        worker.start()  # only now, since the first handler may already use the current worker
+        return worker
+    finally:
+        _joining.release()
+
+
+def leave(worker: Worker, reason: str) -> None:
+    global _worker
+    try:
+        worker.close(reason)
+    finally:
+        if _worker is worker:
+            _worker = None
+
+
+def failed_with(error: BaseException) -> str:
+    return f"it failed with {type(error).__name__}" + (f": {error}" if str(error) else "")
+
+
+@atexit.register
+def _leave_at_exit() -> None:
+    if _worker is not None:
+        error = getattr(sys, "last_value", None)
+        leave(_worker, failed_with(error) if error else "it exited without calling shutdown()")
+
+
+def _disown_in_child() -> None:
+    global _worker, _forked
+    if _worker is not None:
+        _worker.peers.closed = True  # so that nothing inherited, such as an RRef, writes to the parent's sockets
+        _worker, _forked = None, True
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

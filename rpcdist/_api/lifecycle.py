@@ -1,0 +1,181 @@
+"""Joining a job and leaving it."""
+
+import asyncio
+import contextlib
+import math
+import threading
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import Self, TypeGuard, TypeVar
+
+from rpcdist._agent.worker import Worker
+from rpcdist._api import current
+from rpcdist._base.config import load_config
+from rpcdist._base.durations import Duration, to_seconds
+from rpcdist._base.errors import RpcdistError
+from rpcdist._runtime.blocking import forbid_on_handler_loop
+from rpcdist._runtime.future import Future
+
+T = TypeVar("T")
+
+_LEFT = "it shut down without waiting for the others"
+
+
+class Agent:
+    """This process's membership of a job, as `init_rpc` returns it.
+
+    Leaving a `with` or `async with` block shuts down: gracefully, or after an exception at once, and the
+    other workers see the exception's text in their WorkerLostError.
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    @property
+    def name(self) -> str:
+        """This worker's name."""
+        return self._worker.config.name
+
+    @property
+    def rank(self) -> int:
+        """This worker's rank."""
+        return self._worker.config.rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of workers that the job started with."""
+        return self._worker.config.world_size
+
+    def __repr__(self) -> str:
+        return f"<rpcdist.Agent {self.name}: rank {self.rank} of {self.world_size}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if _is_failure(error):
+            current.leave(self._worker, current.failed_with(error))
+        elif current.find() is self._worker:
+            shutdown()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if _is_failure(error):
+            await on_thread(partial(current.leave, self._worker, current.failed_with(error)), lambda: None)
+        elif current.find() is self._worker:
+            await end_async(graceful=True, serving=False, timeout=None)
+
+
+def _is_failure(error: BaseException | None) -> TypeGuard[BaseException]:
+    return error is not None and not (isinstance(error, SystemExit) and error.code in (0, None))
+
+
+def init_rpc(
+    name: str | None = None,
+    backend: str | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    *,
+    init_method: str | None = None,
+    rpc_timeout: Duration = 60.0,
+    join_timeout: Duration = 300.0,
+    token: str | bytes | None = None,
+) -> Agent:
+    """Join a job, and wait until all its workers have. An argument beats the environment.
+
+    Calls may arrive as soon as this is entered, so define the functions that others call before it.
+
+    Args:
+        name: Unique in the job; by default `worker{rank}`.
+        backend: Who carries collectives: "native" (the default) or "mpi".
+        rank: By default, or with -1, from RANK or the launcher.
+        world_size: By default from WORLD_SIZE or the launcher.
+        init_method: "env://" (the default) or "tcp://host:port".
+        rpc_timeout: The default time limit of a call.
+        join_timeout: How long to wait for the other workers.
+        token: The job's shared secret; by default from RPCDIST_TOKEN or the user's token file.
+    """
+    config = load_config(
+        name=name,
+        backend=backend,
+        rank=rank,
+        world_size=world_size,
+        init_method=init_method,
+        rpc_timeout=rpc_timeout,
+        join_timeout=join_timeout,
+        token=token,
+    )
+    return Agent(current.join(config, None, threading.Event()))
+
+
+def shutdown(graceful: bool = True, timeout: Duration = None) -> None:
+    """Leave the job. Does nothing if there is none; `init_rpc` works again afterwards.
+
+    A graceful shutdown keeps serving until every live worker has called it and all calls are done. If that
+    takes longer than `timeout` (by default there is no limit), it leaves anyway and raises RpcTimeoutError.
+    Otherwise the worker leaves at once, and the others count it as lost.
+    """
+    if worker := current.find():
+        if graceful:
+            forbid_on_handler_loop("shutdown()", "rpcdist.aio.shutdown()")
+        _ending(worker, graceful, False, timeout)()
+
+
+def serve() -> None:
+    """Serve until every worker that is not in `serve` has shut down or is lost; then shut down."""
+    forbid_on_handler_loop("serve()", "rpcdist.aio.serve()")
+    _ending(current.get(), True, True, None)()
+
+
+def is_initialized() -> bool:
+    """Whether this process is in a job."""
+    return current.find() is not None
+
+
+async def end_async(graceful: bool, serving: bool, timeout: Duration) -> None:
+    if worker := current.get() if serving else current.find():
+        await on_thread(_ending(worker, graceful, serving, timeout), worker.stop_waiting)
+
+
+def _ending(worker: Worker, graceful: bool, serving: bool, timeout: Duration) -> Callable[[], None]:
+    seconds = to_seconds(timeout, math.inf)
+    if graceful and worker.callee.is_in_handler():
+        raise RpcdistError(
+            "A handler cannot shut down gracefully, since that waits for every call, this one too. Let the "
+            "main program call it, or pass graceful=False."
+        )
+
+    def end() -> None:
+        reason = _LEFT
+        try:
+            if graceful:
+                worker.wait_for_job_end(serving, seconds)
+        except BaseException as error:
+            reason = current.failed_with(error)
+            raise
+        finally:
+            current.leave(worker, reason)
+
+    return end
+
+
+async def on_thread(work: Callable[[], T], interrupt: Callable[[], object]) -> T:
+    """Run blocking work. If the task is cancelled, interrupt the work and wait for it, so nothing is left."""
+    outcome: Future[T] = Future()
+    thread = threading.Thread(target=outcome._settle_with, args=(work,), name="rpcdist-lifecycle", daemon=True)
+    thread.start()
+    try:
+        await outcome._ended()
+    except asyncio.CancelledError:
+        interrupt()
+        await outcome._ended()
+        with contextlib.suppress(RpcdistError):
+            outcome.value()
+        raise
+    finally:
+        if outcome.done():
+            thread.join()
+    return outcome.value()

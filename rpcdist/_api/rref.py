@@ -1,0 +1,153 @@
+"""Remote references."""
+
+from collections.abc import Callable, Generator
+from typing import Any, Generic, Self, TypeVar
+
+from rpcdist._agent.worker import Worker
+from rpcdist._api import current
+from rpcdist._base.durations import Duration, to_seconds
+from rpcdist._base.errors import RpcdistError
+from rpcdist._base.members import WorkerInfo
+from rpcdist._rpc.references import Holding
+from rpcdist._rpc.requests import timeout_error
+from rpcdist._runtime.blocking import forbid_on_handler_loop
+from rpcdist._runtime.future import Future
+from rpcdist._wire.pickling import Reference
+
+T = TypeVar("T")
+
+
+class RRef(Reference, Generic[T]):
+    """A reference to a value that lives on one worker, its owner. `RRef(value)` wraps a local object.
+
+    It can travel in any call, result or collective. The value is freed when its last holder lets go or dies.
+    `await rref` is the awaitable form of `to_here()`. References to the same value are equal.
+    """
+
+    __slots__ = ()
+    _holding: Holding
+
+    def __init__(self, value: T) -> None:
+        self._holding = current.get().references.wrap(value)
+
+    def to_here(self, timeout: Duration = None) -> T:
+        """A copy of the value, once it exists; on the owner, the value itself."""
+        if self.is_owner():
+            return self._wait_locally(timeout)
+        forbid_on_handler_loop("RRef.to_here()", "rref")
+        value: T = self._worker().caller.call(self._holding.owner, None, (), None, timeout, self._holding)
+        return value
+
+    def local_value(self) -> T:
+        """The value itself, once it exists. Only for the owner."""
+        if not self.is_owner():
+            raise RpcdistError(f"Only the owner, {self.owner()}, has the local value: use to_here() for a copy.")
+        return self._wait_locally(None)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self.is_owner():
+            return (yield from self._start(None, (), None, None).__await__())
+        value = self._local_future()
+        if not value.done():
+            yield from value._ended()
+        return value.value()
+
+    def is_owner(self) -> bool:
+        """Whether the value lives on this worker."""
+        return self._holding.owner == self._holding.references.peers.rank
+
+    def owner(self) -> WorkerInfo:
+        """The worker that the value lives on."""
+        return self._holding.references.peers.infos[self._holding.owner]
+
+    def owner_name(self) -> str:
+        """The name of the worker that the value lives on."""
+        return self.owner().name
+
+    def release(self) -> None:
+        """Let go now, rather than when this object is collected. Other copies are not affected."""
+        self._holding.release()
+
+    def rpc_sync(self, timeout: Duration = None) -> Any:
+        """A proxy whose methods run on the value, at its owner, and return the result."""
+
+        def call(method: str, args: Any, kwargs: Any) -> Any:
+            forbid_on_handler_loop(f"rref.rpc_sync().{method}()", f"rref.rpc_async().{method}(...)")
+            return self._worker().caller.call(self._holding.owner, method, args, kwargs, timeout, self._holding)
+
+        return _Proxy(call)
+
+    def rpc_async(self, timeout: Duration = None) -> Any:
+        """A proxy whose methods run on the value, at its owner, and return a Future."""
+        return _Proxy(lambda method, args, kwargs: self._start(method, args, kwargs, timeout))
+
+    def remote(self, timeout: Duration = None) -> Any:
+        """A proxy whose methods run on the value, at its owner, and return an RRef to the result."""
+
+        def call(method: str, args: Any, kwargs: Any) -> RRef[Any]:
+            holding = self._holding
+            return RRef._around(self._worker().caller.create(holding.owner, method, args, kwargs, timeout, holding))
+
+        return _Proxy(call)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, RRef):
+            return NotImplemented
+        mine, theirs = self._holding, other._holding
+        return mine.references is theirs.references and mine.value == theirs.value
+
+    def __hash__(self) -> int:
+        return hash(self._holding.value)
+
+    def __repr__(self) -> str:
+        creator, serial = self._holding.value
+        return f"<rpcdist.RRef {creator}.{serial} on {self.owner()}{', released' * self._holding.released}>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "An RRef can be pickled only by rpcdist, which counts its copies: pass it in a call, a result or a "
+            "collective. To store the value, pickle rref.to_here()."
+        )
+
+    def _worker(self) -> Worker:
+        self._holding.references.check(self._holding)
+        return current.get()
+
+    def _start(self, method: str | None, args: Any, kwargs: Any, timeout: Duration) -> Future[T]:
+        return self._worker().caller.start(self._holding.owner, method, args, kwargs, timeout, self._holding)
+
+    def _local_future(self) -> Future[T]:
+        references = self._holding.references
+        with references.lock:
+            references.check(self._holding)
+            return references.name(self._holding.value)
+
+    def _wait_locally(self, timeout: Duration) -> T:
+        seconds = to_seconds(timeout, self._worker().caller.timeout)
+        value = self._local_future()
+        if not value.done():
+            forbid_on_handler_loop("Waiting for an RRef's value", "rref")
+            if not value._block(seconds):
+                raise timeout_error(None, self.owner(), seconds)
+        return value.value()
+
+
+class _Proxy:
+    __slots__ = ("__call",)
+
+    def __init__(self, call: Callable[[str, Any, Any], Any]) -> None:
+        self.__call = call
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if method.startswith(("_repr_", "_ipython_")):  # a notebook that displays the proxy must make no calls
+            raise AttributeError(method)
+        return lambda *args, **kwargs: self.__call(method, args, kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__call("__call__", args, kwargs)

@@ -1,0 +1,91 @@
+"""Joining and leaving a job without blocking the event loop. Calls and references are awaitable as they are."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Generator
+from functools import partial
+from typing import Any
+
+from rpcdist._api import current as _current
+from rpcdist._api import lifecycle as _lifecycle
+from rpcdist._api.lifecycle import Agent
+from rpcdist._base.config import load_config as _load_config
+from rpcdist._base.durations import Duration
+
+__all__ = ["init_rpc", "serve", "shutdown"]
+
+
+class _Joining(Coroutine[Any, Any, Agent]):
+    """A coroutine that also works with `async with`."""
+
+    def __init__(self, joining: Coroutine[Any, Any, Agent]) -> None:
+        self._joining = joining
+
+    def send(self, value: Any) -> Any:
+        return self._joining.send(value)
+
+    def throw(self, *exception: Any) -> Any:
+        return self._joining.throw(*exception)
+
+    def close(self) -> None:
+        self._joining.close()
+
+    def __await__(self) -> Generator[Any, Any, Agent]:
+        return self._joining.__await__()
+
+    async def __aenter__(self) -> Agent:
+        self._agent = await self._joining
+        return self._agent
+
+    async def __aexit__(self, *exc_info: Any) -> None:
+        await self._agent.__aexit__(*exc_info)
+
+
+def init_rpc(
+    name: str | None = None,
+    backend: str | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    *,
+    init_method: str | None = None,
+    rpc_timeout: Duration = 60.0,
+    join_timeout: Duration = 300.0,
+    token: str | bytes | None = None,
+) -> _Joining:
+    """`rpcdist.init_rpc`, for `await` or `async with`. Coroutine handlers then run on the awaiting loop.
+
+    If the task is cancelled, the worker leaves again and frees its port.
+    """
+
+    async def join() -> Agent:
+        config = _load_config(
+            name=name,
+            backend=backend,
+            rank=rank,
+            world_size=world_size,
+            init_method=init_method,
+            rpc_timeout=rpc_timeout,
+            join_timeout=join_timeout,
+            token=token,
+        )
+        cancelled = threading.Event()
+        work = partial(_current.join, config, asyncio.get_running_loop(), cancelled)
+        try:
+            return Agent(await _lifecycle.on_thread(work, cancelled.set))
+        except asyncio.CancelledError:
+            worker = _current.find()
+            if worker is not None and worker.config is config:  # the job started just then
+                _current.leave(worker, "its init_rpc was cancelled")
+            raise
+
+    return _Joining(join())
+
+
+async def shutdown(graceful: bool = True, timeout: Duration = None) -> None:
+    """`rpcdist.shutdown`, awaitable. If the task is cancelled, the worker leaves at once."""
+    await _lifecycle.end_async(graceful, False, timeout)
+
+
+async def serve() -> None:
+    """`rpcdist.serve`, awaitable. If the task is cancelled, the worker leaves at once."""
+    await _lifecycle.end_async(True, True, None)
