@@ -12,15 +12,18 @@ from typing import Any
 
 from rpcdist._agent.shutdown import wait_for_job_end
 from rpcdist._base.config import Config
+from rpcdist._base.mpi import MpiWorld
 from rpcdist._collectives.absence import AbsenceWatch
+from rpcdist._collectives.carrier import OpenCarrier
 from rpcdist._collectives.group import Group
 from rpcdist._collectives.membership import Membership
 from rpcdist._collectives.messages import Messages
+from rpcdist._collectives.mpi import MpiCarrier
 from rpcdist._collectives.native import NativeCarrier
 from rpcdist._collectives.services import Services
 from rpcdist._collectives.sides import Sides
 from rpcdist._collectives.teams import Teams, derive_id
-from rpcdist._rendezvous import Session, join
+from rpcdist._rendezvous import MpiBoard, Session, join
 from rpcdist._rpc.callee import Callee
 from rpcdist._rpc.caller import Caller
 from rpcdist._rpc.references import References
@@ -46,13 +49,18 @@ class Worker:
         self._stop_waiting = threading.Event()
         self._close_lock = threading.Lock()
         _allow_many_descriptors()
+        self._mpi = board = None
+        if config.backend == "mpi":
+            self._mpi = MpiWorld(config.rank, config.world_size, config.join_timeout, cancelled)
+            board = MpiBoard(self._mpi)
         listener = Listener()
         try:
             listen = partial(listener.bind, shared_memory=config.transport == "auto")
-            self._session = session = join(config, listen=listen, script=_script_digest(), cancelled=cancelled)
+            session = join(config, listen=listen, script=_script_digest(), cancelled=cancelled, board=board)
         except BaseException:
             listener.close()
             raise
+        self._session = session
         self.peers = Peers(session.roster, config.rank, session.accuse)
         credentials = Credentials(config.token, config.job, session.roster.generation, config.rank)
         self._transport = transport = Transport(
@@ -63,7 +71,10 @@ class Worker:
         self.caller = Caller(transport, parcels, self.references, config.rpc_timeout)
         self.callee = Callee(transport, parcels, self.references, loop, config.max_threads)
         absences = AbsenceWatch(transport, lambda: session.leaving, self._idle_mark)
-        services = Services(transport, parcels, self.references, absences, partial(NativeCarrier, transport))
+        open_carrier: OpenCarrier = partial(NativeCarrier, transport)
+        if self._mpi is not None:
+            open_carrier = partial(MpiCarrier, self._mpi, transport)
+        services = Services(transport, parcels, self.references, absences, open_carrier)
         self._teams = Teams(services)
         everyone = Sides.plain(tuple(range(config.world_size)))
         self.world = Group(Membership(self._teams, Messages(services), derive_id("world"), everyone))
@@ -110,6 +121,8 @@ class Worker:
                 self.callee.close(patience)
                 self._transport.lanes.join(patience)
                 background.drain(patience)
+                if self._mpi is not None and not self._teams.busy():
+                    self._mpi.close()
 
     def _idle_mark(self) -> Any:
         if self._leaving and not self.caller.in_flight and not self.callee.incoming:

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+_PROBE_SECONDS = 60
+
 
 @dataclass(frozen=True)
 class Capability:
@@ -39,7 +41,12 @@ def _bf16() -> str | None:
 def _mpi() -> str | None:
     # In a child, since loading the library changes this process for good, and a broken one may abort.
     code = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; MPI.Get_version()"
-    probe = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    try:
+        probe = subprocess.run(
+            [sys.executable, "-c", code], input="", capture_output=True, errors="replace", timeout=_PROBE_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"mpi4py could not be tried ({error}): check that `from mpi4py import MPI` works here"
     return mpi_advice(probe.stderr) if probe.returncode else None
 
 
@@ -111,6 +118,9 @@ class Capabilities(Mapping[str, Capability]):
 
     def __getitem__(self, name: str) -> Capability:
         return capability(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in _PROBES
 
     def __iter__(self) -> Iterator[str]:
         return iter(_PROBES)

@@ -14,6 +14,7 @@ from rpcdist._coordinator.job import Job
 from rpcdist._coordinator.network import Answer, check_bindable, probe, resolve, route_to
 from rpcdist._coordinator.refusals import NotNow, Refused, UnknownSeat
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+from rpcdist._rendezvous.boards import Board
 from rpcdist._rendezvous.line import Line
 from rpcdist._rendezvous.members import join_request
 
@@ -37,7 +38,7 @@ class Admission:
 class Applicant:
     """One thread calls `apply`. Others may read the public attributes, and end it by closing the line."""
 
-    def __init__(self, line: Line, listen: Callable[[str], Endpoint], script: bytes) -> None:
+    def __init__(self, line: Line, listen: Callable[[str], Endpoint], script: bytes, board: Board | None) -> None:
         self.client: CoordinatorClient | None = None  # set while this worker may have a seat
         self.obstacle = "it has not answered yet"  # why it has none
         self.last_update: pb.JobUpdate | None = None
@@ -45,6 +46,7 @@ class Applicant:
         self._config = line.config
         self._listen = listen
         self._script = script
+        self._board = board
         self._request: pb.JoinRequest | None = None
         self._port_taken_since: float | None = None
 
@@ -87,11 +89,17 @@ class Applicant:
     def _reach(self) -> CoordinatorClient:
         if server := self._line.server:
             return self._line.dial(server.address)
-        try:
-            addresses = resolve(self._config.coordinator)
-        except OSError as error:
-            raise NotNow(f"its name does not resolve ({error.strerror})") from None
+        wanted = self._config.coordinator
+        if wanted is None:
+            assert self._board is not None
+            if self._config.rank == 0:
+                address = self._embed(_resolve(Address(self._board.host(), 0)))
+                self._board.post(address)
+                return self._line.dial(address)
+            if (wanted := self._board.read()) is None:
+                raise NotNow(f"rank 0 has not posted its address {self._board.description}")
 
+        addresses = _resolve(wanted)
         obstacle = "nothing listens there"
         for address in addresses:
             answer = probe(address, _PROBE_SECONDS, self._line.closed)
@@ -135,3 +143,10 @@ class Applicant:
         if time.monotonic() - self._port_taken_since > _PORT_PATIENCE:
             return Refused(foreign_port(address))
         return NotNow("the port is held by another program")
+
+
+def _resolve(address: Address) -> list[Address]:
+    try:
+        return resolve(address)
+    except OSError as error:
+        raise NotNow(f"its name does not resolve ({error.strerror})") from None

@@ -10,6 +10,7 @@ from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
 from rpcdist._coordinator.wording import name_ranks
 from rpcdist._rendezvous.applicant import Admission, Applicant
+from rpcdist._rendezvous.boards import Board
 from rpcdist._rendezvous.line import Line
 from rpcdist._rendezvous.members import new_seat
 from rpcdist._rendezvous.session import Session
@@ -22,14 +23,22 @@ _WARNING_SECONDS = 30.0
 _ABANDON_SECONDS = 1.0  # only a name lookup takes longer, and nothing can interrupt that
 
 
-def join(config: Config, *, listen: Callable[[str], Endpoint], script: bytes, cancelled: threading.Event) -> Session:
+def join(
+    config: Config,
+    *,
+    listen: Callable[[str], Endpoint],
+    script: bytes,
+    cancelled: threading.Event,
+    board: Board | None = None,
+) -> Session:
     """Block until every rank has come.
 
     `listen` is called once, on another thread, with the literal address to bind, and the endpoint that it
     returns is advertised. Ctrl-C or `cancelled` ends the wait. A failure frees the seat and the port.
+    A `board` is needed if the settings have no address of a coordinator.
     """
     line = Line(config, new_seat(config))
-    applicant = Applicant(line, listen, script)
+    applicant = Applicant(line, listen, script, board)
     outcome: list[Admission | BaseException] = []
     done = threading.Event()
 
@@ -98,5 +107,6 @@ def _holdup(config: Config, applicant: Applicant) -> tuple[str, list[int]]:
         whose = "the coordinator"
         if config.may_embed and config.rank != 0:
             whose, missing = "the coordinator of rank 0", missing or [0]
-        causes.append(f"there is no seat at {whose} at {config.coordinator}, as {applicant.obstacle}")
+        where = f" at {config.coordinator}" if config.coordinator else ""
+        causes.append(f"there is no seat at {whose}{where}, as {applicant.obstacle}")
     return "; ".join(causes), missing

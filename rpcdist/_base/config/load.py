@@ -3,8 +3,10 @@
 import os
 from collections.abc import Mapping
 
+from rpcdist._base.capabilities import capability
 from rpcdist._base.config.addresses import parse_address
 from rpcdist._base.config.environment import Environment, Setting
+from rpcdist._base.config.launchers import detect_launch
 from rpcdist._base.config.names import name_problem
 from rpcdist._base.config.placement import find_placement
 from rpcdist._base.config.settings import Config, DaemonConfig
@@ -42,7 +44,9 @@ def load_config(
     environment = Environment(environ)
     backend = _backend(backend)
     _refuse_unsupported(environment)
-    place = find_placement(environment, init_method, rank, world_size)
+    if backend == "mpi":
+        _require_mpi_launcher(environment)
+    place = find_placement(environment, init_method, rank, world_size, over_mpi=backend == "mpi")
     job = environment.get("RPCDIST_JOB")
     return Config(
         name=_name("name", f"worker{place.rank}" if name is None else name),
@@ -81,6 +85,12 @@ def _backend(backend: object) -> str:
             backend=str(backend),
         )
     return name
+
+
+def _require_mpi_launcher(environment: Environment) -> None:
+    if detect_launch(environment).world_size is None:
+        problem = capability("mpi").reason or "mpirun did not start this process: run `mpirun -n 4 python script.py`"
+        raise BackendUnavailableError(f"backend='mpi' cannot run: {problem}", backend="mpi")
 
 
 def _refuse_unsupported(environment: Environment) -> None:

@@ -20,7 +20,7 @@ _FIXES = {
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    coordinator: Address
+    coordinator: Address | None
     may_embed: bool
     rank: int
     world_size: int
@@ -28,7 +28,7 @@ class Placement:
 
 
 def find_placement(
-    environment: Environment, init_method: str | None, rank: int | None, world_size: int | None
+    environment: Environment, init_method: str | None, rank: int | None, world_size: int | None, over_mpi: bool
 ) -> Placement:
     address, query = _parse_init_method(init_method)
     method = "env://" if address is None else "tcp://"
@@ -36,7 +36,7 @@ def find_placement(
     missing: list[str] = []
     if address is None and (daemon := environment.get("RPCDIST_COORDINATOR")):
         address, may_embed = parse_address(daemon.source, daemon.text), False
-    elif address is None:
+    elif address is None and (not over_mpi or environment.get("MASTER_ADDR")):
         address = _master_address(environment, missing)
 
     launch = detect_launch(environment)
@@ -48,7 +48,7 @@ def find_placement(
         or launch.world_size
     )
     missing += [name for name, given in (("RANK", given_rank), ("WORLD_SIZE", given_size)) if given is None]
-    if address is None or given_rank is None or given_size is None:
+    if missing or given_rank is None or given_size is None:
         raise _missing_error(environment, method, missing)
 
     rank, world_size = given_rank.integer(least=0), given_size.integer(least=1)

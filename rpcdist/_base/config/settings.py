@@ -15,7 +15,7 @@ class Config:
     backend: str  # "native" or "mpi"
     job: str
     token: bytes = field(repr=False)
-    coordinator: Address
+    coordinator: Address | None  # None if rank 0 picks a free port, and posts its address for the others
     may_embed: bool  # whether rank 0 starts a coordinator at that address when no daemon serves there
     rpc_timeout: float
     join_timeout: float
