@@ -41,6 +41,8 @@ def intergroup(op: Operation) -> None:
     op.finish()
 
 
-def shrink(op: Operation) -> None:
-    op.agree({})
+def shrink(op: Operation, kept_id: bytes | None) -> bytes:
+    """The group's id. A member that finished an earlier try, which another gave up, has one already."""
+    op.agree({}, extra=kept_id)
     op.finish()
+    return min(filter(None, map(op.extra, op.team.members)), default=op.team.id)

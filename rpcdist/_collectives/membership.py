@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import GroupBrokenError, WorkerLostError
@@ -12,8 +13,12 @@ from rpcdist._collectives.messages import Address, Messages
 from rpcdist._collectives.operation import Operation
 from rpcdist._collectives.progress import Progress, ProgressArgument
 from rpcdist._collectives.sides import Sides, whole_number
+from rpcdist._collectives.team import Team
 from rpcdist._collectives.teams import Teams
 from rpcdist._runtime.future import Future
+from rpcdist._runtime.pool import background
+
+T = TypeVar("T")
 
 
 class Membership:
@@ -24,11 +29,17 @@ class Membership:
     """
 
     def __init__(
-        self, teams: Teams, messages: Messages, group_id: bytes, sides: Sides, lineage: bytes | None = None
+        self,
+        teams: Teams,
+        messages: Messages,
+        group_id: bytes,
+        sides: Sides,
+        lineage: bytes | None = None,
+        team: Team | None = None,
     ) -> None:
         self.id = group_id
         self.sides = sides
-        self.team = teams.open(group_id, sides.members)
+        self.team = team or teams.open(group_id, sides.members)
         self.me = self.team.peers.rank
         self._teams = teams
         self._messages = messages
@@ -98,31 +109,49 @@ class Membership:
         # The id ignores the order, so that members who disagree on it meet, and find out.
         return self.child(self._teams.next_id(self._lineage, "part", members), sides)
 
-    def shrink(self, timeout: Duration) -> "Membership":
-        """This membership, repaired, if nobody was lost; else a new one."""
+    def shrink(self, timeout: Duration, progress: ProgressArgument, wrap: Callable[["Membership"], T]) -> Future[T]:
+        """A future of this membership, repaired, if nobody was lost; else of a new one."""
         deadline = monotonic() + to_seconds(timeout, math.inf)
+        spent = self.team
+        if spent.closed:
+            raise GroupBrokenError("The group is closed.")
+        # Else a member that went on to another collective would wait there for good.
+        spent.abandon(spent.called, f"{spent.peers.infos[self.me]} called shrink()")
+        future: Future[T] = Future()
+        background.submit(partial(future._settle_with, lambda: wrap(self._shrink(deadline, progress, future))))
+        return future
+
+    def _shrink(self, deadline: float, progress: ProgressArgument, future: Future[Any]) -> "Membership":
         peers = self.team.peers
         while True:
             lost = peers.lost
             sides = self.sides.rearranged(lambda side: tuple(r for r in side if r not in lost), self.me)  # noqa: B023
             if sides is None or peers.unreachable(self.me):
                 raise self.team.error("shrink")
-            team_id = self._teams.next_id(self._lineage, "shrink", sides.members)
-            fresh = Membership(self._teams, self._messages, team_id, sides, self._lineage)
-            given_up = fresh.team.broken_from == 0  # by a member whose own shrink timed out, and that may try again
+            is_repair = sides.each == self.sides.each
+            team = self._teams.open(self._teams.next_id(self._lineage, "shrink", sides.members), sides.members)
+            given_up = team.broken_from == 0  # by a member whose own shrink timed out, and that may try again
+            future._listen(partial(_abandon_if_cancelled, future, team))
+            seconds = max(0.0, deadline - monotonic())
+            op = Operation(team, sides, forming.shrink, (self.id if is_repair else None,), seconds, progress)
             try:
-                op = fresh.operation(forming.shrink, (), max(0.0, deadline - monotonic()), None)
-                fresh.team.call(op.run, op.deadline)
+                group_id = team.call(op.run, op.deadline)
             except BaseException as error:
-                fresh.close()
-                if isinstance(error, WorkerLostError) or (given_up and isinstance(error, GroupBrokenError)):
+                self._teams.close(team)
+                again = isinstance(error, WorkerLostError) or (given_up and isinstance(error, GroupBrokenError))
+                if again and not future.done():
                     continue
                 raise
-            if sides.each != self.sides.each:
-                return fresh
-            spent, self.team = self.team, fresh.team
+            if not is_repair:
+                return Membership(self._teams, self._messages, group_id, sides, self._lineage, team)
+            spent, self.team = self.team, team
             self._teams.close(spent)
             return self
+
+
+def _abandon_if_cancelled(future: Future[Any], team: Team) -> None:
+    if future.cancelled():
+        team.abandon(0, f"{team.peers.infos[team.peers.rank]} cancelled shrink()")
 
 
 def _refusal(name: str) -> Callable[..., Any]:
@@ -141,6 +170,8 @@ def _both(sending: Future[None], receiving: Future[Any]) -> Future[Any]:
         if ended._failed():
             other.cancel()
         if other.done():
+            if sending._failed():
+                receiving._overlook()
             both._settle((sending if sending._failed() else receiving)._outcome)
 
     def abort() -> None:

@@ -18,13 +18,14 @@ from rpcdist._collectives.absence import Key, Wait
 from rpcdist._collectives.cargo import ArrayFacts, Delivery
 from rpcdist._collectives.progress import Progress
 from rpcdist._collectives.services import Services
+from rpcdist._collectives.timers import unless_done
 from rpcdist._runtime.future import Deferred, Future, failure
-from rpcdist._runtime.loops import call_on
 from rpcdist._runtime.pool import background
 from rpcdist._transport.lane import Lane
 from rpcdist._transport.parcels import Body, Withdrawn
 from rpcdist._wire import kinds
-from rpcdist._wire.payload import Layout
+from rpcdist._wire.frames import pack
+from rpcdist._wire.payload import INLINE_BYTES, Layout
 from rpcdist._wire.spans import runs
 
 
@@ -67,10 +68,11 @@ class _Pending(Future[Any]):
 
 @dataclass
 class _Box:
-    """One of the two is empty."""
+    """While an offer is pulled, nothing else is matched: if it is withdrawn, its recv gets the next message."""
 
     messages: deque[_Message] = field(default_factory=deque)
     receives: deque[_Pending] = field(default_factory=deque)
+    pulling: bool = False
 
 
 class Messages:
@@ -100,30 +102,28 @@ class Messages:
             sending._settle(failure(error))
             return sending
         copies = self._services.references.export(payload.references, peer)
-        if progress:
+        if progress and payload.nbytes >= INLINE_BYTES:
             progress.start(payload.nbytes)
         taken: Future[bool] = Future()
         body = parcels.wrap(peer, payload, taken, progress.advance if progress else None)
         self._transport.post(peer, (kinds.GROUP_MESSAGE, group, tag, facts, body, copies), True)
         if not isinstance(body, int):
             if progress:
-                progress.advance(payload.nbytes)
+                progress.finish(payload.nbytes)
             sending._settle(None)
             return sending
-        stopped = False
 
         def stop(_: _Pending) -> bool:
-            nonlocal stopped
-            stopped = True
             parcels.withdraw(body)
-            if taken.done() and taken.value():
-                sending._settle(None)
-            return not sending.done()
+            if not taken.done() or taken.value():  # its last byte has left
+                return False
+            self._transport.post(peer, (kinds.GROUP_MESSAGE, group, tag, None, body, None))
+            return True
 
         def conclude() -> None:
             if taken.value():
                 sending._settle(None)
-            elif not stopped:
+            else:
                 # If the receiver died, that is known in a moment, and is the better error.
                 refusal = RpcdistError(f"{self._peers.infos[peer]} did not take the message: its recv failed.")
                 self._fail_later(sending, 0 if self._peers.unreachable(peer) else 1.0, refusal)
@@ -177,13 +177,9 @@ class Messages:
             self._fail_later(pending, seconds, RpcTimeoutError(text, timeout=seconds, worker=worker))
 
     def _fail_later(self, pending: _Pending, seconds: float, error: RpcdistError) -> None:
-        loop = self._transport.loop
-
-        def arm() -> None:
-            timer = loop.call_later(min(seconds, 1e9), lambda: pending.fail(self._obstacle(pending.address) or error))
-            pending._listen(lambda: call_on(loop, timer.cancel))
-
-        call_on(loop, arm)
+        unless_done(
+            self._transport.loop, pending, seconds, lambda: pending.fail(self._obstacle(pending.address) or error)
+        )
 
     def _obstacle(self, address: Address) -> RpcdistError | None:
         if self._peers.unreachable(address.peer):
@@ -202,13 +198,17 @@ class Messages:
 
     def _on_message(self, peer: int, frame: Any) -> None:
         _, group, tag, facts, body, copies = frame
-        message = _Message(facts, body, self._services.references.adopt(copies))
+        address = Address(group, peer, tag)
+        holdings = self._services.references.adopt(copies or ())
         with self._lock:
-            if group in self._closed:
+            box = self._boxes[address]
+            if copies is None:  # the sender takes this offer back
+                box.messages = deque(message for message in box.messages if message.body != body)
+            elif group in self._closed:
                 self._services.parcels.decline(peer, body)
             else:
-                self._boxes[Address(group, peer, tag)].messages.append(message)
-                self._match(Address(group, peer, tag))
+                box.messages.append(_Message(facts, body, holdings))
+            self._match(address)
 
     def _stop_receive(self, receive: _Pending) -> bool:
         with self._lock:
@@ -221,41 +221,50 @@ class Messages:
 
     def _match(self, address: Address) -> None:
         box = self._boxes[address]
-        while box.messages and box.receives:
+        while box.messages and box.receives and not box.pulling:
             receive, message = box.receives.popleft(), box.messages[0]
             if receive.out is not None:
                 try:
                     cargo.check_fit(message.facts, receive.out)
-                except (TypeError, ValueError) as error:
+                except Exception as error:
                     error.add_note("The message is still there for the next recv.")
                     receive._settle(failure(error))
                     continue
             box.messages.popleft()
-            if isinstance(message.body, int) or receive.out is not None or receive.progress:
+            box.pulling = isinstance(message.body, int)
+            if box.pulling or receive.out is not None or receive.progress:
                 background.submit(partial(self._complete, receive, message))
             else:
                 receive._settle(Deferred(partial(self._open, message, None, None)))
-        if not box.messages and not box.receives:
+        if not box.messages and not box.receives and not box.pulling:
             del self._boxes[address]
 
     def _complete(self, receive: _Pending, message: _Message) -> None:
+        outcome, withdrawn = None, False
         try:
-            receive._settle(self._open(message, receive.out, receive))
+            outcome = self._open(message, receive.out, receive)
         except Withdrawn:  # its send gave up, so this recv waits for the next
+            withdrawn = True
+        except BaseException as failed:
+            outcome = failure(failed)
+        if isinstance(message.body, int):
             with self._lock:
-                self._boxes[receive.address].receives.appendleft(receive)
+                box = self._boxes[receive.address]
+                box.pulling = False
+                if withdrawn:
+                    box.receives.appendleft(receive)
                 self._match(receive.address)
-            if error := receive.overdue or self._obstacle(receive.address):
-                receive.fail(error)
-        except Exception as failed:
-            receive._settle(failure(failed))
+        if not withdrawn:
+            receive._settle(outcome)
+        elif error := receive.overdue or self._obstacle(receive.address):
+            receive.fail(error)
 
     def _open(self, message: _Message, out: Any, receive: _Pending | None) -> Any:
         facts, body, holdings = message
         progress = receive.progress if receive else None
         if not isinstance(body, int):
             if progress:
-                progress.start(0)
+                progress.finish(len(pack(body)))
             return Delivery(facts, body, None, out, self._limit).open(holdings)
 
         def fill(lane: Lane, layout: Layout) -> Delivery:

@@ -95,6 +95,8 @@ def _exchange(
 ) -> list[Any]:
     """Send one load to all `targets`, or one to each. Returns the objects from `sources`."""
     team, me = op.team, op.rank
+    if not sources:
+        out = None
     for load in loads:
         for holding in load.payload.references:
             team.services.references.check(holding)
@@ -135,7 +137,7 @@ def _exchange(
         sends = {target: sends[target] for target in following if target in sends}
         receives = {chain[index - 1]: receives[chain[0]]} if receives else {}
         relay_to = following[0] if following else None
-    if sends or receives or op.progress:
+    if sends or receives:
         transfer(op, sends, receives, relay_to)
     team.carrier.flush()
     holdings = {s: team.await_holdings(op.number, s, op.deadline) for s in sources if notice_from(s)[3]}

@@ -153,6 +153,8 @@ class Operation:
     def finish(self) -> None:
         self.team.carrier.flush()
         self._stage = _Stage.OVER
+        if self.progress:
+            self.progress.finish(len(pack(list(self.entries.values()))))
 
     def _all_gather(self, mine: Any) -> dict[int, Any]:
         team = self.team

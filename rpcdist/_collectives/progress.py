@@ -22,7 +22,14 @@ class Progress:
 
     def start(self, total: int) -> None:
         self._done, self._total = 0, total
-        self.advance(0)
+        if total:
+            self.advance(0)
+
+    def finish(self, nbytes: int) -> None:
+        """If nothing was streamed, report the `nbytes` that went in frames. A total is never 0."""
+        if not self._total:
+            self._total = max(nbytes, 1)
+            self.advance(self._total)
 
     def advance(self, nbytes: int) -> None:
         self._done += nbytes

@@ -22,6 +22,16 @@ _OPS: dict[str, tuple[np.ufunc, str]] = {
 }
 
 
+def _multiply_complex(left: Array, right: Array, out: Array | None) -> Array:
+    """numpy's own loop fuses these products into the sums or not, by CPU, length and aliasing."""
+    real = left.real * right.real - left.imag * right.imag
+    imaginary = left.real * right.imag + left.imag * right.real
+    if out is None:
+        out = np.empty_like(left)
+    out.real, out.imag = real, imaginary
+    return out
+
+
 class Reducer:
     """An op on one dtype. It keeps no state, so any thread may use it."""
 
@@ -35,7 +45,7 @@ class Reducer:
             self.name = op
             if op not in _OPS:
                 raise ValueError(f"op must be one of {', '.join(_OPS)} or a function of two arrays, not {op!r}")
-            self._combine: Callable[..., Any] = _OPS[op][0]
+            self._combine: Callable[..., Any] = _multiply_complex if (op, kind) == ("prod", "c") else _OPS[op][0]
             if kind not in _OPS[op][1]:
                 usable = ", ".join(name for name, (_, kinds) in _OPS.items() if kind in kinds) or "a function"
                 raise TypeError(f"op {op!r} makes no sense for {dtype}, which takes: {usable}")
@@ -46,7 +56,7 @@ class Reducer:
             self.result = self._wide = np.dtype(np.float64)
         elif is_bfloat16 or self.dtype == np.float16:
             self._wide = np.dtype(np.float32)
-        self._is_direct = self._wide == self.dtype and not self.is_custom and not self._is_mean
+        self._is_direct = self._wide == self.dtype and not self.is_custom
 
     def fold(self, pieces: Iterable[Array], results: Mapping[int, Array]) -> None:
         """Write the fold of the first k pieces to `results[k]`. The last result may be one of the pieces.
@@ -62,12 +72,14 @@ class Reducer:
                 elif self.is_custom:
                     total = self._apply(total, piece.astype(self._wide))
                 elif not self._is_direct:
-                    self._combine(total, piece.astype(self._wide, copy=False), total)
+                    self._combine(total, piece.astype(self._wide, copy=False), out=total)
                 elif count == last:
-                    self._combine(total, piece, results[last])
+                    total = self._combine(total, piece, out=results[last])
+                    if self._is_mean:
+                        total /= count
                     continue
                 else:
-                    total = self._combine(total, piece, None if count == 2 else total)
+                    total = self._combine(total, piece, out=None if count == 2 else total)
                 if count in results:
                     results[count][...] = total / count if self._is_mean else total
 

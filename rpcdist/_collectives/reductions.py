@@ -70,7 +70,7 @@ class _Reduction:
         op, source, target = self._op, self._source, self._target
         if source is not None and target is not None:
             arrays.check_out(target, self._reducer.result, source.shape)
-            if not arrays.same_memory(source, target) and arrays.overlap(source, target):
+            if source is not target and arrays.overlap(source, target) and not arrays.same_memory(source, target):
                 raise ValueError("out overlaps x; it must be x itself, or apart from it")
         self._agree(common, givers, None)
         shape = op.form(givers[0])["shape"]
@@ -134,8 +134,6 @@ class _Reduction:
         target = op.prepare(lambda: self._memory(shape) if mine else None)
         error = None
         if self._is_inline(givers):
-            if op.progress:
-                op.progress.start(0)
             if target is not None and target.size:
                 error = self._fold_inline(mine, target, origin)
         else:

@@ -17,6 +17,8 @@ from rpcdist._wire.spans import Array, Span
 def gatherv(op: Operation, x: Any, root: Any, out: Any) -> tuple[Any, list[int]] | None:
     sink = op.sides.resolve(root, "root")
     senders = op.sides.facing(sink)
+    if op.rank != sink:
+        out = None
     rows = _Rows(x, out) if op.rank in senders else None
     return _exchange(op, {"root": int(root)}, [senders], rows, [sink], senders if op.rank == sink else [], out)
 
@@ -28,6 +30,8 @@ def all_gatherv(op: Operation, x: Any, out: Any) -> tuple[Any, list[int]] | None
 def scatterv(op: Operation, x: Any, counts: Any, root: Any, out: Any) -> Any:
     origin = op.sides.resolve(root, "root")
     receivers = op.sides.facing(origin)
+    if op.rank not in receivers:
+        out = None
     rows = _Rows(x, out).split(counts, len(receivers)) if op.rank == origin else None
     result = _exchange(op, {"root": int(root)}, [], rows, receivers, [origin] if op.rank in receivers else [], out)
     return result and result[0]
@@ -101,7 +105,7 @@ def _exchange(
         elif span.nbytes:
             first = run_from(source)[0] * (span.nbytes // (stop - start))
             span.write(0, inline[first : first + span.nbytes])
-    if sends or receives or op.progress:
+    if sends or receives:
         transfer(op, sends, receives)
     op.finish()
     if result is None:

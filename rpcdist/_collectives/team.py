@@ -11,9 +11,9 @@ from rpcdist._base.errors import GroupBrokenError, RpcdistError
 from rpcdist._collectives import agreement
 from rpcdist._collectives.carrier import Carrier
 from rpcdist._collectives.services import Services
+from rpcdist._collectives.timers import unless_done
 from rpcdist._runtime.blocking import wait_until
 from rpcdist._runtime.future import Future, failure
-from rpcdist._runtime.loops import call_on
 from rpcdist._runtime.pool import background
 from rpcdist._transport.lane import Lane, LaneClosed, LaneTimeout
 from rpcdist._wire import kinds
@@ -42,7 +42,7 @@ class Team:
         self.broken_from: float = math.inf
         self._reason = ""
         self._told = False  # whether every member knows that it is broken
-        self._closed = False
+        self.closed = False
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._queue: deque[tuple[int, Callable[[], None]]] = deque()
@@ -56,7 +56,9 @@ class Team:
         self.rotated = members[index:] + members[:index]
         self.same_script = all(self.peers.same_script[rank] for rank in members)
         # The agreement round gives every member every entry, so what rides along shrinks as the team grows.
-        self.inline_bytes = min(self.services.transport.chunk_bytes, max(256, (64 << 10) // len(members)))
+        # It needs no vote on memory, so it must fit every member's limit, even as the float64 mean of bytes.
+        fits = min(self.peers.members[rank].max_message_bytes for rank in members) // (8 * len(members))
+        self.inline_bytes = min(self.services.transport.chunk_bytes, max(256, (64 << 10) // len(members)), fits)
         self.carrier = self.services.open_carrier(self.id, members, self.await_arrival)
         self.members = members
         if any(map(self.peers.unreachable, members)):
@@ -116,8 +118,7 @@ class Team:
         if first:
             background.submit(run)
         elif deadline < math.inf:
-            loop = self.services.transport.loop
-            call_on(loop, loop.call_later, min(deadline - monotonic(), 1e9), expire)
+            unless_done(self.services.transport.loop, future, deadline - monotonic(), expire)
         return future
 
     def _pass_turn(self) -> None:
@@ -194,15 +195,15 @@ class Team:
 
     def error(self, name: str) -> RpcdistError:
         for rank in self.members:
-            if self.peers.unreachable(rank) and not self._closed:
+            if self.peers.unreachable(rank) and not self.closed:
                 return self.peers.error(rank)
-        advice = "" if self._closed else " To go on, call shrink() on every member."
+        advice = "" if self.closed else " To go on, call shrink() on every member."
         return GroupBrokenError(f"{name} cannot finish, since {self._reason}.{advice}")
 
     def close(self, then: Callable[[], object]) -> None:
         """Let the operations called so far finish, refuse later ones, and call `then` once the lanes are gone."""
         with self._lock:
-            number, self._closed = self.called, True
+            number, self.closed = self.called, True
             self._after_release = then
         reason = f"{self.peers.infos[self.peers.rank]} closed the group"
         # The others need to know only if they go on, and then these partners tell them.
@@ -225,5 +226,5 @@ class Team:
         while self._arrivals:
             if isinstance(lane := self._arrivals.popitem()[1], Lane):
                 self.services.transport.lanes.discard(lane)
-        if self._closed:
+        if self.closed:
             self._after_release()

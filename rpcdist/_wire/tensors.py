@@ -16,11 +16,16 @@ def is_tensor(obj: Any) -> bool:
 
 def is_plain_tensor(obj: Any) -> bool:
     """Whether its dtype, shape and elements are all there is to it."""
-    return is_tensor(obj) and type(obj) is sys.modules["torch"].Tensor and not (obj.requires_grad or _obstacle(obj))
+    if not is_tensor(obj) or type(obj) is not sys.modules["torch"].Tensor:
+        return False
+    return not (obj.requires_grad or vars(obj) or _obstacle(obj))
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
     if name != "bfloat16":
+        # ml_dtypes teaches numpy more of torch's names, but torch takes no array of them back.
+        if name not in np.sctypeDict or np.dtype(name).isbuiltin != 1:
+            raise TypeError(f"numpy has no dtype for torch.{name}; convert the tensor, or view it as integers")
         return np.dtype(name)
     if not capability("bf16"):
         raise TypeError(capability("bf16").reason)
