@@ -1,0 +1,1 @@
+"""rpcdist beside its peers. Run `make bench`, or `python -m tests.benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""One program for each library. Each uses that library at its best."""
