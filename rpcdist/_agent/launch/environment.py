@@ -1,0 +1,39 @@
+"""The port and the variables with which local ranks find each other."""
+
+import os
+import socket
+
+LOOPBACK = "127.0.0.1"
+
+
+def hold_port() -> socket.socket:
+    """A socket that keeps a free port from other programs. It does not listen, so rank 0 can still bind it."""
+    holder = socket.socket()
+    try:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, 0))
+    except BaseException:
+        holder.close()
+        raise
+    return holder
+
+
+def inherited(world_size: int) -> dict[str, str]:
+    """This process's environment, without what would lead its ranks into another job."""
+    stale = ("RPCDIST_COORDINATOR", "RPCDIST_JOB", "MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+    environ = {name: value for name, value in os.environ.items() if name not in stale}
+    environ["PYTHONUNBUFFERED"] = "1"
+    # Otherwise the math libraries of every rank start a thread on every core.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // world_size)))
+    return environ
+
+
+def placement(port: int, rank: int, world_size: int) -> dict[str, str]:
+    return {
+        "MASTER_ADDR": LOOPBACK,
+        "MASTER_PORT": str(port),
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(world_size),
+    }
