@@ -90,10 +90,10 @@ def test_a_failure_does_not_wait_for_the_timeout():
 
 
 def test_a_timeout_shows_stacks_and_stopped_ranks():
-    with pytest.raises(RanksFailed, match=r"(?s)after 2 s.*in forever.*rank 1 \(its process is stopped\)"):
-        with Ranks(2, join=False) as ranks:
-            ranks.run(rank)
-            os.kill(ranks.pids[1], signal.SIGSTOP)
+    with Ranks(2, join=False) as ranks:
+        ranks.run(rank)
+        os.kill(ranks.pids[1], signal.SIGSTOP)
+        with pytest.raises(RanksFailed, match=r"(?s)after 2 s.*in forever.*rank 1 \(its process is stopped\)"):
             ranks.run(forever, timeout=2)
 
 

@@ -1,0 +1,68 @@
+"""The table of commands, and what they share: parsing, and turning an error into a message and a status."""
+
+import argparse
+import importlib.metadata
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn, Protocol
+
+from rpcdist._base.errors import ConfigError, RpcdistError
+from rpcdist._cli import coordinator
+
+
+class Command(Protocol):
+    """A module that holds one command."""
+
+    def configure(self, parser: argparse.ArgumentParser) -> None:
+        """Add the description and the arguments."""
+
+    def run(self, args: argparse.Namespace) -> int:
+        """Return the exit status. An RpcdistError is shown without a traceback."""
+
+
+COMMANDS: dict[str, tuple[Command, str]] = {
+    "coordinator": (coordinator, "run the daemon that coordinates jobs"),
+}
+
+_FAILED, _MISUSED = 1, 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_MISUSED, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    # Abbreviations would stop working whenever an option is added.
+    parser = _Parser(prog="rpcdist", description="Start, coordinate and inspect rpcdist jobs.", allow_abbrev=False)
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+    for name, (command, summary) in COMMANDS.items():
+        command.configure(commands.add_parser(name, help=summary, allow_abbrev=False))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _build_parser()
+    args = parser.parse_args(argv)
+    if args.version:
+        print(f"rpcdist {importlib.metadata.version('rpcdist')}")
+        return 0
+    if args.command is None:
+        parser.print_help(sys.stderr)
+        return _MISUSED
+    try:
+        status = COMMANDS[args.command][0].run(args)
+        sys.stdout.flush()
+    except RpcdistError as error:
+        print(f"rpcdist {args.command}: {error}", file=sys.stderr)
+        return _MISUSED if isinstance(error, ConfigError) else _FAILED
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # As in `| head`. Python flushes once more on its way out, which must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
