@@ -6,7 +6,7 @@ import signal
 import socket
 from collections.abc import Callable
 
-from rpcdist._base.config import DaemonConfig, load_daemon_config
+from rpcdist._base.config import Access, Address, load_access, parse_address
 from rpcdist._base.errors import RendezvousError
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = load_daemon_config(args.bind)
+    bind, access = parse_address("--bind", args.bind, least_port=0), load_access()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("rpcdist").setLevel(logging.INFO)
 
@@ -38,22 +38,22 @@ def run(args: argparse.Namespace) -> int:
         for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: None)
         try:
-            _serve(config, until=lambda: waiter.recv(1))
+            _serve(bind, access, until=lambda: waiter.recv(1))
         finally:
             signal.set_wakeup_fd(-1)
     return 0
 
 
-def _serve(config: DaemonConfig, until: Callable[[], object]) -> None:
+def _serve(bind: Address, access: Access, until: Callable[[], object]) -> None:
     # gRPC is slow to import, and the other commands and --help can do without it.
     from rpcdist._coordinator.network import resolve
     from rpcdist._coordinator.server import CoordinatorServer
 
     try:
-        server = CoordinatorServer(resolve(config.bind)[0], config.token, config.peer_timeout)
+        server = CoordinatorServer(resolve(bind)[0], access.token, access.peer_timeout)
     except OSError as error:
         raise RendezvousError(
-            f"Cannot listen on {config.bind}: {error.strerror}. Give --bind an address of this host and a free port."
+            f"Cannot listen on {bind}: {error.strerror}. Give --bind an address of this host and a free port."
         ) from None
     try:
         print(f"rpcdist coordinator listening on {server.address}", flush=True)

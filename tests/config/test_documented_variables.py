@@ -27,6 +27,6 @@ def test_every_variable_that_is_read_is_in_the_manual():
 
 
 def test_every_listed_variable_is_read():
-    readers = [path for path in ROOT.glob("rpcdist/_base/config/*.py") if path.name != "environment.py"]
-    source = "".join(path.read_text() for path in readers)
+    readers = ROOT.glob("rpcdist/_base/config/*.py")
+    source = re.sub(r"(?s)VARIABLES = frozenset\(.*?\n\)", "", "".join(path.read_text() for path in readers))
     assert {name for name in VARIABLES if f'"{name}"' not in source} == set()

@@ -29,7 +29,7 @@ def test_defaults():
 
 
 def test_an_argument_beats_the_environment():
-    config = load(rank=0, world_size=2, name="trainer", token="other", backend="MPI")
+    config = load(OPEN_MPI, rank=0, world_size=2, name="trainer", token="other", backend="MPI")
     assert (config.rank, config.world_size, config.name) == (0, 2, "trainer")
     assert (config.token, config.backend) == (b"other", "mpi")
     assert load(rank=-1).rank == 1
@@ -138,12 +138,6 @@ def test_a_bad_method_is_refused(method):
 def test_a_daemon_beats_the_master_variables():
     config = load({"RPCDIST_COORDINATOR": "daemon:7", "MASTER_PORT": "abc"})
     assert (config.coordinator, config.may_embed) == (Address("daemon", 7), False)
-
-
-def test_what_is_not_supported_is_not_ignored():
-    assert "not supported" in str(refusal(init_method="file:///tmp/meet"))
-    for name in ("RPCDIST_TLS_CERT", "RPCDIST_TLS_KEY", "RPCDIST_TLS_CA", "RPCDIST_INTERFACE"):
-        assert refusal({name: "x"}).variables == (name,)
 
 
 SLURM = {"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "3", "SLURM_JOB_ID": "77", "SLURM_STEP_ID": "0"}

@@ -50,7 +50,10 @@ def test_ipv6(threads):
         ({"rank": 1, "size": 3, "name": "late"}, "rank is taken by worker1"),
         ({"rank": 2, "size": 3, "name": "worker1"}, "name is taken by worker1"),
         ({"rank": 2, "size": 4}, "WORLD_SIZE 4, but worker0 .* has 3"),
-        ({"rank": 2, "size": 3, "backend": "mpi"}, "backend 'mpi', but worker0 .* has 'native'"),
+        (
+            {"rank": 2, "size": 3, "backend": "mpi", "environ": {"PMI_RANK": "2", "PMI_SIZE": "3"}},
+            "backend 'mpi', but worker0 .* has 'native'",
+        ),
     ],
 )
 def test_a_latecomer_that_conflicts_is_refused_and_the_rest_go_on(threads, log, arguments, complaint):

@@ -1,20 +1,27 @@
 """Settings, read once from arguments and the environment into a frozen `Config`."""
 
-from rpcdist._base.config.addresses import Address, parse_address
+from rpcdist._base.config.addresses import Address, is_loopback, is_wildcard, parse_address
 from rpcdist._base.config.environment import VARIABLES
-from rpcdist._base.config.load import load_config, load_daemon_config
+from rpcdist._base.config.load import load_access, load_config, load_coordinator_address
 from rpcdist._base.config.names import name_problem
+from rpcdist._base.config.network import host_addresses
 from rpcdist._base.config.placement import MAX_WORLD_SIZE
-from rpcdist._base.config.settings import Config, DaemonConfig
+from rpcdist._base.config.settings import Access, Config
+from rpcdist._base.config.tls import Tls
 
 __all__ = [
     "MAX_WORLD_SIZE",
     "VARIABLES",
     "Address",
     "Config",
-    "DaemonConfig",
+    "Access",
+    "Tls",
+    "host_addresses",
+    "is_loopback",
+    "is_wildcard",
     "load_config",
-    "load_daemon_config",
+    "load_access",
+    "load_coordinator_address",
     "name_problem",
     "parse_address",
 ]

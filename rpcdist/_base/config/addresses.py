@@ -46,6 +46,18 @@ def parse_port(setting: Setting) -> int:
     return _port(setting, setting.text, least=1)
 
 
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::")
+
+
+def is_loopback(host: str) -> bool:
+    """Whether the host is written as this one. A name that merely resolves to a loopback address is not."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return f".{host.lower()}".rstrip(".").endswith((".localhost", ".localhost.localdomain", ".ip6-localhost"))
+
+
 def _port(setting: Setting, text: str, least: int) -> int:
     if not re.fullmatch("[0-9]{1,5}", text) or not least <= int(text) <= 65535:
         raise setting.error(f"has no valid port: use a number from {least} to 65535.")

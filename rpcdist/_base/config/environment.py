@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from rpcdist._base.errors import ConfigError
 
@@ -24,27 +25,32 @@ VARIABLES = frozenset(
         "RPCDIST_PEER_TIMEOUT",
         "RPCDIST_MAX_THREADS",
         "RPCDIST_MAX_MESSAGE_BYTES",
-        # Where the default token file lives.
-        "XDG_CONFIG_HOME",
-        "HOME",
-        # Set by launchers.
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "PMIX_NAMESPACE",
-        "PMI_RANK",
-        "PMI_SIZE",
-        "SLURM_PROCID",
-        "SLURM_STEP_NUM_TASKS",
-        "SLURM_JOB_ID",
-        "SLURM_STEP_ID",
-        "JOB_COMPLETION_INDEX",
-        # Read only to be refused.
         "RPCDIST_TLS_CERT",
         "RPCDIST_TLS_KEY",
         "RPCDIST_TLS_CA",
         "RPCDIST_INTERFACE",
         "RPCDIST_ADVERTISE_ADDR",
         "RPCDIST_PORT_RANGE",
+        "RPCDIST_METRICS",
+        # Where the default token file lives.
+        "XDG_CONFIG_HOME",
+        "HOME",
+        # Set by launchers.
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+        "PMIX_NAMESPACE",
+        "PMIX_SERVER_TMPDIR",
+        "PMI_RANK",
+        "PMI_SIZE",
+        "SLURM_PROCID",
+        "SLURM_STEP_NUM_TASKS",
+        "SLURM_JOB_ID",
+        "SLURM_STEP_ID",
+        "SLURM_STEP_NODELIST",
+        "JOB_COMPLETION_INDEX",
+        "TORCHELASTIC_USE_AGENT_STORE",
+        "LOCAL_WORLD_SIZE",
     }
 )
 
@@ -89,9 +95,24 @@ class Environment:
         text = clean(self._values.get(name, ""))
         return Setting(name, text) if text else None
 
+    def text(self, name: str) -> str | None:
+        setting = self.get(name)
+        return None if setting is None else setting.text
+
+    def user_directory(self) -> Path:
+        """Where rpcdist keeps this user's files."""
+        base = self.text("XDG_CONFIG_HOME")
+        if base and os.path.isabs(base):
+            return Path(base, "rpcdist")
+        return Path(self.text("HOME") or os.path.expanduser("~"), ".config", "rpcdist")
+
     def integer(self, name: str, default: int) -> int:
         setting = self.get(name)
         return default if setting is None else setting.integer(least=1)
+
+    def describe_missing(self, name: str) -> str:
+        hints = [f" ({found!r} is set: did you mean {name}?)" for found in self.lookalikes(name)]
+        return f"  environment variable {name} expected, but not set{''.join(hints)}"
 
     def lookalikes(self, name: str) -> list[str]:
         """The variables that are set and were probably meant to be `name`."""

@@ -4,28 +4,35 @@ import os
 from collections.abc import Mapping
 
 from rpcdist._base.capabilities import capability
-from rpcdist._base.config.addresses import parse_address
+from rpcdist._base.config.addresses import Address, parse_address
 from rpcdist._base.config.environment import Environment, Setting
-from rpcdist._base.config.launchers import detect_launch
+from rpcdist._base.config.launchers import Launch, detect_launch
 from rpcdist._base.config.names import name_problem
-from rpcdist._base.config.placement import find_placement
-from rpcdist._base.config.settings import Config, DaemonConfig
-from rpcdist._base.config.tokens import find_token
+from rpcdist._base.config.network import find_advertised, find_interface, find_port_range
+from rpcdist._base.config.placement import find_placement, find_venue, is_torchruns
+from rpcdist._base.config.settings import Access, Config
+from rpcdist._base.config.tls import find_tls
+from rpcdist._base.config.tokens import find_token, token_origin
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import BackendUnavailableError, ConfigError
 
 _BACKENDS = ("native", "mpi")
 _TRANSPORTS = ("auto", "tcp")
 
-# Ignoring one of these would leave a job less protected, or on another network, than its owner believes.
-_UNSUPPORTED = (
-    "RPCDIST_TLS_CERT",
-    "RPCDIST_TLS_KEY",
-    "RPCDIST_TLS_CA",
-    "RPCDIST_INTERFACE",
-    "RPCDIST_ADVERTISE_ADDR",
-    "RPCDIST_PORT_RANGE",
-)
+# The fields of `Config` that one variable sets.
+_ORIGINS = {
+    "job": "RPCDIST_JOB",
+    "interface": "RPCDIST_INTERFACE",
+    "advertised": "RPCDIST_ADVERTISE_ADDR",
+    "port_range": "RPCDIST_PORT_RANGE",
+    "tls": "RPCDIST_TLS_CERT",
+    "metrics": "RPCDIST_METRICS",
+    "peer_timeout": "RPCDIST_PEER_TIMEOUT",
+    "transport": "RPCDIST_TRANSPORT",
+    "chunk_bytes": "RPCDIST_CHUNK_BYTES",
+    "max_threads": "RPCDIST_MAX_THREADS",
+    "max_message_bytes": "RPCDIST_MAX_MESSAGE_BYTES",
+}
 
 
 def load_config(
@@ -43,10 +50,10 @@ def load_config(
     """A worker's settings. Creates the default token file if it is needed and missing."""
     environment = Environment(environ)
     backend = _backend(backend)
-    _refuse_unsupported(environment)
     if backend == "mpi":
         _require_mpi_launcher(environment)
-    place = find_placement(environment, init_method, rank, world_size, over_mpi=backend == "mpi")
+    port_range = find_port_range(environment)
+    place = find_placement(environment, init_method, rank, world_size, port_range, over_mpi=backend == "mpi")
     job = environment.get("RPCDIST_JOB")
     return Config(
         name=_name("name", f"worker{place.rank}" if name is None else name),
@@ -54,8 +61,16 @@ def load_config(
         world_size=place.world_size,
         backend=backend,
         job=_name("RPCDIST_JOB", job.text if job else place.launcher_job or "default"),
-        coordinator=place.coordinator,
-        may_embed=place.may_embed,
+        coordinator=place.venue.address,
+        may_embed=place.venue.may_embed,
+        meeting_file=place.venue.file,
+        torchrun=place.torchrun,
+        one_host=place.one_host,
+        interface=find_interface(environment),
+        advertised=find_advertised(environment),
+        port_range=port_range,
+        tls=find_tls(environment),
+        metrics=_metrics(environment, place.rank),
         rpc_timeout=_seconds("rpc_timeout", rpc_timeout, 60.0),
         join_timeout=_seconds("join_timeout", join_timeout, 300.0),
         peer_timeout=_peer_timeout(environment),
@@ -64,17 +79,28 @@ def load_config(
         max_threads=environment.integer("RPCDIST_MAX_THREADS", 2048),
         max_message_bytes=environment.integer("RPCDIST_MAX_MESSAGE_BYTES", _physical_memory()),
         token=find_token(environment, token),  # last, so that a wrong setting creates no file
+        origins={
+            **place.origins,
+            **{field: variable for field, variable in _ORIGINS.items() if environment.get(variable)},
+            "coordinator": place.venue.origin,
+            "token": token_origin(environment, token),
+        },
     )
 
 
-def load_daemon_config(bind: str, environ: Mapping[str, str] | None = None) -> DaemonConfig:
+def load_access(environ: Mapping[str, str] | None = None) -> Access:
+    """The settings of a daemon, or of a client that is no worker."""
     environment = Environment(environ)
-    _refuse_unsupported(environment)
-    return DaemonConfig(
-        bind=parse_address("--bind", bind, least_port=0),
-        peer_timeout=_peer_timeout(environment),
-        token=find_token(environment, None),
+    return Access(
+        peer_timeout=_peer_timeout(environment), tls=find_tls(environment), token=find_token(environment, None)
     )
+
+
+def load_coordinator_address(environ: Mapping[str, str] | None = None) -> Address | None:
+    """Where the variables say that a coordinator listens, if they do."""
+    environment = Environment(environ)
+    venue = find_venue(environment, Launch(), None, [], over_mpi=False)
+    return None if venue is None or is_torchruns(environment, venue) else venue.address
 
 
 def _backend(backend: object) -> str:
@@ -93,14 +119,13 @@ def _require_mpi_launcher(environment: Environment) -> None:
         raise BackendUnavailableError(f"backend='mpi' cannot run: {problem}", backend="mpi")
 
 
-def _refuse_unsupported(environment: Environment) -> None:
-    if found := [name for name in _UNSUPPORTED if environment.get(name)]:
-        raise ConfigError(
-            f"{', '.join(found)}: not supported by this version of rpcdist. Unset to run without: "
-            "connections are then not encrypted, and each worker listens on a free port of its route to the "
-            "coordinator.",
-            variables=found,
-        )
+def _metrics(environment: Environment, rank: int) -> Address | None:
+    if (given := environment.get("RPCDIST_METRICS")) is None:
+        return None
+    first = parse_address(given.source, given.text)
+    if first.port + rank > 65535:
+        raise given.error(f"leaves no port for rank {rank}, which adds its rank to it: choose a lower port.")
+    return Address(first.host, first.port + rank)
 
 
 def _name(source: str, name: object) -> str:

@@ -1,11 +1,12 @@
 """Where the job meets, and this worker's place in it."""
 
 from dataclasses import dataclass
-from urllib.parse import parse_qsl
+from pathlib import Path
+from urllib.parse import parse_qsl, quote, unquote
 
 from rpcdist._base.config.addresses import Address, parse_address, parse_host, parse_port
 from rpcdist._base.config.environment import Environment, Setting, clean
-from rpcdist._base.config.launchers import detect_launch
+from rpcdist._base.config.launchers import Launch, detect_launch
 from rpcdist._base.errors import ConfigError
 
 MAX_WORLD_SIZE = 65536
@@ -19,26 +20,36 @@ _FIXES = {
 
 
 @dataclass(frozen=True, slots=True)
+class Venue:
+    """Where the job meets: at an address, through a file, or with neither over MPI."""
+
+    origin: str
+    address: Address | None = None
+    file: Path | None = None
+    may_embed: bool = True
+
+
+@dataclass(frozen=True, slots=True)
 class Placement:
-    coordinator: Address | None
-    may_embed: bool
+    venue: Venue
     rank: int
     world_size: int
     launcher_job: str | None
+    torchrun: bool
+    one_host: bool
+    origins: dict[str, str]
 
 
 def find_placement(
-    environment: Environment, init_method: str | None, rank: int | None, world_size: int | None, over_mpi: bool
+    environment: Environment,
+    init_method: str | None,
+    rank: int | None,
+    world_size: int | None,
+    port_range: range | None,
+    over_mpi: bool,
 ) -> Placement:
-    address, query = _parse_init_method(init_method)
-    method = "env://" if address is None else "tcp://"
-    may_embed = True
-    missing: list[str] = []
-    if address is None and (daemon := environment.get("RPCDIST_COORDINATOR")):
-        address, may_embed = parse_address(daemon.source, daemon.text), False
-    elif address is None and (not over_mpi or environment.get("MASTER_ADDR")):
-        address = _master_address(environment, missing)
-
+    venue, query = _parse_init_method(init_method)
+    method = "env://" if venue is None else "file://" if venue.file else "tcp://"
     launch = detect_launch(environment)
     given_rank = _argument("rank", rank) or query.get("rank") or environment.get("RANK") or launch.rank
     given_size = (
@@ -47,8 +58,13 @@ def find_placement(
         or environment.get("WORLD_SIZE")
         or launch.world_size
     )
+    if launch.world_size and given_size and launch.world_size.text != given_size.text:
+        launch = Launch(launch.name, launch.rank, job=launch.job)  # it started only a part of the job
+
+    missing: list[str] = []
+    venue = venue or find_venue(environment, launch, port_range, missing, over_mpi=over_mpi)
     missing += [name for name, given in (("RANK", given_rank), ("WORLD_SIZE", given_size)) if given is None]
-    if missing or given_rank is None or given_size is None:
+    if venue is None or given_rank is None or given_size is None:
         raise _missing_error(environment, method, missing)
 
     rank, world_size = given_rank.integer(least=0), given_size.integer(least=1)
@@ -60,25 +76,70 @@ def find_placement(
             variables=[given_rank.source, given_size.source],
         )
     # Workers that number themselves may come from several launches, whose job ids differ.
-    return Placement(address, may_embed, rank, world_size, launch.job if given_rank is launch.rank else None)
+    job = launch.job if given_rank is launch.rank else None
+    return Placement(
+        venue,
+        rank,
+        world_size,
+        launcher_job=job,
+        torchrun=is_torchruns(environment, venue),
+        one_host=world_size == 1 or launch.one_host or environment.text("LOCAL_WORLD_SIZE") == given_size.text,
+        origins={"rank": given_rank.source, "world_size": given_size.source, "job": launch.name if job else ""},
+    )
+
+
+def find_venue(
+    environment: Environment, launch: Launch, port_range: range | None, missing: list[str], *, over_mpi: bool
+) -> Venue | None:
+    """What the variables say; else None, with those that are lacking added to `missing`."""
+    if daemon := environment.get("RPCDIST_COORDINATOR"):
+        return Venue(daemon.source, parse_address(daemon.source, daemon.text), may_embed=False)
+    given_host = environment.get("MASTER_ADDR")
+    if given_host is None and over_mpi:
+        return Venue("MPI")
+    if given_host is None and launch.directory and launch.job:
+        return Venue(launch.name, file=launch.directory / quote(launch.job, safe="@", errors="replace"))
+
+    given_host, given_port = given_host or launch.host, environment.get("MASTER_PORT")
+    host, port = parse_host(given_host, given_host.text) if given_host else (None, None)
+    origins = [setting.source for setting in (given_host, given_port) if setting]
+    if given_port is not None:
+        if port not in (None, parse_port(given_port)):
+            raise ConfigError(
+                f"{given_host} and {given_port} name different ports: leave the port out of MASTER_ADDR.",
+                variables=["MASTER_ADDR", "MASTER_PORT"],
+            )
+        port = parse_port(given_port)
+    elif port is None:
+        port = launch.port(port_range)
+        origins.append(f"the port for this {launch.name} job")
+    missing += [name for name, value in (("MASTER_ADDR", host), ("MASTER_PORT", port)) if value is None]
+    return None if host is None or port is None else Venue(" and ".join(origins), Address(host, port))
+
+
+def is_torchruns(environment: Environment, venue: Venue) -> bool:
+    """Whether the store of torchrun's agent holds the venue's port."""
+    return (
+        environment.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        and venue.may_embed
+        and venue.address is not None
+        and environment.text("MASTER_PORT") == str(venue.address.port)
+    )
 
 
 def _argument(name: str, value: int | None) -> Setting | None:
     return None if value is None or value == -1 else Setting(name, clean(str(value)))
 
 
-def _parse_init_method(init_method: str | None) -> tuple[Address | None, dict[str, Setting]]:
+def _parse_init_method(init_method: str | None) -> tuple[Venue | None, dict[str, Setting]]:
     if init_method is None:
         return None, {}
     setting = Setting("init_method", clean(str(init_method)))
     scheme, separator, rest = setting.text.partition("://")
     scheme = scheme.lower()
     location, _, query = rest.partition("?")
-    location = location.rstrip("/")
-    if scheme == "file":
-        raise setting.error("is not supported by this version of rpcdist: use env:// or tcp://host:port.")
-    if not separator or scheme not in ("env", "tcp") or (scheme == "env" and location):
-        raise setting.error("is not a way to meet: use env:// or tcp://host:port.")
+    if not separator or scheme not in ("env", "tcp", "file") or (scheme == "env" and location.rstrip("/")):
+        raise setting.error("is not a way to meet: use env://, tcp://host:port or file:///shared/path.")
 
     values: dict[str, Setting] = {}
     for key, value in parse_qsl(query, keep_blank_values=True):
@@ -87,32 +148,25 @@ def _parse_init_method(init_method: str | None) -> tuple[Address | None, dict[st
         values[key] = Setting(key, value)
     if scheme == "env":
         return None, values
-    host, port = parse_host(setting, location)
+    if scheme == "file":
+        return Venue(setting.source, file=_parse_path(setting, location)), values
+    host, port = parse_host(setting, location.rstrip("/"))
     if port is None:
         raise setting.error("has no port: write tcp://host:port, with an IPv6 host in brackets.")
-    return Address(host, port), values
+    return Venue(setting.source, Address(host, port)), values
 
 
-def _master_address(environment: Environment, missing: list[str]) -> Address | None:
-    """The address in MASTER_ADDR and MASTER_PORT; else None, with what it lacks added to `missing`."""
-    given_host, given_port = environment.get("MASTER_ADDR"), environment.get("MASTER_PORT")
-    host, port = parse_host(given_host, given_host.text) if given_host else (None, None)
-    if given_port is not None:
-        if port not in (None, parse_port(given_port)):
-            raise ConfigError(
-                f"{given_host} and {given_port} name different ports: leave the port out of MASTER_ADDR.",
-                variables=["MASTER_ADDR", "MASTER_PORT"],
-            )
-        port = parse_port(given_port)
-    missing += [name for name, value in (("MASTER_ADDR", host), ("MASTER_PORT", port)) if value is None]
-    return None if host is None or port is None else Address(host, port)
+def _parse_path(setting: Setting, location: str) -> Path:
+    path = Path(unquote(location))
+    if not path.is_absolute() or not path.name or "\0" in str(path):
+        raise setting.error("names no file: write an absolute path after file://, as in file:///shared/job1.")
+    if not path.parent.is_dir():
+        raise setting.error(f"is not usable, as {path.parent} is no directory: choose one that all hosts share.")
+    return path
 
 
 def _missing_error(environment: Environment, method: str, missing: list[str]) -> ConfigError:
-    lines = [f"Cannot join a job by {method} rendezvous:"]
-    for name in missing:
-        hints = [f" ({found!r} is set: did you mean {name}?)" for found in environment.lookalikes(name)]
-        lines.append(f"  environment variable {name} expected, but not set{''.join(hints)}")
+    lines = [f"Cannot join a job by {method} rendezvous:", *map(environment.describe_missing, missing)]
     lines.append(f"Set {'; '.join(_FIXES[name] for name in missing)}.")
     lines.append("On one host, `rpcdist run -n 4 script.py` sets them all.")
     return ConfigError("\n".join(lines), variables=missing)

@@ -1,8 +1,11 @@
 """The settings as understood. They are frozen, so any thread may read them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from rpcdist._base.config.addresses import Address
+from rpcdist._base.config.tls import Tls
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,6 +20,14 @@ class Config:
     token: bytes = field(repr=False)
     coordinator: Address | None  # None if rank 0 picks a free port, and posts its address for the others
     may_embed: bool  # whether rank 0 starts a coordinator at that address when no daemon serves there
+    meeting_file: Path | None  # where it posts that address, unless MPI carries it
+    torchrun: bool  # whether the store of torchrun's agent holds the coordinator's port
+    one_host: bool  # whether the launcher started every rank on this host
+    interface: tuple[str, ...]  # the addresses of the interface to listen on; empty to go by the route
+    advertised: str | None  # the host to give to the others, if not the one listened on
+    port_range: range | None  # the ports to listen on, where any free one would do
+    tls: Tls | None
+    metrics: Address | None  # where this worker serves them
     rpc_timeout: float
     join_timeout: float
     peer_timeout: float
@@ -24,12 +35,17 @@ class Config:
     chunk_bytes: int
     max_threads: int
     max_message_bytes: int
+    origins: Mapping[str, str] = field(repr=False, compare=False)  # by field, unless it has its default
+
+    @property
+    def access(self) -> "Access":
+        return Access(token=self.token, peer_timeout=self.peer_timeout, tls=self.tls)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class DaemonConfig:
-    """The settings of `rpcdist coordinator`."""
+class Access:
+    """What a coordinator and its clients need in order to talk."""
 
-    bind: Address
     token: bytes = field(repr=False)
     peer_timeout: float
+    tls: Tls | None = None

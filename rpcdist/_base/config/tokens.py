@@ -34,6 +34,15 @@ def find_token(environment: Environment, token: str | bytes | None) -> bytes:
         ) from None
 
 
+def token_origin(environment: Environment, token: str | bytes | None) -> str:
+    """Where `find_token` looks."""
+    if token is not None:
+        return "token"
+    if environment.get("RPCDIST_TOKEN"):
+        return "RPCDIST_TOKEN"
+    return str(environment.get("RPCDIST_TOKEN_FILE") or _default_path(environment))
+
+
 def _encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
@@ -50,10 +59,10 @@ def _read(path: Path) -> bytes:
 
 
 def _default_path(environment: Environment) -> Path:
-    base, home = environment.get("XDG_CONFIG_HOME"), environment.get("HOME")
-    if base and os.path.isabs(base.text):
-        return Path(base.text, "rpcdist", "token")
-    return Path(home.text if home else Path.home(), ".config", "rpcdist", "token")
+    directory = environment.user_directory()
+    if directory.parts[0] == "~":
+        raise ValueError("this user has no home directory")
+    return directory / "token"
 
 
 def _default_token(path: Path) -> bytes:

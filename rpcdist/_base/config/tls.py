@@ -1,0 +1,66 @@
+"""The three files of mutual TLS."""
+
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rpcdist._base.config.environment import Environment, Setting
+from rpcdist._base.errors import ConfigError
+
+_NAMES = ("RPCDIST_TLS_CERT", "RPCDIST_TLS_KEY", "RPCDIST_TLS_CA")
+
+
+@dataclass(frozen=True, slots=True)
+class Tls:
+    """Absolute paths of PEM files, which could be loaded when they were read."""
+
+    cert: Path
+    key: Path
+    ca: Path
+
+    def context(self, *, server: bool) -> ssl.SSLContext:
+        """Shows the certificate, and demands one that leads to the CA. Host names are not checked."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_verify_locations(self.ca)
+        context.load_cert_chain(self.cert, self.key, _no_password)
+        return context
+
+
+def find_tls(environment: Environment) -> Tls | None:
+    cert, key, ca = given = [environment.get(name) for name in _NAMES]
+    if not any(given):
+        return None
+    if cert is None or key is None or ca is None:
+        missing = [name for name, setting in zip(_NAMES, given, strict=True) if setting is None]
+        raise ConfigError(
+            f"TLS needs all of {', '.join(_NAMES)}:\n" + "\n".join(map(environment.describe_missing, missing)),
+            variables=missing,
+        )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    cert_path = _load(cert, context.load_verify_locations, "this worker's certificate")
+    return Tls(
+        cert=cert_path,
+        key=_load(
+            key,
+            lambda path: context.load_cert_chain(cert_path, path, _no_password),
+            f"the unencrypted private key of {cert}",
+        ),
+        ca=_load(ca, context.load_verify_locations, "the certificate of the job's CA"),
+    )
+
+
+def _load(setting: Setting, load: Callable[[Path], None], content: str) -> Path:
+    try:
+        path = Path(setting.text).expanduser().absolute()
+        load(path)
+    except (OSError, ValueError, RuntimeError) as error:
+        problem = getattr(error, "reason", None) or getattr(error, "strerror", None) or error
+        raise setting.error(f"is not usable ({problem}): point it at a PEM file with {content}.") from None
+    return path
+
+
+def _no_password() -> bytes:
+    raise ValueError("it is encrypted")  # OpenSSL would otherwise ask on the terminal
