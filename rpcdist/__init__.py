@@ -2,6 +2,7 @@
 
 from rpcdist import aio, functions
 from rpcdist._api.calls import remote, rpc_async, rpc_sync, run_on_all
+from rpcdist._api.cluster import LocalCluster
 from rpcdist._api.lifecycle import Agent, init_rpc, is_initialized, serve, shutdown
 from rpcdist._api.queries import (
     capabilities,
@@ -42,6 +43,7 @@ __all__ = [
     "Group",
     "GroupBrokenError",
     "InterGroup",
+    "LocalCluster",
     "OverloadedError",
     "PayloadTooLargeError",
     "RRef",

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn, Protocol
 
 from rpcdist._base.errors import ConfigError, RpcdistError
-from rpcdist._cli import coordinator
+from rpcdist._cli import coordinator, run, worker
 
 
 class Command(Protocol):
@@ -23,6 +23,8 @@ class Command(Protocol):
 
 
 COMMANDS: dict[str, tuple[Command, str]] = {
+    "run": (run, "start the ranks of a job on this host"),
+    "worker": (worker, "join a job and serve its calls"),
     "coordinator": (coordinator, "run the daemon that coordinates jobs"),
 }
 

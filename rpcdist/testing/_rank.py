@@ -15,8 +15,8 @@ from typing import Any
 
 import pytest
 
-import rpcdist
 from rpcdist._agent.launch.processes import start_warden
+from rpcdist._api import lifecycle
 from rpcdist.testing import _channel
 from rpcdist.testing._rewriting import RewritingFinder
 
@@ -73,11 +73,11 @@ def _answer(request: bytearray, runner: asyncio.Runner) -> bytes:
 
 
 def init_rpc(backend: str) -> None:
-    rpcdist.init_rpc(backend=backend)
+    lifecycle.init_rpc(backend=backend)
 
 
 def shutdown() -> None:
-    rpcdist.shutdown()
+    lifecycle.shutdown()
     deadline = time.monotonic() + 10
     ours = [thread for thread in threading.enumerate() if thread.name.startswith("rpcdist")]
     for thread in ours:

@@ -15,14 +15,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from rpcdist._agent.launch.environment import hold_port, inherited, placement
-from rpcdist._agent.launch.processes import Processes, describe_exit
+from rpcdist._agent.launch.environment import hold_port, inherited, overridden, placement
+from rpcdist._agent.launch.processes import Processes, describe_exit, python_calling
 from rpcdist._base.errors import BackendUnavailableError
 from rpcdist.testing import _channel
 from rpcdist.testing._rewriting import rewritten_modules
 
 _START_SECONDS = 120
-_PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from rpcdist.testing._rank import main; main(*sys.argv[1:3])"
 _MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -89,9 +88,6 @@ def start(
     cleanup.callback(_let_mpirun_tidy_up, processes if mpi else None)
     environ = inherited(n) | {"RPCDIST_TOKEN": secrets.token_hex(16)}
 
-    def with_overrides(base: Mapping[str, object]) -> dict[str, str]:
-        return {name: str(value) for name, value in {**base, **env}.items() if value is not None}
-
     # Only this user can enter the directory. It goes once all are connected, so a killed test leaves no file.
     with tempfile.TemporaryDirectory(prefix="rpcdist-") as directory, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(os.path.join(directory, "socket"))
@@ -103,9 +99,9 @@ def start(
             logs.append(cleanup.enter_context(open(path, "rb")))  # noqa: SIM115
 
         def spawn(launcher: list[str], rank: str, environ: Mapping[str, str], path: str) -> None:
-            command = [*launcher, sys.executable, "-c", _PROGRAM, directory, rank, *map(str, sys.path)]
+            command = [*launcher, *python_calling("rpcdist.testing._rank", "main", directory, rank)]
             with open(path, "ab") as output:
-                processes.start(command, with_overrides(environ), stdout=output, stderr=output)
+                processes.start(command, overridden(environ, env), stdout=output, stderr=output)
 
         if mpi:
             spawn([_find_mpirun(), "-n", str(n)], "mpi", _MPI_SETTINGS | environ, paths[n])

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Mapping
 
 LOOPBACK = "127.0.0.1"
 
@@ -20,7 +21,7 @@ def hold_port() -> socket.socket:
 
 def inherited(world_size: int) -> dict[str, str]:
     """This process's environment, without what would lead its ranks into another job."""
-    stale = ("RPCDIST_COORDINATOR", "RPCDIST_JOB", "MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+    stale = {"RPCDIST_COORDINATOR", "RPCDIST_JOB", "TORCHELASTIC_USE_AGENT_STORE", *placement(0, 0, world_size)}
     environ = {name: value for name, value in os.environ.items() if name not in stale}
     environ["PYTHONUNBUFFERED"] = "1"
     # Otherwise the math libraries of every rank start a thread on every core.
@@ -36,4 +37,10 @@ def placement(port: int, rank: int, world_size: int) -> dict[str, str]:
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
         "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
     }
+
+
+def overridden(environ: Mapping[str, str], overrides: Mapping[str, object]) -> dict[str, str]:
+    """An override of None unsets the variable."""
+    return {name: str(value) for name, value in {**environ, **overrides}.items() if value is not None}

@@ -9,6 +9,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -60,6 +61,14 @@ class Processes:
         for child in (*self.children, self._warden):
             child.kill()  # it may have left the group
             child.wait()
+
+
+def python_calling(module: str, function: str, *args: str) -> list[str]:
+    """The command for a Python that can import what this one can, and calls the function. It runs no script."""
+    program = (
+        f"import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from {module} import {function}; {function}{args!r}"
+    )
+    return [sys.executable, "-c", program, *map(str, sys.path)]
 
 
 def describe_exit(status: int) -> str:

@@ -1,0 +1,65 @@
+"""`rpcdist run`: the ranks of a job on this host."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+
+from rpcdist._agent.launch.environment import hold_port, inherited, placement
+from rpcdist._base.config import MAX_WORLD_SIZE
+from rpcdist._base.errors import ConfigError
+from rpcdist._cli.supervisor import supervise
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s -n N [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.description = (
+        "Run a Python program N times on this host, with the variables that init_rpc needs. Each line of output is "
+        "marked with its rank. The first rank to fail ends the others, and its status is this command's."
+    )
+    parser.epilog = "Example: rpcdist run -n 4 train.py --epochs 10"
+    parser.add_argument("-n", type=_number_up_to(MAX_WORLD_SIZE), required=True, help="the number of ranks")
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument(
+        "--port", type=_number_up_to(65535), help="the coordinator's port, for `rpcdist status` (default: a free one)"
+    )
+    parser.add_argument(
+        "--keep-going", action="store_true", help="let the others carry on when a rank fails; the status is still its"
+    )
+    parser.add_argument(
+        "program", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="all that follows the script is passed to it"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    command = _command(args.program, args.module)
+    environ = inherited(args.n)
+    with contextlib.ExitStack() as cleanup:
+        port = args.port or cleanup.enter_context(hold_port()).getsockname()[1]
+        return supervise(command, (environ | placement(port, rank, args.n) for rank in range(args.n)), args.keep_going)
+
+
+def _number_up_to(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if 1 <= int(text) <= most:
+                return int(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
+
+    return parse
+
+
+def _command(program: list[str], module: bool) -> list[str]:
+    if program[:1] == ["--"]:
+        program = program[1:]
+    if not program:
+        raise ConfigError("Say what to run, as in `rpcdist run -n 4 script.py` or `rpcdist run -n 4 -m module`.")
+    if module:
+        return [sys.executable, "-m", *program]
+    script = program[0]
+    if os.path.basename(script).rstrip("0123456789.") == "python":
+        raise ConfigError(f"Leave out {script!r}: the ranks run on the Python that runs rpcdist.")
+    if not os.path.exists(script):
+        raise ConfigError(f"There is no file {script!r}. To run a module, put -m before its name.")
+    return [sys.executable, "--", *program]

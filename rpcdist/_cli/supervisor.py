@@ -1,0 +1,132 @@
+"""Watching over the ranks of `rpcdist run`: when to end them, and whose failure is the job's."""
+
+import contextlib
+import math
+import os
+import re
+import select
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from rpcdist._agent.launch.processes import Processes, describe_exit
+from rpcdist._agent.launch.relay import STDERR, Relay
+from rpcdist._base.errors import RpcdistError
+
+_SETTLE_SECONDS = 1.0  # for ranks that are failing too, to say why
+_STOP_SECONDS = 5.0  # between asking the ranks to end and killing them
+
+# A failing rank tells its peers before it exits, so one that fails of the news can be the first to exit.
+_CONSEQUENCE = re.compile(rb"^\[rank \d+\] [ |]*rpcdist\.(WorkerLostError|GroupBrokenError): ", re.MULTILINE)
+
+
+def supervise(command: Sequence[str], environs: Iterable[Mapping[str, str]], keep_going: bool) -> int:
+    """Run the command once in each environment, and return the job's exit status. Only for the main thread."""
+    supervisor = _Supervisor()
+    with contextlib.closing(supervisor.relay), _signals() as wait, contextlib.closing(Processes()) as processes:
+        for rank, environ in enumerate(environs):
+            try:
+                child = processes.start(command, environ, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+            except OSError as error:
+                raise RpcdistError(f"Cannot start rank {rank}: {error.strerror}. Try fewer ranks.") from None
+            supervisor.relay.add(rank, child.stdout, child.stderr)
+        supervisor.relay.start()
+        supervisor.watch(processes, wait, keep_going)
+    return supervisor.conclude()
+
+
+class _Supervisor:
+    """The main thread's, but for `_show`, which the relay calls."""
+
+    def __init__(self) -> None:
+        self.relay = Relay(self._show)
+        self._failures: dict[int, int] = {}  # statuses by rank, in the order seen
+        self._bereaved: set[int] = set()  # ranks that printed the error for a lost peer
+        self._signal: int | None = None  # what this process was told to stop by
+        self._cut_short: list[int] = []
+        self._unwritable: OSError | None = None
+
+    def watch(self, processes: Processes, wait: Callable[[float], bytes], keep_going: bool) -> None:
+        running = dict(enumerate(processes.children))
+        failed_at = math.inf
+        while running and self._signal is None:
+            # Where the only failures so far are consequences, their cause is about to exit.
+            patience = _SETTLE_SECONDS if self._failures.keys() - self._bereaved else _STOP_SECONDS
+            if (left := failed_at + patience - time.monotonic()) <= 0:
+                break
+            self._signal = _stop_signal(wait(min(left, _SETTLE_SECONDS) if self._failures else left))
+            for rank, child in list(running.items()):
+                if (status := child.poll()) is not None:
+                    del running[rank]
+                    if status:
+                        self._failures[rank] = status
+            if self._failures and not keep_going:
+                failed_at = min(failed_at, time.monotonic())
+
+        self._cut_short = list(running)
+        if running:
+            processes.signal(signal.SIGINT if self._signal == signal.SIGINT else signal.SIGTERM)
+            processes.signal(signal.SIGCONT)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while any(child.poll() is None for child in running.values()) and (left := deadline - time.monotonic()) > 0:
+            if _stop_signal(wait(left)) in (signal.SIGINT, signal.SIGTERM):  # told twice
+                break
+
+    def conclude(self) -> int:
+        if self._unwritable is not None and not isinstance(self._unwritable, BrokenPipeError):
+            raise RpcdistError(f"Cannot write the ranks' output ({self._unwritable.strerror}), so they were ended.")
+        if not self._failures:
+            stopped_by = signal.SIGPIPE if self._unwritable else self._signal
+            return 128 + stopped_by if stopped_by else 0
+        rank = min(self._failures, key=lambda rank: rank in self._bereaved)
+        status = self._failures[rank]
+        ended = f" Ended the {len(self._cut_short)} still running." if self._cut_short else ""
+        self._write(STDERR, f"rpcdist run: rank {rank} {describe_exit(status)}.{ended}\n".encode())
+        return status if status > 0 else 128 - status
+
+    def _show(self, rank: int, stream: int, text: bytes) -> None:
+        if stream == STDERR and _CONSEQUENCE.search(text):
+            self._bereaved.add(rank)
+        self._write(stream, text)
+
+    def _write(self, stream: int, text: bytes) -> None:
+        rest = memoryview(text)
+        while rest:
+            try:
+                rest = rest[os.write(stream, rest) :]
+            except BlockingIOError:  # another program made the terminal non-blocking
+                select.select([], [stream], [])
+            except OSError as error:
+                if self._unwritable is None:
+                    self._unwritable = error
+                    os.kill(os.getpid(), signal.SIGPIPE)  # a stop signal while ranks run, and ignored afterwards
+                return
+
+
+def _stop_signal(numbers: bytes) -> int | None:
+    return next((number for number in numbers if number != signal.SIGCHLD), None)
+
+
+@contextlib.contextmanager
+def _signals() -> Iterator[Callable[[float], bytes]]:
+    """Gives a function that waits up to some seconds for signals, and returns their numbers."""
+    numbers = [signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+
+    def wait(seconds: float) -> bytes:
+        waiter.settimeout(None if seconds == math.inf else seconds)
+        try:
+            return waiter.recv(4096)
+        except TimeoutError:
+            return b""
+
+    waiter, waker = socket.socketpair()
+    with waiter, waker, contextlib.ExitStack() as restore:
+        waker.setblocking(False)
+        restore.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False))
+        for number in numbers:
+            restore.callback(signal.signal, number, signal.signal(number, lambda *_: None))
+        yield wait
