@@ -23,7 +23,7 @@ class Wait(NamedTuple):
 
 
 class Waiting(Protocol):
-    def waits(self) -> Iterable[Wait]:
+    def watched(self) -> Iterable[Wait]:
         """What this worker waits for now."""
 
     def is_engaged(self, key: Key) -> bool:
@@ -41,6 +41,7 @@ class AbsenceWatch:
         self, transport: Transport, leaving: Callable[[], Collection[int]], idle_mark: Callable[[], Any]
     ) -> None:
         self.sources: list[Waiting] = []
+        self.on_tick: list[Callable[[], object]] = []
         self._transport = transport
         self._leaving = leaving
         self._idle_mark = idle_mark
@@ -57,7 +58,7 @@ class AbsenceWatch:
             call_on(loop, loop.call_later, _TICK_SECONDS, self._tick)
 
     def _waits(self) -> list[Wait]:
-        return [wait for source in self.sources for wait in source.waits()]
+        return [wait for source in self.sources for wait in source.watched()]
 
     def _tick(self) -> None:
         self._ticking = False
@@ -69,6 +70,8 @@ class AbsenceWatch:
             self._transport.post(rank, (kinds.PROBE, key))
         if waits:
             self.notice()
+        for listener in self.on_tick:
+            listener()
 
     def _on_probe(self, peer: int, frame: Any) -> None:
         key = frame[1]

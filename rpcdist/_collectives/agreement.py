@@ -61,7 +61,7 @@ def _fault(entries: Mapping[int, Entry], infos: Sequence[WorkerInfo]) -> Collect
     by_text: dict[str, list[str]] = {}
     for rank, text in passed.items():
         by_text.setdefault(text, []).append(str(infos[rank]))
-    lines = "".join(f"\n  {_some(who)}: {text}" for text, who in by_text.items())
+    lines = "".join(f"\n  {some(who)}: {text}" for text, who in by_text.items())
     if any(entry[ERROR] is not None for entry in entries.values()):
         return BadArgumentError(f"A member could not take part in a collective:{lines}", passed=passed)
     return CollectiveMismatchError(f"The members of a group called different collectives:{lines}", passed=passed)
@@ -71,5 +71,5 @@ def failed_vote(name: str, errors: Mapping[int, str], infos: Sequence[WorkerInfo
     return _fault({rank: (name, {}, None, error, None, False) for rank, error in errors.items()}, infos)
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

@@ -1,6 +1,6 @@
 """The public face of collectives: groups and intergroups, blocking and awaitable. `verbs.py` has the operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -30,6 +30,9 @@ class _Awaitable(Operations[Future[Any]]):
 
     def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Future[Any]:
         return start()
+
+    def __repr__(self) -> str:
+        return f"{self._group!r}.aio"
 
 
 class _AwaitableGroup(_Awaitable, GroupOperations[Future[Any]]):
@@ -62,7 +65,11 @@ class _Face(Operations[Any]):
         return list(self._membership.sides.local)
 
     def close(self) -> None:
-        """Free the group's connections once the collectives called so far are done. Does not wait."""
+        """Free the group's connections once the collectives called so far are done. Does not wait.
+
+        Sends and receives that still wait for their match fail, as does every later operation. Leaving a
+        `with` block closes the group too.
+        """
         self._membership.close()
 
     def __enter__(self) -> Self:
@@ -73,6 +80,20 @@ class _Face(Operations[Any]):
 
     def __reduce__(self) -> Any:
         raise TypeError("A group cannot be pickled: each worker has its own, from rpcdist.world() and its methods.")
+
+    def _describe(self) -> str:
+        return f"rank {self.rank} of {self.size}, world ranks {_abridged(self._membership.sides.local)}"
+
+    def _condition(self) -> str:
+        team = self._membership.team
+        if team.closed or team.peers.closed:
+            return "; closed"
+        if lost := [rank for rank in team.members if rank in team.peers.lost]:
+            return f"; lost world ranks {_abridged(lost)}, call shrink()"
+        if team.broken_from <= team.called:
+            return f"; broken, since {team.reason}"
+        standing = team.standing()
+        return f"; in {standing.operation} for {standing.seconds:.1f} s" if standing.operation else ""
 
     def _run(self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *arguments: Any) -> Any:
         if on_handler_loop():
@@ -90,12 +111,25 @@ class _Face(Operations[Any]):
         return Group(membership) if len(membership.sides.each) == 1 else InterGroup(membership)
 
 
+def _abridged(ranks: Sequence[int]) -> str:
+    shown = ranks if len(ranks) <= 12 else [*ranks[:8], "...", ranks[-1]]
+    return f"[{', '.join(map(str, shown))}]"
+
+
 def _forbid(name: str) -> None:
     forbid_on_handler_loop(f"group.{name}()", f"group.aio.{name}(...)")
 
 
 class Group(_Face, GroupOperations[Any]):
-    """Workers that run collectives together. Get one from `rpcdist.world()`, or from another group."""
+    """Workers that run collectives together. Get one from `rpcdist.world()`, or from another group.
+
+    Any thread may use a group, but every member must call its collectives in the same order. Each operation
+    takes `timeout` (default: no limit) and `progress` (True for a bar, or a function of the bytes done and the
+    bytes in all). `out` is an array or tensor to receive into; a member that gets no result ignores it.
+
+    If the members disagree, or one passes a bad argument, all raise `CollectiveMismatchError` and the group
+    stays usable. A timeout, a cancellation or a lost member breaks the group until `shrink`.
+    """
 
     @cached_property
     def aio(self) -> _AwaitableGroup:
@@ -103,13 +137,14 @@ class Group(_Face, GroupOperations[Any]):
         return _AwaitableGroup(self)
 
     def __repr__(self) -> str:
-        return f"<rpcdist.Group: rank {self.rank} of {self.size}, world ranks {self.ranks}>"
+        return f"<rpcdist.Group: {self._describe()}{self._condition()}>"
 
 
 class InterGroup(_Face, InterGroupOperations[Any]):
     """Two sides, with data going from one to the other, as in an MPI intercommunicator.
 
-    `root`, `to` and `source` are ranks of the group that made it. Lists follow the other side's order.
+    `root`, `to` and `source` are ranks of the group that made it. Lists follow the other side's order. In an
+    operation with a root, the root's side-mates pass `x=None` and get None.
     """
 
     def __init__(self, membership: Membership) -> None:
@@ -134,5 +169,5 @@ class InterGroup(_Face, InterGroupOperations[Any]):
         self.local.close()
 
     def __repr__(self) -> str:
-        remote = list(self._membership.sides.remote)
-        return f"<rpcdist.InterGroup: rank {self.rank} of world ranks {self.ranks}, facing {remote}>"
+        remote = _abridged(self._membership.sides.remote)
+        return f"<rpcdist.InterGroup: {self._describe()}, facing {remote}{self._condition()}>"

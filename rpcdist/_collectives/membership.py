@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from rpcdist._base.durations import Duration, to_seconds
-from rpcdist._base.errors import GroupBrokenError, WorkerLostError
+from rpcdist._base.errors import CollectiveMismatchError, GroupBrokenError, WorkerLostError
 from rpcdist._collectives import arrays, forming
 from rpcdist._collectives.messages import Address, Messages
 from rpcdist._collectives.operation import Operation
@@ -57,8 +57,8 @@ class Membership:
     ) -> Operation:
         try:
             seconds = to_seconds(timeout, math.inf)
-        except (TypeError, ValueError) as error:  # the other members must hear of it too
-            return Operation(self.team, self.sides, _refusal(algorithm.__name__), (error,), math.inf, None)
+        except (TypeError, ValueError) as error:
+            return _refusal(self.team, self.sides, algorithm.__name__, error)
         return Operation(self.team, self.sides, algorithm, arguments, seconds, progress)
 
     def close(self) -> None:
@@ -97,6 +97,7 @@ class Membership:
 
     def propose(self, *rank_lists: Iterable[Any]) -> "Membership":
         """This member's end of a subgroup, or with two lists of an intergroup, before the others have agreed."""
+        self._require_open()
         each = [tuple(self.sides.resolve(rank, "rank") for rank in ranks) for ranks in rank_lists]
         members = sorted(rank for side in each for rank in side)
         if not all(each) or len(set(members)) < len(members):
@@ -111,17 +112,21 @@ class Membership:
 
     def shrink(self, timeout: Duration, progress: ProgressArgument, wrap: Callable[["Membership"], T]) -> Future[T]:
         """A future of this membership, repaired, if nobody was lost; else of a new one."""
-        deadline = monotonic() + to_seconds(timeout, math.inf)
+        self._require_open()
+        deadline: float | Exception
+        try:
+            deadline = monotonic() + to_seconds(timeout, math.inf)
+        except (TypeError, ValueError) as error:
+            deadline = error
         spent = self.team
-        if spent.closed:
-            raise GroupBrokenError("The group is closed.")
         # Else a member that went on to another collective would wait there for good.
         spent.abandon(spent.called, f"{spent.peers.infos[self.me]} called shrink()")
         future: Future[T] = Future()
         background.submit(partial(future._settle_with, lambda: wrap(self._shrink(deadline, progress, future))))
         return future
 
-    def _shrink(self, deadline: float, progress: ProgressArgument, future: Future[Any]) -> "Membership":
+    def _shrink(self, deadline: float | Exception, progress: ProgressArgument, future: Future[Any]) -> "Membership":
+        """`deadline` is the error, if the timeout was a bad argument."""
         peers = self.team.peers
         while True:
             lost = peers.lost
@@ -132,11 +137,17 @@ class Membership:
             team = self._teams.open(self._teams.next_id(self._lineage, "shrink", sides.members), sides.members)
             given_up = team.broken_from == 0  # by a member whose own shrink timed out, and that may try again
             future._listen(partial(_abandon_if_cancelled, future, team))
-            seconds = max(0.0, deadline - monotonic())
-            op = Operation(team, sides, forming.shrink, (self.id if is_repair else None,), seconds, progress)
+            if isinstance(deadline, Exception):
+                op = _refusal(team, sides, "shrink", deadline)
+            else:
+                seconds = max(0.0, deadline - monotonic())
+                op = Operation(team, sides, forming.shrink, (self.id if is_repair else None,), seconds, progress)
             try:
                 group_id = team.call(op.run, op.deadline)
             except BaseException as error:
+                if is_repair and isinstance(error, CollectiveMismatchError):
+                    self._replace_team(team)  # all have met, and a bad argument leaves a group usable
+                    raise
                 self._teams.close(team)
                 again = isinstance(error, WorkerLostError) or (given_up and isinstance(error, GroupBrokenError))
                 if again and not future.done():
@@ -144,9 +155,16 @@ class Membership:
                 raise
             if not is_repair:
                 return Membership(self._teams, self._messages, group_id, sides, self._lineage, team)
-            spent, self.team = self.team, team
-            self._teams.close(spent)
+            self._replace_team(team)
             return self
+
+    def _replace_team(self, team: Team) -> None:
+        spent, self.team = self.team, team
+        self._teams.close(spent)
+
+    def _require_open(self) -> None:
+        if self.team.closed:
+            raise GroupBrokenError("The group is closed.")
 
 
 def _abandon_if_cancelled(future: Future[Any], team: Team) -> None:
@@ -154,12 +172,14 @@ def _abandon_if_cancelled(future: Future[Any], team: Team) -> None:
         team.abandon(0, f"{team.peers.infos[team.peers.rank]} cancelled shrink()")
 
 
-def _refusal(name: str) -> Callable[..., Any]:
-    def refuse(op: Operation, error: Exception) -> None:
+def _refusal(team: Team, sides: Sides, name: str, error: Exception) -> Operation:
+    """An operation that only tells the other members of a bad argument."""
+
+    def refuse(op: Operation) -> None:
         raise error
 
     refuse.__name__ = name
-    return refuse
+    return Operation(team, sides, refuse, (), math.inf, None)
 
 
 def _both(sending: Future[None], receiving: Future[Any]) -> Future[Any]:

@@ -153,7 +153,7 @@ class Messages:
 
     # Waiting
 
-    def waits(self) -> Iterator[Wait]:
+    def watched(self) -> Iterator[Wait]:
         for pending in self._pending.copy():
             group, peer, _ = pending.address
             yield Wait((group, pending.serial), [peer], partial(_give_up, pending))

@@ -12,7 +12,7 @@ from rpcdist._collectives import arrays, cargo
 from rpcdist._collectives.cargo import Cargo, Delivery
 from rpcdist._collectives.operation import Operation
 from rpcdist._collectives.transfer import transfer
-from rpcdist._wire import kinds
+from rpcdist._wire import kinds, tensors
 
 
 def barrier(op: Operation) -> None:
@@ -28,7 +28,8 @@ def broadcast(op: Operation, x: Any, root: Any, out: Any) -> Any:
         sources = [origin] if op.rank in receivers else []
         return next(iter(_exchange(op, common, [], [], sources, out, [origin, *receivers])), None)
     x = out if x is None else x
-    load = cargo.load(x, op.team.same_script)
+    # With `out` only the elements travel, so a Parameter will do as well as a plain tensor.
+    load = cargo.load(x.detach() if out is not None and tensors.is_tensor(x) else x, op.team.same_script)
     target = None if out is None else _check_own_out(load, [], out)
     _exchange(op, common, [load], receivers, [], None, [origin, *receivers])
     if target is None:

@@ -31,7 +31,7 @@ class Operation:
 
     __slots__ = (
         *("team", "sides", "rank", "name", "number", "deadline", "progress", "entries"),
-        *("_algorithm", "_arguments", "_seconds", "_progress_argument", "_stage"),
+        *("_algorithm", "_arguments", "_since", "_seconds", "_progress_argument", "_stage"),
     )
 
     def __init__(
@@ -47,7 +47,8 @@ class Operation:
         self.sides = sides
         self.rank = team.peers.rank
         self.name = algorithm.__name__
-        self.deadline = monotonic() + seconds
+        self._since = monotonic()
+        self.deadline = self._since + seconds
         self.progress: Progress | None = None
         self._algorithm = algorithm
         self._arguments = arguments
@@ -58,6 +59,7 @@ class Operation:
     def run(self, number: int) -> Any:
         self.number = number
         team = self.team
+        team.latest = number, self.name, self._since
         if number >= team.broken_from:
             if self._seconds and monotonic() >= self.deadline:
                 raise self._timed_out()

@@ -32,6 +32,14 @@ def _multiply_complex(left: Array, right: Array, out: Array | None) -> Array:
     return out
 
 
+def _unify_nans(values: Array) -> None:
+    """Where two NaNs meet, numpy keeps the sign and payload of one or the other, by their place in the array."""
+    parts = values.view(values.real.dtype) if values.dtype.kind == "c" else values
+    top = parts[parts.argmax()]  # the quickest way to find a NaN
+    if top != top:
+        parts[np.isnan(parts)] = np.nan
+
+
 class Reducer:
     """An op on one dtype. It keeps no state, so any thread may use it."""
 
@@ -56,6 +64,7 @@ class Reducer:
             self.result = self._wide = np.dtype(np.float64)
         elif is_bfloat16 or self.dtype == np.float16:
             self._wide = np.dtype(np.float32)
+        self._has_nans = self._wide.kind in "fc" and not self.is_custom
         self._is_direct = self._wide == self.dtype and not self.is_custom
 
     def fold(self, pieces: Iterable[Array], results: Mapping[int, Array]) -> None:
@@ -77,11 +86,16 @@ class Reducer:
                     total = self._combine(total, piece, out=results[last])
                     if self._is_mean:
                         total /= count
+                    if self._has_nans:
+                        _unify_nans(total)
                     continue
                 else:
                     total = self._combine(total, piece, out=None if count == 2 else total)
                 if count in results:
-                    results[count][...] = total / count if self._is_mean else total
+                    result = total / count if self._is_mean else total
+                    if self._has_nans and count > 1:
+                        _unify_nans(result)
+                    results[count][...] = result
 
     def _apply(self, left: Array, right: Array) -> Array:
         result = np.asarray(self._combine(left, right))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from rpcdist._base.errors import GroupBrokenError, RpcdistError
 from rpcdist._collectives import agreement
 from rpcdist._collectives.carrier import Carrier
+from rpcdist._collectives.roll_call import Standing
 from rpcdist._collectives.services import Services
 from rpcdist._collectives.timers import unless_done
 from rpcdist._runtime.blocking import wait_until
@@ -39,8 +40,9 @@ class Team:
         self.members: tuple[int, ...] = ()
         self.called = 0
         self.running: int | None = None  # the number of the operation whose turn it is
+        self.latest = (-1, "", 0.0)  # the last operation to start: its number, its name, and when it was called
         self.broken_from: float = math.inf
-        self._reason = ""
+        self.reason = ""
         self._told = False  # whether every member knows that it is broken
         self.closed = False
         self._lock = threading.Lock()
@@ -63,6 +65,12 @@ class Team:
         self.members = members
         if any(map(self.peers.unreachable, members)):
             self.mark_broken(0, "")
+
+    def standing(self) -> Standing:
+        number, name, since = self.latest
+        if number != self.running:
+            return Standing(self.id, self.members, self.called)
+        return Standing(self.id, self.members, self.called, name, number, monotonic() - since)
 
     # Taking turns
 
@@ -167,7 +175,7 @@ class Team:
         """Operations from `number` on cannot finish. The reason of the earliest is kept."""
         with self._changed:
             if number < self.broken_from:
-                self.broken_from, self._reason = number, reason
+                self.broken_from, self.reason = number, reason
             self._told |= told
             self._changed.notify_all()
             if self._running_is_broken():
@@ -178,7 +186,7 @@ class Team:
     def abandon(self, number: int, reason: str) -> None:
         """Break the team from here, and tell the other members, unless they know."""
         if number >= self.broken_from:
-            reason = self._reason
+            reason = self.reason
         if not self._told or number < self.broken_from:
             self._tell(self.members, number, reason)
         self.mark_broken(number, reason)
@@ -198,7 +206,7 @@ class Team:
             if self.peers.unreachable(rank) and not self.closed:
                 return self.peers.error(rank)
         advice = "" if self.closed else " To go on, call shrink() on every member."
-        return GroupBrokenError(f"{name} cannot finish, since {self._reason}.{advice}")
+        return GroupBrokenError(f"{name} cannot finish, since {self.reason}.{advice}")
 
     def close(self, then: Callable[[], object]) -> None:
         """Let the operations called so far finish, refuse later ones, and call `then` once the lanes are gone."""

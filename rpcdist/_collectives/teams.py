@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from rpcdist._collectives.absence import Key, Wait
+from rpcdist._collectives.roll_call import RollCall, Standing
 from rpcdist._collectives.services import Services
 from rpcdist._collectives.team import Team
 from rpcdist._transport.lane import Lane
@@ -36,6 +37,7 @@ class Teams:
         transport.handlers[kinds.GROUP_ADDRESS] = self._on_address
         transport.on_unreachable.append(self._on_unreachable)
         services.absences.sources.append(self)
+        services.absences.on_tick.append(RollCall(transport, self.waits, self.is_engaged).tick)
 
     def next_id(self, *facts: Any) -> bytes:
         """A new id each time; the nth for some facts is the same on every worker."""
@@ -57,7 +59,11 @@ class Teams:
     def busy(self) -> bool:
         return any(team.running is not None for team in self._teams.copy().values())
 
-    def waits(self) -> Iterator[Wait]:
+    def waits(self) -> list[Standing]:
+        """How far this worker has come in each open group, and which collective it is in. Takes no lock."""
+        return [team.standing() for team in self._teams.copy().values() if team.members]
+
+    def watched(self) -> Iterator[Wait]:
         for team in self._teams.copy().values():
             if (number := team.running) is not None:
                 yield Wait((team.id, number), team.members, partial(team.abandon, number))

@@ -17,11 +17,7 @@ Algorithm = Callable[..., Any]
 
 
 class Operations(Generic[R]):
-    """What groups and intergroups share. `R` is the result itself, or in the `aio` form a Future of it.
-
-    Every operation takes `timeout` (default: no limit) and `progress` (True for a bar, or a function of the
-    bytes done and the bytes in all). A timeout or a cancellation of a collective breaks the group.
-    """
+    """What groups and intergroups share. `R` is the result itself, or in the `aio` form a Future of it."""
 
     _membership: Membership
 
@@ -47,15 +43,19 @@ class Operations(Generic[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """The root's `x`, on every member. The others need not know its type or size."""
+        """Return the root's `x`, any picklable object, on every member.
+
+        The others need not know its type or size, and their own `x` is ignored. An array or tensor can be
+        received into `out`. A root that passes only `out` sends that.
+        """
         return self._run(objects.broadcast, timeout, progress, x, root, out)
 
     def gather(self, x: Any, root: int = 0, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
-        """A list of every member's `x` on the root, and None elsewhere."""
+        """Return a list of every member's `x`, any picklable object, on the root, and None elsewhere."""
         return self._run(objects.gather, timeout, progress, x, root)
 
     def all_gather(self, x: Any, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
-        """A list of every member's `x`."""
+        """Return a list of every member's `x`, any picklable object, in rank order."""
         return self._run(objects.all_gather, timeout, progress, x)
 
     def scatter(
@@ -67,7 +67,7 @@ class Operations(Generic[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """This member's item of the root's `parts`."""
+        """Return this member's item of the root's `parts`, a list with one picklable object for each rank."""
         return self._run(objects.scatter, timeout, progress, parts, root, out)
 
     def all_to_all(self, parts: Sequence[Any], *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
@@ -75,7 +75,10 @@ class Operations(Generic[R]):
         return self._run(objects.all_to_all, timeout, progress, parts)
 
     def send(self, x: Any, to: int, tag: int = 0, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
-        """Send any object to one member. From 64 KiB on, it waits for the `recv`."""
+        """Send any picklable object to one member. From 64 KiB on, it waits for the `recv`.
+
+        Messages stand outside the order of collectives, and a timeout or cancellation here breaks nothing.
+        """
         return self._follow("send", lambda: self._membership.send(x, to, tag, timeout, progress))
 
     def recv(
@@ -87,7 +90,11 @@ class Operations(Generic[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """The oldest message from `source` with this tag. One that times out or is cancelled takes nothing."""
+        """Return the oldest message from `source` with this tag.
+
+        A `recv` that times out, is cancelled, or has an `out` that does not fit leaves the message for the
+        next. Once a message is on its way, it is received whatever the timeout.
+        """
         return self._follow("recv", lambda: self._membership.recv(source, tag, out, timeout, progress))
 
     def sendrecv(
@@ -101,7 +108,7 @@ class Operations(Generic[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """`send` and `recv` at once, so that a ring of them cannot deadlock."""
+        """`send` and `recv` at once, so that a ring of them cannot deadlock. Returns what was received."""
         return self._follow("sendrecv", lambda: self._membership.sendrecv(x, to, source, tag, out, timeout, progress))
 
     def reduce(
@@ -114,7 +121,7 @@ class Operations(Generic[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """The members' `x` combined by `op` on the root, and None elsewhere."""
+        """As `all_reduce`, but only the root gets the result. The others get None."""
         return self._run(reductions.reduce, timeout, progress, x, op, root, out)
 
     def all_reduce(
@@ -126,9 +133,11 @@ class Operations(Generic[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """The members' `x` combined by `op`, element by element in rank order. `out=x` works in place.
+        """Return the members' `x` combined by `op`, element by element in rank order. `out=x` works in place.
 
-        `op` is sum, prod, min, max, mean, and, or, xor, or an element-wise function of two arrays.
+        `x` is an array, a tensor or a number, of one dtype and shape on all members; the result is of the same
+        kind. `op` is "sum", "prod", "min", "max", "mean", "and", "or", "xor", or an element-wise function of two
+        1-D numpy arrays. Integers wrap, but their mean is float64. float16 and bfloat16 accumulate in float32.
         """
         return self._run(reductions.all_reduce, timeout, progress, x, op, out)
 
@@ -142,7 +151,10 @@ class Operations(Generic[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """This member's `counts[rank]` rows of the reduction."""
+        """Reduce as `all_reduce` does, and return this member's `counts[rank]` rows of the result.
+
+        All members pass the same `counts`. None splits as `numpy.array_split` does.
+        """
         return self._run(reductions.reduce_scatter, timeout, progress, x, op, counts, out)
 
     def gatherv(
@@ -154,11 +166,14 @@ class Operations(Generic[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """On the root, (the members' rows joined, how many each gave); None elsewhere."""
+        """As `all_gatherv`, but only the root gets `(array, counts)`. The others get None."""
         return self._run(rows.gatherv, timeout, progress, x, root, out)
 
     def all_gatherv(self, x: Any, *, out: Any = None, timeout: Duration = None, progress: ProgressArgument = None) -> R:
-        """(The members' rows joined, how many each gave)."""
+        """Return `(array, counts)`: the members' rows (axis 0) joined in rank order, and how many each gave.
+
+        The arrays or tensors must agree in dtype and in every other axis. A number counts as one row.
+        """
         return self._run(rows.all_gatherv, timeout, progress, x, out)
 
     def scatterv(
@@ -171,7 +186,10 @@ class Operations(Generic[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """This member's `counts[rank]` rows of the root's `x`. Without counts, it splits as `array_split` does."""
+        """Return this member's `counts[rank]` rows (axis 0) of the root's `x`.
+
+        Only the root's `x` and `counts` are read. None splits as `numpy.array_split` does.
+        """
         return self._run(rows.scatterv, timeout, progress, x, counts, root, out)
 
     def all_to_allv(
@@ -183,7 +201,10 @@ class Operations(Generic[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """Send the next `counts[i]` rows to member i. Returns (the rows received, how many from each)."""
+        """Send the next `counts[i]` rows (axis 0) of `x` to member i. None splits as `numpy.array_split` does.
+
+        Returns `(array, counts)`: the rows received, in rank order, and how many came from each member.
+        """
         return self._run(rows.all_to_allv, timeout, progress, x, counts, out)
 
     def split(
@@ -194,11 +215,17 @@ class Operations(Generic[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """A group of the members that passed this color, ordered by key and then rank. None for no color."""
+        """Return a group of the members that passed this color, ordered by `key` and then by rank.
+
+        Every member calls it. The color None gives None, as does on an intergroup one that the other side lacks.
+        """
         return self._run(self._making(forming.split), timeout, progress, color, key)
 
     def shrink(self, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
-        """A working group of the live members, who all call it. If nobody was lost, this group, repaired."""
+        """Return a working group of the live members, who all call it. If nobody was lost: this group, repaired.
+
+        Collectives that are called on this group before it has finished raise, as on a broken group.
+        """
         return self._follow("shrink", lambda: self._membership.shrink(timeout, progress, self._group_of))
 
     def _making(self, algorithm: Algorithm) -> Algorithm:
@@ -220,7 +247,7 @@ class GroupOperations(Operations[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """The reduction over ranks 0 to this one."""
+        """As `all_reduce`, but each member gets the reduction over ranks 0 to its own."""
         return self._run(reductions.scan, timeout, progress, x, op, out)
 
     def exscan(
@@ -232,11 +259,11 @@ class GroupOperations(Operations[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """The reduction over the ranks before this one; None on rank 0."""
+        """As `all_reduce`, but each member gets the reduction over the ranks before its own; rank 0 gets None."""
         return self._run(reductions.exscan, timeout, progress, x, op, out)
 
     def subgroup(self, ranks: Iterable[int], *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
-        """A group of these ranks, in this order. Only they call it."""
+        """Return a group of these ranks, in this order. Only they call it, each with the same list."""
         return self._propose(forming.subgroup, timeout, progress, ranks)
 
     def intergroup(
@@ -247,7 +274,7 @@ class GroupOperations(Operations[R]):
         timeout: Duration = None,
         progress: ProgressArgument = None,
     ) -> R:
-        """An InterGroup of two sets of ranks. Only they call it."""
+        """Return an InterGroup of two lists of ranks that share none. Only they call it, each with the same lists."""
         return self._propose(forming.intergroup, timeout, progress, left_ranks, right_ranks)
 
     def _propose(
@@ -272,5 +299,5 @@ class GroupOperations(Operations[R]):
 
 class InterGroupOperations(Operations[R]):
     def merge(self, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
-        """A Group of both sides: the left one first."""
+        """Return a Group of both sides, the left one first. Every member of both calls it."""
         return self._run(self._making(forming.merge), timeout, progress)

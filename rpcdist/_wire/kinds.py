@@ -19,6 +19,8 @@ GROUP_ADDRESS = 11  # team id, what a backend needs to reach the sender in that 
 GROUP_MESSAGE = 12  # group id, tag, array description or None, body, tokens
 PROBE = 13  # what the sender waits for
 PROBE_REPLY = 14  # the same; the counts of calls, if the answerer sits idle in shutdown, else None
+ROLL_CALL = 15  # (team id, operation number)
+ROLL_CALL_REPLY = 16  # the same; whether the answerer has called that operation
 
 # On a lane. Where the body is None, a layout follows in the frame and the payload's pieces after it.
 LANE_CALL = 20  # call id, target value id, body, layout
