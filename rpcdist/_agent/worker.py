@@ -53,7 +53,7 @@ class Worker:
         if config.backend == "mpi":
             self._mpi = MpiWorld(config.rank, config.world_size, config.join_timeout, cancelled)
             board = MpiBoard(self._mpi)
-        listener = Listener()
+        listener = Listener(config.tls, config.port_range)
         try:
             listen = partial(listener.bind, shared_memory=config.transport == "auto")
             session = join(config, listen=listen, script=_script_digest(), cancelled=cancelled, board=board)
@@ -106,6 +106,8 @@ class Worker:
 
     def close(self, reason: str) -> None:
         """Leave at once. If the job goes on, `reason` is what the others hear."""
+        if self.peers.forked:
+            return
         with self._close_lock:
             if self._closed:
                 return
@@ -123,6 +125,10 @@ class Worker:
                 background.drain(patience)
                 if self._mpi is not None and not self._teams.busy():
                     self._mpi.close()
+
+    def disown(self) -> None:
+        """In a forked child: let go of the parent's job, and tell nobody."""
+        self._transport.disown([], [])
 
     def _idle_mark(self) -> Any:
         if self._leaving and not self.caller.in_flight and not self.callee.incoming:

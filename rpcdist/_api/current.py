@@ -9,6 +9,7 @@ import threading
 from rpcdist._agent.worker import Worker
 from rpcdist._base.config import Config
 from rpcdist._base.errors import RpcdistError
+from rpcdist._transport.peers import FORKED
 
 _worker: Worker | None = None
 _joining = threading.Lock()
@@ -23,7 +24,7 @@ def get() -> Worker:
     if _worker is not None:
         return _worker
     if _forked:
-        raise RpcdistError("This process is a fork of a worker, and cannot use its parent's job.")
+        raise RpcdistError(FORKED)
     raise RpcdistError("rpcdist is not initialized: call rpcdist.init_rpc() first.")
 
 
@@ -66,7 +67,7 @@ def _leave_at_exit() -> None:
 def _disown_in_child() -> None:
     global _worker, _forked
     if _worker is not None:
-        _worker.peers.closed = True  # so that nothing inherited, such as an RRef, writes to the parent's sockets
+        _worker.disown()
         _worker, _forked = None, True
 
 

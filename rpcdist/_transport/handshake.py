@@ -15,9 +15,9 @@ from typing import Any
 
 from rpcdist._base.errors import AuthenticationError, RpcdistError
 from rpcdist._base.proofs import PROTOCOL_VERSION, TOKEN_ADVICE, prove
-from rpcdist._wire.frames import pack, unpack
+from rpcdist._wire.frames import MALFORMED, pack, unpack
 
-MAX_FRAME_BYTES = 512
+MAX_HANDSHAKE_BYTES = 512
 _MAGIC = "rpcdist worker"
 _CHALLENGE_BYTES = 16
 
@@ -41,7 +41,7 @@ class Credentials:
 def _fields(frame: bytes | memoryview, *types: type) -> tuple[Any, ...] | None:
     try:
         fields = unpack(frame)
-    except Exception:  # msgpack raises several kinds on garbage
+    except MALFORMED:
         return None
     return fields if type(fields) is tuple and tuple(map(type, fields)) == types else None
 

@@ -14,9 +14,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from time import monotonic
 
+import numpy as np
+
 from rpcdist._transport.polling import Waiter
 from rpcdist._transport.ring import RingBudget, RingReader, RingWriter
-from rpcdist._wire.frames import LENGTH
+from rpcdist._transport.tls import Connection, TlsContexts, TlsSocket
+from rpcdist._wire.frames import LENGTH, MAX_FRAME_BYTES
 from rpcdist._wire.spans import Span, piece_bytes
 
 _NEW_RING, _IN_RING, _IN_SOCKET = b"n", b"r", b"s"
@@ -54,7 +57,7 @@ class Lane:
     deadlock. After LaneClosed or LaneTimeout the stream is out of step, and the lane must be closed.
     """
 
-    def __init__(self, sock: socket.socket, peer: int, settings: LaneSettings) -> None:
+    def __init__(self, sock: Connection, peer: int, settings: LaneSettings) -> None:
         sock.setblocking(False)
         self.sock = sock
         self.peer = peer
@@ -66,9 +69,10 @@ class Lane:
         self.chunk_bytes = settings.chunk_bytes
         self._rings = settings.rings
         self._wait = settings.waiter.wait
-        self._local = sock.family == socket.AF_UNIX
+        self._unix = sock if isinstance(sock, socket.socket) and sock.family == socket.AF_UNIX else None
+        self._tls = sock if isinstance(sock, TlsSocket) else None
         self._slot_bytes = max(settings.chunk_bytes, 64)
-        self._marked_from = min(settings.chunk_bytes // 2, _RING_WORTHY_BYTES) if self._local else math.inf
+        self._marked_from = min(settings.chunk_bytes // 2, _RING_WORTHY_BYTES) if self._unix else math.inf
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
         self._ring_is_full = False
@@ -76,6 +80,12 @@ class Lane:
         self._reader: RingReader | None = None
         self._descriptors = array.array("i")
         self._closing = threading.Lock()  # so that abort never hits a descriptor that was closed and reused
+
+    def secure(self, tls: TlsContexts) -> None:
+        """For the end that dialed, once it is connected."""
+        with self._closing:
+            assert isinstance(self.sock, socket.socket)
+            self.sock = self._tls = tls.secure(self.sock, server_side=False)
 
     # Sending
 
@@ -150,14 +160,14 @@ class Lane:
 
     def _outgoing_ring(self) -> RingWriter | None:
         ring = self._writer = self._writer or RingWriter.create(self._slot_bytes, self._rings)
-        if ring and ring.handover:
-            socket.send_fds(self.sock, [_NEW_RING], ring.handover)
+        if ring and ring.handover and self._unix:
+            socket.send_fds(self._unix, [_NEW_RING], ring.handover)
             ring.handed_over()
         return ring
 
     # Receiving
 
-    def receive_frame(self, limit: float = math.inf) -> memoryview:
+    def receive_frame(self, limit: int = MAX_FRAME_BYTES) -> memoryview:
         if not self.unread:
             self._fill()
         data = self.unread
@@ -212,13 +222,13 @@ class Lane:
         self._reader = RingReader(memfd, acks)
 
     def _read(self, nbytes: int) -> memoryview:
-        if not self.unread:
+        if nbytes and not self.unread:
             self._fill()
         data = self.unread
         if len(data) >= nbytes:
             self.unread = data[nbytes:]
             return data[:nbytes]
-        whole = memoryview(bytearray(nbytes))
+        whole = np.empty(nbytes, np.uint8).data  # takes memory only as the bytes arrive
         self._read_into(whole)
         return whole
 
@@ -241,13 +251,15 @@ class Lane:
 
     def _fill(self) -> None:
         while True:
-            if self.busy:
+            if self._tls and self._tls.pending():
+                pass
+            elif self.busy:
                 self._wait_for(select.POLLIN)
             elif not self._wait(self._readable, self.deadline):
                 raise LaneTimeout
             try:
-                if self._local:  # a plain recv would discard the descriptors of a ring
-                    data, extras, _, _ = self.sock.recvmsg(_READ_BYTES, _ANCILLARY_BYTES, socket.MSG_CMSG_CLOEXEC)
+                if self._unix:  # a plain recv would discard the descriptors of a ring
+                    data, extras, _, _ = self._unix.recvmsg(_READ_BYTES, _ANCILLARY_BYTES, socket.MSG_CMSG_CLOEXEC)
                     if extras:
                         self._descriptors.frombytes(extras[0][2])
                 else:
@@ -263,7 +275,7 @@ class Lane:
 
     def _wait_for(self, events: int) -> None:
         """Wait until this socket has `events` or a backlog can move, and move the backlogs."""
-        wanted = {self.sock: events} if events else {}
+        wanted: dict[Connection, int] = {self.sock: events} if events else {}
         for lane in self.busy:
             if lane._ring_is_full and lane._writer:
                 wanted[lane._writer.acks] = select.POLLIN

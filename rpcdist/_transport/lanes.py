@@ -1,11 +1,8 @@
 """Makes, lends, serves and ends a worker's lanes."""
 
 import asyncio
-import errno
 import logging
 import math
-import os
-import select
 import socket
 import threading
 import time
@@ -13,11 +10,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from rpcdist._base.errors import RpcdistError
 from rpcdist._runtime.loops import call_on
-from rpcdist._transport.handshake import LANE, MAX_FRAME_BYTES, Credentials, Dialing
-from rpcdist._transport.lane import Lane, LaneClosed, LaneSettings, LaneTimeout
+from rpcdist._transport.dialer import Dialer
+from rpcdist._transport.handshake import LANE
+from rpcdist._transport.lane import Lane, LaneClosed, LaneSettings
 from rpcdist._transport.peers import Peers
+from rpcdist._transport.tls import Connection
 from rpcdist._wire.frames import unpack
 
 logger = logging.getLogger("rpcdist")
@@ -32,30 +30,19 @@ class Lanes:
     Only the end that dialed closes a healthy lane, so a borrowed lane is never one that the peer just closed.
     """
 
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        peers: Peers,
-        credentials: Credentials,
-        settings: LaneSettings,
-        connect_seconds: float,
-    ) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, peers: Peers, dialer: Dialer, settings: LaneSettings) -> None:
         self.handlers: dict[int, Callable[[Lane, Any], None]] = {}  # by frame kind; run on the lane's thread
         self._loop = loop
         self._peers = peers
-        self._credentials = credentials
+        self._dialer = dialer
+        self.is_local = peers.is_local
         self._settings = settings
-        self._connect_seconds = connect_seconds
         self._lock = threading.Lock()
         self._open: set[Lane] = set()
         self._idle: list[deque[tuple[Lane, float]]] = [deque() for _ in peers.members]
         self._threads: set[threading.Thread] = set()
         self._sweep_due = False
         self._past_sent = self._past_received = 0
-
-    def is_local(self, peer: int) -> bool:
-        mine, theirs = (self._peers.members[rank].endpoint for rank in (self._peers.rank, peer))
-        return bool(mine.unix_name and theirs.unix_name) and mine.machine == theirs.machine
 
     def borrow(self, peer: int, deadline: float) -> Lane:
         try:
@@ -84,7 +71,7 @@ class Lanes:
                 self._past_sent += lane.bytes_sent
                 self._past_received += lane.bytes_received
 
-    def wrap(self, sock: socket.socket, peer: int) -> Lane:
+    def wrap(self, sock: Connection, peer: int) -> Lane:
         """Raises LaneClosed if the peer is unreachable; if it becomes so later, the lane is aborted."""
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -97,64 +84,7 @@ class Lanes:
         return lane
 
     def dial(self, peer: int, purpose: bytes, deadline: float) -> Lane:
-        member = self._peers.members[peer]
-        where = f"{member.info} at {member.endpoint.host} port {member.endpoint.port}"
-        while True:
-            lane = self._connect(peer, deadline, where)
-            try:
-                handshake = Dialing(self._credentials, peer, purpose, where)
-                lane.send_frame(handshake.hello(lane.receive_frame(MAX_FRAME_BYTES)))
-                handshake.check(lane.receive_frame(MAX_FRAME_BYTES))
-            except LaneClosed:  # a busy listener drops slow handshakes; a dead one refuses the next connection
-                self.discard(lane)
-                time.sleep(0.005)
-            except BaseException:
-                self.discard(lane)
-                raise
-            else:
-                return lane
-
-    def _connect(self, peer: int, deadline: float, where: str) -> Lane:
-        endpoint = self._peers.members[peer].endpoint
-        lane = None
-        try:
-            family, address = socket.AF_UNIX, f"\0{endpoint.unix_name}"
-            if not self.is_local(peer):
-                found: Any = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)[0]
-                family, address = found[0], found[4]
-            lane = self.wrap(socket.socket(family), peer)
-            lane.deadline = deadline
-            self._await_connection(lane, address)
-        except BaseException as error:
-            if lane is not None:
-                self.discard(lane)
-            if not isinstance(error, OSError):
-                raise
-            if error.errno in (errno.EMFILE, errno.ENFILE):  # our trouble, not the peer's
-                raise RpcdistError(f"Cannot connect to {where}: {error}. Raise `ulimit -n`.") from error
-            if not self._peers.unreachable(peer):
-                me = self._peers.infos[self._peers.rank]
-                self._peers.accuse(peer, f"{me} could not connect to {endpoint.host} port {endpoint.port}: {error}")
-            raise LaneClosed(peer) from error
-        return lane
-
-    def _await_connection(self, lane: Lane, address: Any) -> None:
-        limit = time.monotonic() + self._connect_seconds
-        while (code := lane.sock.connect_ex(address)) == errno.EAGAIN:  # a Unix socket's backlog is full
-            if time.monotonic() > lane.deadline:
-                raise LaneTimeout
-            time.sleep(0.005)
-        if code == errno.EINPROGRESS:
-            poller = select.poll()
-            poller.register(lane.sock, select.POLLOUT)
-            if self._settings.waiter.wait(poller, min(limit, lane.deadline)):
-                code = lane.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-            elif lane.deadline <= limit:
-                raise LaneTimeout
-            else:
-                code = errno.ETIMEDOUT
-        if code:
-            raise OSError(code, os.strerror(code))
+        return self._dialer.dial(peer, purpose, deadline, self.wrap, self.discard)
 
     def serve(self, lane: Lane) -> None:
         """Give a lane that a peer dialed a thread, which reads its frames and runs their handlers."""

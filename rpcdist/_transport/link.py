@@ -1,14 +1,14 @@
 """A message link: small frames to and from one worker, in order."""
 
 import asyncio
-import socket
 import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from rpcdist._runtime.loops import call_on
-from rpcdist._wire.frames import stream_unpacker
+from rpcdist._transport.tls import Connection
+from rpcdist._wire.frames import MALFORMED, for_link, link_splitter, unpack
 
 _READ_BYTES = 64 * 1024
 _BATCH_FRAMES = 256
@@ -28,15 +28,16 @@ class Link:
         self._loop = loop
         self._deliver = deliver
         self._broken = broken
-        self._unpackers: dict[socket.socket, Any] = {}
+        self._splitters: dict[Connection, Any] = {}
         self._lock = threading.Lock()
-        self._sock: socket.socket | None = None
+        self._sock: Connection | None = None
         self._outbox: deque[bytes] = deque()
         self._due = True  # the I/O thread will flush without being asked: on attach, when writable, or soon
         self._closed = False
 
     def post(self, data: bytes, alone: bool = False) -> None:
         """Queue a frame. If the caller expects no more soon (`alone`), it saves the hand-off and sends."""
+        data = for_link(data)
         with self._lock:
             if self._closed:
                 return
@@ -46,22 +47,23 @@ class Link:
             self._due = True
         call_on(self._loop, self._flush)
 
-    def attach(self, sock: socket.socket, unread: bytes) -> None:
+    def attach(self, sock: Connection, unread: bytes) -> None:
         if self._closed:
             sock.close()
             return
-        self._unpackers[sock] = stream_unpacker()
+        self._splitters[sock] = link_splitter()
         self._loop.add_reader(sock.fileno(), self._read, sock)
         if self._sock is None:
             self._sock = sock
             self._flush()
-        self._feed(sock, unread)
+        if not self._feed(sock, unread):
+            self._broken()
 
     def read_rest(self) -> None:
         """Deliver what has arrived already: the last words of a worker that is about to be marked lost."""
-        for sock in list(self._unpackers):
+        for sock in list(self._splitters):
             for _ in range(128):
-                if sock not in self._unpackers or not self._read(sock):
+                if sock not in self._splitters or not self._read(sock):
                     break
 
     def close(self) -> None:
@@ -70,8 +72,8 @@ class Link:
                 self._send()
             self._closed = True
             self._outbox.clear()
-        while self._unpackers:
-            sock, _ = self._unpackers.popitem()
+        while self._splitters:
+            sock, _ = self._splitters.popitem()
             self._loop.remove_reader(sock.fileno())
             self._loop.remove_writer(sock.fileno())
             sock.close()
@@ -108,23 +110,28 @@ class Link:
         elif waited and not blocked:
             self._loop.remove_writer(self._sock.fileno())
 
-    def _read(self, sock: socket.socket) -> bool:
+    def _read(self, sock: Connection) -> bool:
         try:
             data = sock.recv(_READ_BYTES)
         except BlockingIOError:
             return False
         except OSError:
             data = b""
-        if not data:
-            self._loop.remove_reader(sock.fileno())
-            self._broken()
-            return False
-        self._feed(sock, data)
-        return True
+        if data and self._feed(sock, data):
+            return True
+        self._loop.remove_reader(sock.fileno())
+        self._broken()
+        return False
 
-    def _feed(self, sock: socket.socket, data: bytes) -> None:
+    def _feed(self, sock: Connection, data: bytes) -> bool:
+        """False if the bytes are no frames."""
         self.bytes_received += len(data)
-        unpacker = self._unpackers[sock]
-        unpacker.feed(data)
-        for frame in unpacker:
+        splitter = self._splitters[sock]
+        try:
+            splitter.feed(data)
+            frames = list(map(unpack, splitter))
+        except MALFORMED:
+            return False
+        for frame in frames:
             self._deliver(frame)
+        return True

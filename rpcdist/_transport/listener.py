@@ -1,6 +1,7 @@
 """A worker's listening sockets, and the handshakes of those who connect."""
 
 import asyncio
+import errno
 import logging
 import os
 import secrets
@@ -10,8 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rpcdist._base.capabilities import capability
+from rpcdist._base.config import Tls
+from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
-from rpcdist._transport.handshake import MAX_FRAME_BYTES, Credentials, Listening
+from rpcdist._transport.handshake import MAX_HANDSHAKE_BYTES, Credentials, Listening
+from rpcdist._transport.tls import Connection, TlsContexts, TlsSocket, is_refusal
 from rpcdist._wire.frames import LENGTH, with_length
 
 logger = logging.getLogger("rpcdist")
@@ -35,6 +39,7 @@ def _machine() -> str:
 class _Handshake:
     state: Listening
     timer: asyncio.TimerHandle
+    greeted: bool = False
     received: bytes = b""
 
 
@@ -44,26 +49,30 @@ class Listener:
     Connections wait in the kernel's backlog until `start`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tls: Tls | None = None, ports: range | None = None) -> None:
+        self.tls = TlsContexts(tls) if tls else None
+        self.served: list[int | str] = []  # its port, and the address of any Unix socket
+        self._ports = ports
         self._sockets: list[socket.socket] = []
-        self._handshakes: dict[socket.socket, _Handshake] = {}
+        self._handshakes: dict[Connection, _Handshake] = {}
         self._warned = False
 
     def bind(self, host: str, shared_memory: bool) -> Endpoint:
         self.close()
-        family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-        self._sockets.append(socket.create_server(address, family=family, backlog=_BACKLOG))
+        self._sockets.append(_listen_on_tcp(host, self._ports))
+        port = self._sockets[0].getsockname()[1]
         machine, unix_name = _machine(), ""
         if shared_memory and machine and capability("shm"):
             unix_name = f"rpcdist-{secrets.token_hex(12)}"
             self._sockets.append(socket.create_server(f"\0{unix_name}", family=socket.AF_UNIX, backlog=_BACKLOG))
-        return Endpoint(host, self._sockets[0].getsockname()[1], unix_name, machine)
+        self.served = [port, f"\0{unix_name}"]
+        return Endpoint(host, port, unix_name, machine)
 
     def start(
         self,
         loop: asyncio.AbstractEventLoop,
         credentials: Credentials,
-        admit: Callable[[socket.socket, int, bytes], None],
+        admit: Callable[[Connection, int, bytes], None],
     ) -> None:
         self._loop = loop
         self._credentials = credentials
@@ -89,7 +98,7 @@ class Listener:
 
     def _accept(self, server: socket.socket) -> None:
         try:
-            sock, _ = server.accept()
+            plain, _ = server.accept()
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:  # out of descriptors: the socket stays readable, so look away for a while
@@ -97,19 +106,38 @@ class Listener:
             self._loop.remove_reader(server.fileno())
             self._loop.call_later(0.1, self._watch, server)
             return
+        plain.setblocking(False)
+        try:
+            sock = self.tls.secure(plain, server_side=True) if self.tls and plain.family != socket.AF_UNIX else plain
+        except OSError:  # it has hung up already
+            plain.close()
+            return
         if len(self._handshakes) >= _MOST_HANDSHAKES:
             self._drop(next(iter(self._handshakes)))
-        sock.setblocking(False)
         state = Listening(self._credentials)
         self._handshakes[sock] = _Handshake(state, self._loop.call_later(_HANDSHAKE_SECONDS, self._drop, sock))
-        self._loop.add_reader(sock.fileno(), self._read_hello, sock)
-        if not _say(sock, state.greeting()):
+        self._loop.add_reader(sock.fileno(), self._advance, sock)
+        self._advance(sock)
+
+    def _advance(self, sock: Connection) -> None:
+        handshake = self._handshakes[sock]
+        if handshake.greeted:
+            self._read_hello(sock, handshake)
+            return
+        try:
+            if isinstance(sock, TlsSocket) and not sock.shake_hands():
+                return
+        except OSError as error:
+            if is_refusal(error):
+                self._warn_once(f"Refused a connection whose TLS handshake failed: {error}")
+        else:
+            handshake.greeted = _say(sock, handshake.state.greeting())
+        if not handshake.greeted:
             self._drop(sock)
 
-    def _read_hello(self, sock: socket.socket) -> None:
-        handshake = self._handshakes[sock]
+    def _read_hello(self, sock: Connection, handshake: _Handshake) -> None:
         try:
-            data = sock.recv(MAX_FRAME_BYTES)
+            data = sock.recv(MAX_HANDSHAKE_BYTES)
         except BlockingIOError:
             return
         except OSError:
@@ -119,7 +147,7 @@ class Listener:
             return
         received = handshake.received = handshake.received + data
         length = LENGTH.unpack_from(received)[0] if len(received) >= 8 else 0
-        if length <= MAX_FRAME_BYTES and len(received) < 8 + length:
+        if length <= MAX_HANDSHAKE_BYTES and len(received) < 8 + length:
             return
         accepted = handshake.state.judge(received[8:])
         self._end_handshake(sock)
@@ -132,12 +160,12 @@ class Listener:
         else:
             sock.close()
 
-    def _end_handshake(self, sock: socket.socket) -> socket.socket:
+    def _end_handshake(self, sock: Connection) -> Connection:
         self._handshakes.pop(sock).timer.cancel()
         self._loop.remove_reader(sock.fileno())
         return sock
 
-    def _drop(self, sock: socket.socket) -> None:
+    def _drop(self, sock: Connection) -> None:
         self._end_handshake(sock).close()
 
     def _warn_once(self, message: str) -> None:
@@ -145,9 +173,25 @@ class Listener:
         self._warned = True
 
 
-def _say(sock: socket.socket, frame: bytes) -> bool:
+def _listen_on_tcp(host: str, ports: range | None) -> socket.socket:
+    family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+    if ports is None:
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    for port in ports:
+        try:
+            return socket.create_server((address[0], port, *address[2:]), family=family, backlog=_BACKLOG)
+        except OSError as error:
+            if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                raise
+    raise RendezvousError(
+        f"No port from {ports[0]} to {ports[-1]} is free on {host}. RPCDIST_PORT_RANGE needs one for each worker "
+        "on a host."
+    )
+
+
+def _say(sock: Connection, frame: bytes) -> bool:
+    data = with_length(frame)
     try:
-        sock.sendall(with_length(frame))  # a new socket's buffer always has room
+        return sock.send(data) == len(data)  # a new socket's buffer always has room
     except OSError:
         return False
-    return True

@@ -10,6 +10,8 @@ from rpcdist._base.errors import RpcdistError, WorkerLostError
 from rpcdist._base.members import Roster, WorkerInfo
 from rpcdist._runtime.blocking import wait_until
 
+FORKED = "This process is a fork of a worker, and cannot use its parent's job."
+
 
 class Peers:
     """Any thread may read it. Only the I/O thread marks a worker lost.
@@ -23,6 +25,7 @@ class Peers:
         self.infos = [member.info for member in self.members]
         self.lost: dict[int, str] = {}  # replaced, never changed, so that a reader may iterate over it
         self.closed = False
+        self.forked = False
         self.accuse = accuse
         me = self.members[rank]
         self.same_script = [m is me or (bool(me.script) and m.script == me.script) for m in self.members]
@@ -46,6 +49,11 @@ class Peers:
             raise ValueError(f"This job has no worker {worker!r}. It has {len(self.infos)}: {known}")
         return rank
 
+    def is_local(self, rank: int) -> bool:
+        """Whether Unix sockets and shared memory reach the worker."""
+        mine, theirs = self.members[self.rank].endpoint, self.members[rank].endpoint
+        return bool(mine.unix_name and theirs.unix_name) and mine.machine == theirs.machine
+
     def live(self) -> list[int]:
         return [rank for rank in range(len(self.infos)) if rank not in self.lost]
 
@@ -54,6 +62,8 @@ class Peers:
 
     def error(self, rank: int) -> RpcdistError:
         """Why an unreachable worker is."""
+        if self.forked:
+            return RpcdistError(FORKED)
         lost = self.lost
         if self.rank in lost:
             return WorkerLostError(self.infos[self.rank], f"this worker was dropped from the job: {lost[self.rank]}")

@@ -44,12 +44,17 @@ class Waiter:
                     return True
             finally:
                 self._spinning = False
-        me = threading.get_ident()
-        parked.add(me)
-        try:
-            while (seconds := deadline - monotonic()) > 0:
-                if poller.poll(math.ceil(min(seconds, 86400) * 1000)):
-                    return True
-            return bool(poller.poll(0))
-        finally:
-            parked.discard(me)
+        return sleep_on(poller, deadline)
+
+
+def sleep_on(poller: select.poll, deadline: float) -> bool:
+    """False if the deadline passed with nothing ready."""
+    me = threading.get_ident()
+    parked.add(me)
+    try:
+        while (seconds := deadline - monotonic()) > 0:
+            if poller.poll(math.ceil(min(seconds, 86400) * 1000)):
+                return True
+        return bool(poller.poll(0))
+    finally:
+        parked.discard(me)

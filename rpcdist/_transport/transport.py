@@ -2,15 +2,16 @@
 
 import math
 import os
-import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from rpcdist._base.errors import RpcdistError
 from rpcdist._runtime.loops import LoopThread, call_on
 from rpcdist._runtime.pool import background
+from rpcdist._transport.dialer import Dialer
+from rpcdist._transport.forks import cut_sockets
 from rpcdist._transport.handshake import LANE, LINK, Credentials
 from rpcdist._transport.lane import Lane, LaneClosed, LaneSettings
 from rpcdist._transport.lanes import Lanes
@@ -19,6 +20,7 @@ from rpcdist._transport.listener import Listener
 from rpcdist._transport.peers import Peers
 from rpcdist._transport.polling import Waiter
 from rpcdist._transport.ring import MAX_SLOT_BYTES
+from rpcdist._transport.tls import Connection
 from rpcdist._wire.frames import pack
 
 
@@ -51,7 +53,8 @@ class Transport:
         self._io = LoopThread("rpcdist-io")
         self.loop = self._io.loop
         settings = LaneSettings(self.chunk_bytes, Waiter(_has_a_core_each(peers)))
-        self.lanes = Lanes(self.loop, peers, credentials, settings, peer_timeout)
+        self._dialer = Dialer(peers, credentials, listener.tls, peer_timeout)
+        self.lanes = Lanes(self.loop, peers, self._dialer, settings)
         self._links: dict[int, Link] = {}
         self._lock = threading.Lock()
 
@@ -91,6 +94,11 @@ class Transport:
         """Fail whatever still waits for a peer, and end the I/O thread."""
         call_on(self.loop, self._close)
         self._io.stop()
+
+    def disown(self, more_served: Iterable[Any], more_dialed: Iterable[Any]) -> None:
+        """In a forked child: let go of the parent's connections. Takes no lock, as its holder may be gone."""
+        self.peers.closed = self.peers.forked = True
+        cut_sockets({*self._listener.served, *more_served}, {*self._dialer.dialed, *more_dialed})
 
     def traffic(self) -> tuple[int, int]:
         sent, received = self.lanes.traffic()
@@ -132,7 +140,7 @@ class Transport:
         if not call_on(self.loop, link.attach, lane.sock, bytes(lane.unread)):
             lane.close()
 
-    def _admit(self, sock: socket.socket, peer: int, purpose: bytes) -> None:
+    def _admit(self, sock: Connection, peer: int, purpose: bytes) -> None:
         try:
             lane = self.lanes.wrap(sock, peer)
         except LaneClosed:

@@ -1,4 +1,7 @@
-"""Frames: small msgpack tuples. On a lane each follows its 64-bit length; on a link they follow each other."""
+"""Frames: small msgpack tuples. On a lane each follows its 64-bit length; on a link each is a msgpack `bin`.
+
+Either way a frame is parsed only once all of it has arrived, so what it claims to hold cannot outgrow it.
+"""
 
 import struct
 from collections.abc import Callable
@@ -8,9 +11,14 @@ from typing import Any
 import msgpack
 
 LENGTH = struct.Struct("<Q")
+MAX_FRAME_BYTES = 2**31 - 1
+
+# What `unpack` and a `link_splitter` raise for bytes that are no frame.
+MALFORMED = (ValueError, TypeError, msgpack.UnpackException)
 
 # Text may quote file names or exception messages that are not valid Unicode.
 _ERRORS = "surrogatepass"
+_bin_header = partial(struct.Struct(">BI").pack, 0xC6)
 
 unpack: Callable[[bytes | memoryview], Any] = partial(msgpack.unpackb, use_list=False, unicode_errors=_ERRORS)
 
@@ -31,6 +39,10 @@ def with_length(data: bytes) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
-def stream_unpacker() -> Any:
-    """Feed it bytes in any portions, and iterate over it for the frames that are complete."""
-    return msgpack.Unpacker(use_list=False, unicode_errors=_ERRORS, max_buffer_size=0, read_size=16384)
+def for_link(data: bytes) -> bytes:
+    return _bin_header(len(data)) + data
+
+
+def link_splitter() -> Any:
+    """Feed it a link's bytes in any portions, and iterate over it for the packed frames that are complete."""
+    return msgpack.Unpacker(max_buffer_size=MAX_FRAME_BYTES, max_array_len=0, max_map_len=0, read_size=16384)

@@ -1,0 +1,40 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes
+
+from rpcdist._wire.spans import Span, runs
+
+
+@st.composite
+def views(draw):
+    """An array of distinct values, in any layout."""
+    shape = draw(array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5))
+    dtype = draw(st.sampled_from(["<i4", ">i4", "<f8", ">c16", "<M8[s]", "<u2"]))
+    array = np.arange(int(np.prod(shape))).astype(dtype).reshape(shape)
+    steps = tuple(slice(None, None, draw(st.sampled_from([1, 1, 2, -1]))) for _ in shape)
+    return array[(*steps, ...)].transpose(draw(st.permutations(range(len(shape)))))
+
+
+@given(views(), st.integers(1, 100))
+def test_pieces_read_in_order_are_the_bytes_in_c_order(array, chunk_bytes):
+    pieces = [bytes(span.read(start, stop)) for span, start, stop in runs([Span(array)], chunk_bytes)]
+    assert b"".join(pieces) == array.tobytes()
+    assert all(len(piece) <= max(chunk_bytes, array.itemsize) for piece in pieces)
+
+
+@given(views(), st.integers(1, 100))
+def test_pieces_are_written_in_place_and_converted(array, chunk_bytes):
+    wire = array.dtype.newbyteorder("=")
+    wanted = np.arange(7, 7 + array.size).astype(wire).reshape(array.shape)
+    data = wanted.tobytes()
+    for span, start, stop in runs([Span(array, wire)], chunk_bytes):
+        span.write(start, data[start:stop])
+    np.testing.assert_array_equal(array, wanted)
+
+
+def test_a_discarding_span_takes_writes_far_past_memory():
+    span = Span.discarding(2**50, 8)
+    span.write(2**50 - 16, bytes(range(16)))
+    assert span.nbytes == 2**50
+    assert bytes(span.read(0, 8)) == bytes(range(8, 16))
