@@ -16,7 +16,7 @@ PROTOC_VENV = .venv-protoc
 TORCH = torch==2.13.0
 PYTHON_313 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python) python3.13)
 
-.PHONY: help demo lint stubs test test-big test-3.13 test-lowest torch bench notebooks clean
+.PHONY: help demo lint stubs test test-big test-3.13 test-lowest chaos torch bench notebooks clean
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -40,6 +40,9 @@ test: $(VENV)/has-tests ## Run the quick tests
 
 test-big: $(VENV)/has-tests ## Run the rest: transfers past 2 GiB, the notebooks and the wheel
 	$(RUN) python -m pytest -m "big or slow" $(PYTEST_ARGS)
+
+chaos: $(VENV)/has-tests ## Kill or freeze a random rank of a busy job, 200 times
+	CHAOS_ROUNDS=200 $(RUN) python -m pytest tests/faults/test_chaos.py $(PYTEST_ARGS)
 
 test-3.13: ## Run the quick tests on Python 3.13
 	$(MAKE) test VENV=.venv-3.13 PYTHON=$(PYTHON_313)
