@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -70,6 +71,12 @@ def clean_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A shell starts background jobs with SIGINT ignored, which the programs that tests start would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def resources():

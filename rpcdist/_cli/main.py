@@ -48,7 +48,9 @@ def _build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _build_parser()
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:  # left to argparse, this would point to the wrong help
+        _Parser(prog=f"rpcdist {args.command or ''}".strip()).error(f"unrecognized arguments: {' '.join(unknown)}")
     if args.version:
         print(f"rpcdist {importlib.metadata.version('rpcdist')}")
         return 0

@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
             importlib.import_module(name)
         except Exception as error:
             raise ConfigError(f"Cannot import {name!r}: {type(error).__name__}: {error}") from None
-    signal.signal(signal.SIGTERM, _terminate)
+    previous = signal.signal(signal.SIGTERM, _terminate)
     try:
         with init_rpc(
             args.name,
@@ -65,4 +65,6 @@ def run(args: argparse.Namespace) -> int:
             serve()
     except Terminated:
         return 128 + signal.SIGTERM
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     return 0

@@ -21,6 +21,7 @@ from rpcdist.testing import _channel
 from rpcdist.testing._rewriting import RewritingFinder
 
 STACKS_SIGNAL = signal.SIGUSR2
+_THREAD_SECONDS = 10.0  # for rpcdist's threads to end after a shutdown
 
 
 def main(directory: str, given_rank: str) -> None:
@@ -78,7 +79,7 @@ def init_rpc(backend: str) -> None:
 
 def shutdown() -> None:
     lifecycle.shutdown()
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + _THREAD_SECONDS
     ours = [thread for thread in threading.enumerate() if thread.name.startswith("rpcdist")]
     for thread in ours:
         thread.join(max(0, deadline - time.monotonic()))

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import rpcdist
-from rpcdist.testing import Ranks, RanksFailed, requires, run_ranks
+from rpcdist.testing import Ranks, RanksFailed, _rank, _ranks, requires, run_ranks
 
 SEEN = []
 
@@ -80,8 +80,10 @@ def test_bad_ranks_are_refused(ranks, options):
         ranks.run(rank, **options)
 
 
-def test_a_failure_does_not_wait_for_the_timeout():
+def test_a_failure_does_not_wait_for_the_timeout(monkeypatch):
+    monkeypatch.setattr(_ranks, "_GRACE_SECONDS", 0.5)
     with Ranks(2, join=False) as ranks:
+        ranks.run(rank)
         with pytest.raises(RanksFailed, match=r"(?s)ZeroDivisionError.*after another rank had failed.*in forever"):
             ranks.run(lambda: 1 / rank() and forever(), timeout=3600)
         assert not any(map(psutil.pid_exists, ranks.pids))
@@ -93,8 +95,8 @@ def test_a_timeout_shows_stacks_and_stopped_ranks():
     with Ranks(2, join=False) as ranks:
         ranks.run(rank)
         os.kill(ranks.pids[1], signal.SIGSTOP)
-        with pytest.raises(RanksFailed, match=r"(?s)after 2 s.*in forever.*rank 1 \(its process is stopped\)"):
-            ranks.run(forever, timeout=2)
+        with pytest.raises(RanksFailed, match=r"(?s)after 1 s.*in forever.*rank 1 \(its process is stopped\)"):
+            ranks.run(forever, timeout=1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
@@ -120,8 +122,12 @@ def test_a_rank_that_cannot_start_is_reported():
 
 
 def test_a_leftover_thread_is_a_failure():
-    with pytest.raises(RanksFailed, match="still running after shutdown: rpcdist-stray"):
-        run_ranks(1, lambda: threading.Thread(target=forever, name="rpcdist-stray", daemon=True).start())
+    def leave_a_thread():
+        _rank._THREAD_SECONDS = 0.5
+        threading.Thread(target=forever, name="rpcdist-stray", daemon=True).start()
+
+    with pytest.raises(RanksFailed, match=r"still running after shutdown: .*rpcdist-stray"):
+        run_ranks(1, leave_a_thread)
 
 
 @requires("mpi")
