@@ -2,7 +2,7 @@
 
 Each worker waits until its own calls and collectives are done, and reports how many calls it ever started. Two
 rounds with the same counts mean that there was a moment with no call anywhere. A handler that still runs then
-is one whose caller gave up.
+is one whose caller gave up. It, or a future's callback, could yet start a call, so they get some time to finish.
 """
 
 import logging
@@ -16,6 +16,7 @@ from rpcdist._collectives.teams import Teams
 from rpcdist._rendezvous import Session, Verdict
 from rpcdist._rpc.callee import Callee
 from rpcdist._rpc.caller import Caller
+from rpcdist._runtime.future import calling_back
 
 logger = logging.getLogger("rpcdist")
 
@@ -37,6 +38,9 @@ def wait_for_job_end(
             pause = min(2 * pause, 0.05)
         return True
 
+    def is_quiet() -> bool:
+        return not callee.incoming and not calling_back
+
     grace_end = math.inf
     while True:
         started = caller.started
@@ -46,7 +50,7 @@ def wait_for_job_end(
                 f"calls{' and a collective' if teams.busy() else ''} unfinished.",
                 timeout=seconds,
             )
-        busy = bool(callee.incoming) and monotonic() < grace_end
+        busy = not is_quiet() and monotonic() < grace_end
         try:
             verdict = session.settle(started, busy, deadline, stopped)
         except RpcdistError:
@@ -57,8 +61,8 @@ def wait_for_job_end(
             break
         if verdict is Verdict.ORPHANS and busy:
             grace_end = min(grace_end, monotonic() + _GRACE_SECONDS)
-            wait_until(lambda: not callee.incoming, min(grace_end, deadline))
-        if not callee.incoming:
+            wait_until(is_quiet, min(grace_end, deadline))
+        if is_quiet():
             grace_end = math.inf
     if not stopped.is_set() and (running := callee.describe_running()):
         logger.warning("Shutting down, and abandoning handlers whose callers gave up: %s", ", ".join(running))

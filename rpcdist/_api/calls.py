@@ -25,8 +25,19 @@ def _checked(func: Function) -> Function:
 def rpc_sync(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None) -> Any:
     """Run `func(*args, **kwargs)` on the worker `to`, and return its result or raise its exception.
 
-    `func` may be plain or `async def`. After `timeout` (by default the job's `rpc_timeout`) it raises
-    RpcTimeoutError; a remote coroutine is then cancelled, while a plain function runs on.
+    The call runs at most once. After a timeout or Ctrl-C, a call that has not started is dropped, a remote
+    coroutine is cancelled, and a plain function runs on.
+
+    Args:
+        to: A worker's name, rank or WorkerInfo. A call to this worker copies its arguments like any other.
+        func: Any callable, plain or `async def`.
+        timeout: Seconds or a timedelta; by default the job's `rpc_timeout`, and `math.inf` for no limit.
+
+    Raises:
+        RpcTimeoutError: The reply did not come in time.
+        WorkerLostError: `to` is lost. The function may or may not have run.
+        OverloadedError: `to` had no thread for the call, which did not run.
+        PayloadTooLargeError: The arguments or the result are more than their receiver accepts.
     """
     forbid_on_handler_loop("rpc_sync()", "rpcdist.rpc_async(...)")
     worker = current.get()
@@ -36,18 +47,23 @@ def rpc_sync(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, t
 def rpc_async(
     to: To, func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None
 ) -> Future[Any]:
-    """Like `rpc_sync`, but returns a Future at once.
+    """Like `rpc_sync`, but returns a Future. Cancelling that stops the call as a timeout does.
 
     Arguments under 64 KiB in all are copied now. Larger ones may be read in place until the future is done.
+    Arguments that cannot be pickled or are too large raise here; every later failure is the future's.
+
+    While too many calls to `to` are unanswered, this blocks; on an event loop, the call is queued instead.
+    That time counts towards `timeout`.
     """
     worker = current.get()
     return worker.caller.start(worker.peers.resolve(to), _checked(func), args, kwargs, timeout)
 
 
 def remote(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None) -> RRef[Any]:
-    """Like `rpc_async`, but the result stays on `to`, and a reference to it is returned at once.
+    """Like `rpc_async`, but the result stays on `to`, and a reference to it is returned without waiting.
 
-    `timeout` limits the creation. If that fails, each use of the reference raises the error.
+    `timeout` limits the creation. If that fails or times out, each use of the reference raises the error.
+    Large arguments may be read in place until the value exists.
     """
     worker = current.get()
     return RRef._around(worker.caller.create(worker.peers.resolve(to), _checked(func), args, kwargs, timeout))
@@ -57,7 +73,7 @@ def run_on_all(func: Function, args: Args = None, kwargs: Kwargs = None, timeout
     """Run `func` on every live worker, this one too, at the same time. Returns the results by rank.
 
     The first failure is raised as soon as it is known, since the other calls may be waiting for the one that
-    failed; they are cancelled.
+    failed; they are cancelled, as they are by Ctrl-C. `timeout` applies to each call.
     """
     forbid_on_handler_loop("run_on_all()", "asyncio.gather(*(rpcdist.rpc_async(w, func) for w in rpcdist.workers()))")
     calls: dict[int, Future[Any]] = {}

@@ -87,15 +87,16 @@ def init_rpc(
     """Join a job, and wait until all its workers have. An argument beats the environment.
 
     Calls may arrive as soon as this is entered, so define the functions that others call before it.
+    After Ctrl-C or an error, the port is free and it can be called again.
 
     Args:
         name: Unique in the job; by default `worker{rank}`.
         backend: Who carries collectives: "native" (the default) or "mpi".
         rank: By default, or with -1, from RANK or the launcher.
         world_size: By default from WORLD_SIZE or the launcher.
-        init_method: "env://" (the default) or "tcp://host:port".
+        init_method: "env://" (the default), "tcp://host:port" or "file:///shared/path".
         rpc_timeout: The default time limit of a call.
-        join_timeout: How long to wait for the other workers.
+        join_timeout: How long to wait for the other workers. A RendezvousError then names the missing.
         token: The job's shared secret; by default from RPCDIST_TOKEN or the user's token file.
     """
     config = load_config(
@@ -116,7 +117,9 @@ def shutdown(graceful: bool = True, timeout: Duration = None) -> None:
 
     A graceful shutdown keeps serving until every live worker has called it and all calls are done. If that
     takes longer than `timeout` (by default there is no limit), it leaves anyway and raises RpcTimeoutError.
-    Otherwise the worker leaves at once, and the others count it as lost.
+    Handlers whose callers gave up get five seconds, and are then logged and abandoned.
+
+    With `graceful=False`, or after Ctrl-C, the worker leaves at once, and the others count it as lost.
     """
     if worker := current.find():
         if graceful:
@@ -125,7 +128,10 @@ def shutdown(graceful: bool = True, timeout: Duration = None) -> None:
 
 
 def serve() -> None:
-    """Serve until every worker that is not in `serve` has shut down or is lost; then shut down."""
+    """Serve until every worker that is not in `serve` has shut down or is lost; then shut down.
+
+    It has no time limit. After Ctrl-C the worker leaves at once, and the others count it as lost.
+    """
     forbid_on_handler_loop("serve()", "rpcdist.aio.serve()")
     _ending(current.get(), True, True, None)()
 

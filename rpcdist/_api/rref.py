@@ -31,7 +31,11 @@ class RRef(Reference, Generic[T]):
         self._holding = current.get().references.wrap(value)
 
     def to_here(self, timeout: Duration = None) -> T:
-        """A copy of the value, once it exists; on the owner, the value itself."""
+        """A copy of the value, once it exists; on the owner, the value itself.
+
+        Raises what the creating function raised, WorkerLostError if the owner is lost, and RpcTimeoutError after
+        `timeout` (by default the job's `rpc_timeout`). A timeout or Ctrl-C ends only this fetch.
+        """
         if self.is_owner():
             return self._wait_locally(timeout)
         forbid_on_handler_loop("RRef.to_here()", "rref")
@@ -39,7 +43,7 @@ class RRef(Reference, Generic[T]):
         return value
 
     def local_value(self) -> T:
-        """The value itself, once it exists. Only for the owner."""
+        """The value itself, for the owner only. Waits for it as `to_here()` does."""
         if not self.is_owner():
             raise RpcdistError(f"Only the owner, {self.owner()}, has the local value: use to_here() for a copy.")
         return self._wait_locally(None)
@@ -65,11 +69,14 @@ class RRef(Reference, Generic[T]):
         return self.owner().name
 
     def release(self) -> None:
-        """Let go now, rather than when this object is collected. Other copies are not affected."""
+        """Let go now, rather than when this object is collected.
+
+        Calls already made with it, and other workers' copies, are not affected. Later uses raise RpcdistError.
+        """
         self._holding.release()
 
     def rpc_sync(self, timeout: Duration = None) -> Any:
-        """A proxy whose methods run on the value, at its owner, and return the result."""
+        """A proxy whose methods run on the value, at its owner, as by `rpcdist.rpc_sync`."""
 
         def call(method: str, args: Any, kwargs: Any) -> Any:
             forbid_on_handler_loop(f"rref.rpc_sync().{method}()", f"rref.rpc_async().{method}(...)")
@@ -78,11 +85,11 @@ class RRef(Reference, Generic[T]):
         return _Proxy(call)
 
     def rpc_async(self, timeout: Duration = None) -> Any:
-        """A proxy whose methods run on the value, at its owner, and return a Future."""
+        """A proxy whose methods run on the value, at its owner, as by `rpcdist.rpc_async`."""
         return _Proxy(lambda method, args, kwargs: self._start(method, args, kwargs, timeout))
 
     def remote(self, timeout: Duration = None) -> Any:
-        """A proxy whose methods run on the value, at its owner, and return an RRef to the result."""
+        """A proxy whose methods run on the value, at its owner, as by `rpcdist.remote`."""
 
         def call(method: str, args: Any, kwargs: Any) -> RRef[Any]:
             holding = self._holding
@@ -101,7 +108,8 @@ class RRef(Reference, Generic[T]):
 
     def __repr__(self) -> str:
         creator, serial = self._holding.value
-        return f"<rpcdist.RRef {creator}.{serial} on {self.owner()}{', released' * self._holding.released}>"
+        state = self._holding.references.describe(self._holding)
+        return f"<rpcdist.RRef {creator}.{serial} on {self.owner()}{state and ': '}{state}>"
 
     def __copy__(self) -> Self:
         return self

@@ -68,7 +68,7 @@ class Caller:
         request = self._request(peer, func, args, kwargs)
         # Tokens and cancellations need the link's order, and so does a value that its owner may not know yet.
         if request.references or is_coroutine_function(func) or (target and not target.ready):
-            return self._link.start(peer, func, request, seconds, target)._wait_or_cancel()
+            return self._link.start(peer, func, request, seconds, target, blocking=True)._wait_or_cancel()
         if target:
             self._references.check(target)
         call_id = next(self._link.ids)

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rpcdist._base.errors import RpcdistError
+from rpcdist._rpc.credits import serving
 from rpcdist._runtime.blocking import handler_loops
 from rpcdist._runtime.loops import LoopThread, call_on
 
@@ -44,6 +45,7 @@ class HandlerLoop:
         async def drive() -> None:
             nonlocal entered
             entered = True
+            serving.set(True)
             try:
                 result = await awaitable
             except BaseException as error:  # SystemExit too, which would end the loop

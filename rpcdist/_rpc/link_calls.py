@@ -1,32 +1,47 @@
 """The caller's side of calls that go over the message link and end in a future."""
 
-import asyncio
 import itertools
 import math
-from collections.abc import Sequence
+import threading
+from asyncio import _get_running_loop
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from rpcdist._base.errors import RpcdistError
+from rpcdist._rpc.alarm import Alarm
+from rpcdist._rpc.credits import Window, cost_of, is_exempt
 from rpcdist._rpc.references import Holding, References
 from rpcdist._rpc.requests import is_coroutine_function, load_error, load_result, name_of, timeout_error
+from rpcdist._runtime.blocking import closed_gate, pass_gate
 from rpcdist._runtime.future import Deferred, Failure, Future
-from rpcdist._runtime.loops import call_on
 from rpcdist._runtime.pool import background
-from rpcdist._transport.parcels import Body, Parcels
+from rpcdist._transport.parcels import Body, Parcels, Withdrawn
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import kinds
 from rpcdist._wire.exceptions import Report
 from rpcdist._wire.payload import Payload, Received
 
-_EXPIRY_STEP_SECONDS = 0.01  # each expiry looks at every pending call, so they are not run more often
+
+class _Held(NamedTuple):
+    """What a call that waits for credit will send. Its references are pinned until then."""
+
+    body: Body
+    cost: int
+    target: Holding | None
+    created: Holding | None
+    arguments: Sequence[Holding]
+    gate: threading.Lock  # opens when the wait is over
+
+    def holdings(self) -> list[Holding]:
+        return [holding for holding in (self.target, self.created, *self.arguments) if holding]
 
 
 class Call(Future[Any]):
     """Any thread may touch it."""
 
-    __slots__ = ("calls", "id", "peer", "func", "seconds", "deadline", "offer", "holding", "creates")
+    __slots__ = ("calls", "id", "peer", "func", "seconds", "deadline", "cost", "held", "offer", "holding", "creates")
 
     def __init__(self, calls: "LinkCalls", call_id: int, peer: int, func: Any, seconds: float) -> None:
         Future.__init__(self)
@@ -36,15 +51,20 @@ class Call(Future[Any]):
         self.func = func
         self.seconds = seconds
         self.deadline = math.inf
-        self.offer: Body = b""
+        self.cost = 0  # the credit that it has taken
+        self.held: _Held | None = None
+        self.offer: int | None = None
         self.holding: Holding | None = None  # the reference that the call reads or creates
         self.creates = False
 
     def cancel(self) -> bool:
         if self.done():
             return False
-        self.calls.give_up(self, None)
+        self.calls.give_up(self, timed_out=False)
         return super().cancel()
+
+    def _subject(self) -> str:
+        return f"{name_of(self.func)} on {self.calls.peers.infos[self.peer]}"
 
 
 class LinkCalls:
@@ -54,15 +74,17 @@ class LinkCalls:
         self.pending: dict[int, Call] = {}
         self.ids = itertools.count()
         self.started = 0
+        self.peers = transport.peers
         self._transport = transport
-        self._peers = transport.peers
         self._parcels = parcels
         self._references = references
-        self._next_expiry = math.inf
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_deadline = math.inf
+        self._lock = references.lock  # it also guards held calls, whose frames may name values
+        self._windows: list[Window[Call]] = [Window() for _ in self.peers.infos]
+        self._alarm = Alarm(transport.loop, self._expire)
         transport.handlers[kinds.REPLY] = self._on_reply
         transport.on_unreachable.append(self._on_unreachable)
+
+    # Sending
 
     def start(
         self,
@@ -72,27 +94,49 @@ class LinkCalls:
         seconds: float,
         target: Holding | None = None,
         created: Holding | None = None,
+        blocking: bool = False,
     ) -> Call:
         call = Call(self, next(self.ids), peer, func, seconds)
-        if target is None and created is None and not request.references:
-            self._send(call, request, None, None, ())
-            return call
-        call.holding, call.creates = created or target, created is not None
-        with self._references.lock:
-            if target:
-                self._references.check(target)
-            copies = self._references.export(request.references, peer)
-            self._send(call, request, target.value if target else None, created.value if created else None, copies)
+        if target or created:
+            call.holding, call.creates = created or target, created is not None
+        is_coroutine = is_coroutine_function(func)
+        cost = 0 if blocking else cost_of(request.nbytes, is_coroutine)
+        window = self._windows[peer]
+        if (window.free <= 0 or window.held) and not blocking and not is_exempt():
+            self._hold(call, request, cost, target, created)
+        elif call.holding or request.references:
+            with self._lock:
+                if target:
+                    self._references.check(target)
+                copies = self._references.export(request.references, peer)
+                self._send(call, cost, is_coroutine, target, created, self._enter(call, request), copies)
+            self.arm(call, monotonic() + seconds)
+        else:
+            self._send(call, cost, is_coroutine, None, None, self._enter(call, request), ())
+            self.arm(call, monotonic() + seconds)
         return call
 
-    def _send(self, call: Call, request: Payload, target: Any, created: Any, copies: Sequence[Any]) -> None:
+    def _enter(self, call: Call, request: Payload) -> Body:
         body = self._parcels.wrap(call.peer, request)
         if type(body) is int:
             call.offer = body
         self.expect(call)
-        frame = (kinds.CALL, call.id, is_coroutine_function(call.func), target, created, body, copies)
+        return body
+
+    def _send(
+        self,
+        call: Call,
+        cost: int,
+        is_coroutine: bool,
+        target: Holding | None,
+        created: Holding | None,
+        body: Body,
+        copies: Sequence[Any],
+    ) -> None:
+        call.cost = cost
+        self._windows[call.peer].free -= cost
+        frame = (kinds.CALL, call.id, is_coroutine, target and target.value, created and created.value, body, copies)
         self._transport.post(call.peer, frame, len(self.pending) == 1)
-        self.arm(call, monotonic() + call.seconds)
 
     def expect(self, call: Call) -> None:
         self.pending[call.id] = call
@@ -101,32 +145,83 @@ class LinkCalls:
     def arm(self, call: Call, deadline: float) -> None:
         """See to it that a pending call ends, even if no reply comes. Not earlier: CANCEL must follow CALL."""
         call.deadline = deadline
-        if self._peers.unreachable(call.peer):
-            self._fail(call, self._peers.error(call.peer))
-        elif deadline < self._next_expiry:
-            self._next_expiry = call.deadline
-            call_on(self._transport.loop, self._set_timer, call.deadline)
+        if self.peers.unreachable(call.peer):
+            self._fail(call, self.peers.error(call.peer))
+        elif deadline < self._alarm.due:
+            self._alarm.set(deadline)
 
-    def give_up(self, call: Call, timeout_text: str | None) -> bool:
-        if not self._take(call):
-            return False
-        self._transport.post(call.peer, (kinds.CANCEL, call.id, timeout_text))
+    # Waiting for credit
+
+    def _hold(self, call: Call, request: Payload, cost: int, target: Holding | None, created: Holding | None) -> None:
+        """Queue the call. Unless that would block an event loop, wait until it is sent or has ended."""
+        window = self._windows[call.peer]
+        held = _Held(b"", cost, target, created, request.references, closed_gate())
+        with self._lock:
+            self._references.pin(held.holdings())
+            call.held = held._replace(body=self._enter(call, request))
+            window.held[call.id] = call
+            self._send_held(window)  # the last reply may have come just now
+        try:
+            self.arm(call, monotonic() + call.seconds)
+            if _get_running_loop() is None:
+                pass_gate(held.gate, math.inf)
+        except BaseException:
+            call.cancel()
+            raise
+
+    def _send_held(self, window: Window[Call]) -> None:
+        with self._lock:
+            while window.held and window.free > 0:
+                call = next(iter(window.held.values()))
+                assert call.held
+                body, cost, target, created, arguments, _ = call.held
+                copies = self._references.mint(arguments, call.peer)
+                self._send(call, cost, is_coroutine_function(call.func), target, created, body, copies)
+                self._unhold(call)
+
+    def _unhold(self, call: Call) -> None:
+        with self._lock:
+            held, call.held = call.held, None
+            if held is not None:
+                del self._windows[call.peer].held[call.id]
+                self._references.unpin(held.holdings())
+                held.gate.release()
+
+    # Ending
+
+    def give_up(self, call: Call, timed_out: bool) -> bool:
+        timeout = (name_of(call.func), call.seconds) if timed_out else None
+        with self._lock:
+            held = call.held
+            if not self._take(call):
+                return False
+            if held is None:
+                self._transport.post(call.peer, (kinds.CANCEL, call.id, timeout, None))
+            elif held.created:  # whoever waits for the value must learn that it will not come
+                self._transport.post(call.peer, (kinds.CANCEL, call.id, timeout, held.created.value))
         return True
 
     def _take(self, call: Call) -> bool:
-        if type(call.offer) is int:
+        if call.offer is not None:
             self._parcels.withdraw(call.offer)  # first, since the user may reuse the memory once the call is done
         call.holding = None
-        return self.pending.pop(call.id, None) is not None
+        if self.pending.pop(call.id, None) is None:
+            return False
+        if call.held is not None:
+            self._unhold(call)
+        window = self._windows[call.peer]
+        window.free += call.cost
+        if window.held:
+            self._send_held(window)
+        return True
 
-    def _fail(self, call: Call, error: RpcdistError) -> None:
+    def _fail(self, call: Call, error: Exception) -> None:
         if self._take(call):
             call._settle(self._failure(call, error, str(error)))
 
-    def _failure(self, call: Call, error: Exception | Deferred, text: str) -> Failure:
-        # When a creating call fails, its reference carries the news.
-        unseen = None if call.creates else f"{name_of(call.func)} on {self._peers.infos[call.peer]}: {text}"
-        return Failure(error, unseen)
+    def _failure(self, call: Call, error: Exception | Callable[[], Exception], text: str) -> Failure:
+        # When a creating call fails, its reference carries the news. A worker that leaves has given up its calls.
+        return Failure(error, None if call.creates or self.peers.closed else f"{call._subject()}: {text}")
 
     def _on_reply(self, peer: int, frame: Any) -> None:
         _, call_id, report, body, copies = frame
@@ -142,47 +237,36 @@ class LinkCalls:
     def _pull_reply(self, call: Call, report: Report | None, offer: int, holdings: Sequence[Holding]) -> None:
         try:
             received = self._parcels.unwrap(call.peer, offer)
+        except Withdrawn:  # a callee takes a reply back only as it leaves
+            self._fail(call, self.peers.verdict(call.peer) or self.peers.error(call.peer))
         except RpcdistError as error:
             self._fail(call, error)
         else:
             self._finish(call, report, received, holdings)
 
     def _finish(self, call: Call, report: Report | None, received: Received, holdings: Sequence[Holding]) -> None:
-        if call.holding and not report:
-            call.holding.ready = True
+        if (holding := call.holding) and not report:
+            holding.ready = True
         if not self._take(call):
             return
-        worker = self._peers.infos[call.peer]
+        worker = self.peers.infos[call.peer]
         if report is None:
             call._settle(Deferred(partial(load_result, received, holdings, call.func, worker)))
         else:
             error = Deferred(partial(load_error, received, holdings, report, worker))
-            call._settle(self._failure(call, error, report[2]))
+            call._settle(self._failure(call, error.get, report[2]))
 
     def _on_unreachable(self, peer: int) -> None:
-        for call in self.pending.copy().values():
-            if call.peer == peer:
-                self._fail(call, self._peers.error(peer))
+        with self._lock:  # a call that is about to be held is in `pending` already
+            calls = [call for call in self.pending.copy().values() if call.peer == peer]
+        for call in reversed(calls):  # the held ones first, so that no returning credit sends them
+            self._fail(call, self.peers.error(peer))
 
-    def _set_timer(self, deadline: float) -> None:
-        if self._timer is not None:
-            if self._timer_deadline <= deadline:
-                return
-            self._timer.cancel()
-        self._timer_deadline = deadline
-        self._timer = self._transport.loop.call_later(min(deadline - monotonic(), 86400), self._expire)
-
-    def _expire(self) -> None:
-        self._timer = None
-        self._next_expiry = earliest = math.inf  # before the copy: a call that misses it sets its own timer
-        now = monotonic()
-        for call in self.pending.copy().values():
-            if call.deadline > now:
-                earliest = min(earliest, call.deadline)
-                continue
-            error = timeout_error(call.func, self._peers.infos[call.peer], call.seconds)
-            if self.give_up(call, str(error)):
-                call._settle(self._failure(call, error, str(error)))
-        if earliest < math.inf:
-            self._next_expiry = max(earliest, now + _EXPIRY_STEP_SECONDS)
-            self._set_timer(self._next_expiry)
+    def _expire(self, now: float) -> float:
+        calls = self.pending.copy().values()
+        for call in reversed(calls):
+            if call.deadline <= now:
+                error = timeout_error(call.func, self.peers.infos[call.peer], call.seconds, sent=call.held is None)
+                if self.give_up(call, timed_out=True):
+                    call._settle(self._failure(call, error, str(error)))
+        return min((call.deadline for call in calls if call.deadline > now), default=math.inf)

@@ -1,8 +1,9 @@
 """A worker's references: the values it owns, the copies it holds, and the messages that count them."""
 
 import threading
-from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from rpcdist._base.errors import RpcdistError
@@ -14,6 +15,14 @@ from rpcdist._transport.transport import Transport
 from rpcdist._wire import kinds
 
 _DROPS_PER_FRAME = 1000
+
+
+def fail_value(value: Future[Any], make_error: Callable[[], Exception], unseen: str | None) -> bool:
+    """Put an error in a value's place.
+
+    Each use gets a new exception. A shared one would keep its last user's frames, and so a reference to the value.
+    """
+    return value._settle(Failure(make_error, unseen))
 
 
 class Holding:
@@ -50,6 +59,7 @@ class References:
         self._unclaimed: set[ValueId] = set()  # named by someone, but their creating call has not arrived
         self._dropped: deque[Token] = deque()
         self._drops_due = False
+        self._pins: Counter[Token] = Counter()
         transport.handlers[kinds.TOGGLE] = self._on_toggle
         transport.handlers[kinds.AUDIT] = self._on_audit
         transport.handlers[kinds.AUDIT_REPLY] = self._on_audit_reply
@@ -63,7 +73,7 @@ class References:
         with self.lock:
             values, self._values = self._values, {}
         for value in values.values():
-            value._settle(Failure(self.peers.error(self.peers.rank), None))
+            fail_value(value, partial(self.peers.error, self.peers.rank), None)
 
     # Holding
 
@@ -84,15 +94,33 @@ class References:
         if holding.released:
             raise RpcdistError("This RRef was released.")
 
+    def describe(self, holding: Holding) -> str:
+        """What is known here about a reference, without waiting or running users' code."""
+        if holding.released:
+            return "released"
+        if self.peers.unreachable(holding.owner):
+            return "shut down" if self.peers.closed else "owner lost"
+        if holding.owner != self.peers.rank:
+            return ""
+        value = self._values.get(holding.value)
+        if value is None or not value.done():
+            return "pending"
+        return "failed" if value._failed() else type(value.value()).__qualname__
+
     def export(self, holdings: Sequence[Holding], peer: int) -> list[Any]:
         """Mint copies for `peer`. The caller must post them to it on the link."""
         if not holdings:
             return []
-        grants = defaultdict(list)
-        copies = []
         with self.lock:
             for holding in holdings:
                 self.check(holding)
+            return self.mint(holdings, peer)
+
+    def mint(self, holdings: Sequence[Holding], peer: int) -> list[Any]:
+        """Like `export`, for holdings that are pinned."""
+        grants = defaultdict(list)
+        copies = []
+        with self.lock:
             if self.peers.unreachable(peer):  # its audit may be over
                 return []
             for holding in holdings:
@@ -102,6 +130,22 @@ class References:
             for owner, pairs in grants.items():
                 self._transport.post(owner, (kinds.TOGGLE, pairs))
         return copies
+
+    def pin(self, holdings: Sequence[Holding]) -> None:
+        """Keep their tokens until `unpin`, even if they are released."""
+        with self.lock:
+            for holding in holdings:
+                self.check(holding)
+            self._pins.update(holding.token for holding in holdings)
+
+    def unpin(self, holdings: Sequence[Holding]) -> None:
+        with self.lock:
+            for holding in holdings:
+                self._pins[holding.token] -= 1
+                if not self._pins[holding.token]:
+                    del self._pins[holding.token]
+                    if holding.released:
+                        self.drop_soon(holding.token)
 
     def adopt(self, copies: Iterable[Any]) -> list[Holding]:
         """On the I/O thread, as the copies arrive. One that nobody then uses is collected, and so dropped."""
@@ -124,7 +168,8 @@ class References:
         with self.lock:
             while self._dropped:
                 token = self._dropped.popleft()
-                if held := self._wallet.held.pop(token, None):  # two threads may have released it at once
+                # A token comes twice if two threads released it at once, or if it was pinned.
+                if token not in self._pins and (held := self._wallet.held.pop(token, None)):
                     drops[held[0]].append((held[1], token))
             for owner, pairs in drops.items():
                 for start in range(0, len(pairs), _DROPS_PER_FRAME):
@@ -170,7 +215,7 @@ class References:
 
     def _fail_if_orphaned(self, value: ValueId) -> None:
         if value[0] in self._ledger.lost:
-            self._values[value]._settle(Failure(self.peers.error(value[0]), None))
+            fail_value(self._values[value], partial(self.peers.error, value[0]), None)
 
     def _on_toggle(self, peer: int, frame: Any) -> None:
         with self.lock:

@@ -21,7 +21,8 @@ def name_of(func: Any) -> str:
         return "to_here"
     while isinstance(func, partial):
         func = func.func
-    return func if isinstance(func, str) else getattr(func, "__qualname__", None) or type(func).__qualname__
+    name = func if isinstance(func, str) else getattr(func, "__qualname__", None)
+    return name if isinstance(name, str) else type(func).__qualname__
 
 
 def is_coroutine_function(func: Any) -> bool:
@@ -68,11 +69,12 @@ def load_error(received: Received, holdings: Sequence[Holding], report: Report, 
     return revive(error, report, worker)
 
 
-def timeout_error(func: Any, worker: WorkerInfo, seconds: float) -> RpcTimeoutError:
+def timeout_error(func: Any, worker: WorkerInfo, seconds: float, sent: bool = True) -> RpcTimeoutError:
     name = name_of(func)
+    cause = "" if sent else ": it was held back, since too many earlier calls to that worker are unanswered"
     return RpcTimeoutError(
-        f"{name} on {worker} did not finish within {seconds:g} s. If it needs longer, pass a larger timeout= "
-        "(math.inf for no limit).",
+        f"{name} on {worker} did not finish within {seconds:g} s{cause}. If it needs longer, pass a larger "
+        "timeout= (math.inf for no limit).",
         timeout=seconds,
         worker=worker,
         function=name,

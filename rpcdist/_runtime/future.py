@@ -25,6 +25,9 @@ U = TypeVar("U")
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
+# The futures whose callbacks are queued or running. They may start calls, so a graceful shutdown looks here.
+calling_back: "set[Future[Any]]" = set()
+
 
 class Outcome:
     """How a future ended, unless with a plain value. Any thread may touch it."""
@@ -57,14 +60,14 @@ class Failure(Outcome):
 
     __slots__ = ("_error", "unseen")
 
-    def __init__(self, error: BaseException | Deferred, unseen: str | None) -> None:
+    def __init__(self, error: BaseException | Callable[[], BaseException], unseen: str | None) -> None:
         self._error = error
         self.unseen = unseen
 
     def get(self) -> Any:
         self.unseen = None
         try:
-            raise self._error.get() if isinstance(self._error, Deferred) else self._error
+            raise self._error if isinstance(self._error, BaseException) else self._error()
         finally:
             del self  # the traceback would otherwise close a cycle that keeps the callers' frames alive
 
@@ -109,7 +112,7 @@ class Future(Generic[T]):
         return self._outcome is _CANCELLED
 
     def value(self) -> T:
-        """The result of a future that is done. Raises its exception, or `CancelledError`."""
+        """The result of a future that is done. Raises its exception, or `concurrent.futures.CancelledError`."""
         outcome = self._outcome
         if not isinstance(outcome, Outcome):
             return outcome  # type: ignore[no-any-return]
@@ -121,11 +124,17 @@ class Future(Generic[T]):
             del self, outcome
 
     def wait(self, timeout: Duration = None) -> T:
-        """Block until done, and return `value()`. A timeout stops only the waiting, not the work."""
+        """Block until done, and return `value()`.
+
+        After `timeout` (by default there is no limit) it raises RpcTimeoutError. That, like Ctrl-C, stops only
+        the waiting: the work goes on, and can be waited for again.
+        """
         if self._outcome is _PENDING or timeout is not None:
             seconds = to_seconds(timeout, math.inf)
             if not self._block(seconds):
-                raise RpcTimeoutError(f"The future was not done within {seconds:g} s.", timeout=seconds)
+                raise RpcTimeoutError(
+                    f"{self._subject() or 'The future'} was not done within {seconds:g} s.", timeout=seconds
+                )
         try:
             return self.value()
         finally:
@@ -146,7 +155,10 @@ class Future(Generic[T]):
             del self
 
     def cancel(self) -> bool:
-        """Give up: queued work is dropped and a remote coroutine is cancelled. False if already done."""
+        """Give up. False if the future is already done.
+
+        A call that has not started is dropped, a remote coroutine is cancelled, and a plain function runs on.
+        """
         if self._outcome is not _PENDING:
             return False
         abort = self._abort
@@ -165,7 +177,10 @@ class Future(Generic[T]):
         self._run_callbacks([fn])
 
     def then(self, fn: "Callable[[Future[T]], U]") -> "Future[U]":
-        """A future of `fn(future)`, which is called as by `add_done_callback`."""
+        """A future of `fn(future)`, which is called as by `add_done_callback`, also after a failure.
+
+        Cancelling the new future skips `fn`, and leaves this one alone.
+        """
         chained: Future[U] = Future()
 
         def run(done: Future[T]) -> None:
@@ -187,7 +202,8 @@ class Future(Generic[T]):
 
     def __repr__(self) -> str:
         state = "cancelled" if self.cancelled() else "done" if self.done() else "pending"
-        return f"<rpcdist.Future {'failed' if self._failed() else state}>"
+        subject = self._subject()
+        return f"<rpcdist.Future {'failed' if self._failed() else state}{subject and ': '}{subject}>"
 
     def __reduce__(self) -> Any:
         raise TypeError(
@@ -196,6 +212,10 @@ class Future(Generic[T]):
         )
 
     # The rest is for the library.
+
+    def _subject(self) -> str:
+        """What the future stands for, if that is known."""
+        return ""
 
     def _failed(self) -> bool:
         return isinstance(self._outcome, Failure)
@@ -213,6 +233,8 @@ class Future(Generic[T]):
         """Finish with a value or an Outcome, unless done. Runs no user code, unless `inline`."""
         with _lock:
             if self._outcome is not _PENDING:
+                if isinstance(outcome, Failure) and outcome is not self._outcome:
+                    outcome.unseen = None  # it came too late to be anyone's outcome
                 return False
             self._outcome = outcome
             listeners, callbacks = self._listeners, self._callbacks
@@ -223,7 +245,8 @@ class Future(Generic[T]):
         if callbacks and inline:
             self._run_callbacks(callbacks)
         elif callbacks:
-            background.submit(partial(self._run_callbacks, callbacks))
+            calling_back.add(self)
+            background.submit(partial(self._call_back, callbacks))
         return True
 
     def _settle_with(self, fn: Callable[..., Any], *args: Any) -> None:
@@ -231,8 +254,7 @@ class Future(Generic[T]):
         try:
             self._settle(fn(*args))
         except BaseException as error:
-            if not self.done():
-                self._settle(failure(error))
+            self._settle(failure(error))
 
     def _listen(self, listener: Callable[[], object]) -> None:
         """Call `listener` on the thread that finishes the future. It must not block or raise."""
@@ -278,6 +300,12 @@ class Future(Generic[T]):
                 callback(self)
             except Exception:
                 logger.exception("The done-callback %r failed", callback)
+
+    def _call_back(self, callbacks: "list[Callable[[Future[T]], object]]") -> None:
+        try:
+            self._run_callbacks(callbacks)
+        finally:
+            calling_back.discard(self)
 
 
 def _fire(signal: asyncio.Future[None]) -> None:
@@ -331,7 +359,10 @@ def first_failure(futures: list[Future[T]]) -> Future[Future[T] | None]:
 
 
 def wait_all(futures: Iterable[Future[T]]) -> list[T]:
-    """Wait for every future, and return the results in order. Raises the first failure in that order."""
+    """Wait for every future, and return the results in order. Raises the first failure in that order.
+
+    It has no time limit but the calls' own. Ctrl-C ends the waiting and cancels nothing.
+    """
     whole = collect_all(futures)
     if not whole.done():
         forbid_on_handler_loop("wait_all()", "asyncio.gather(*futures)")

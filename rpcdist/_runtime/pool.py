@@ -18,6 +18,7 @@ _SLOTS = 32  # tasks that may compute at once; more would only fight for the GIL
 _IDLE_SECONDS = 10.0
 _TICK_SECONDS = 0.02
 _STALL_TICKS = 10
+_STALL_THREADS = 4  # added after each stall in a process that is computing
 _OVERLOAD_TICKS = 50
 
 
@@ -26,8 +27,8 @@ class Pool:
 
     While tasks are queued, exactly one thread is on its way to the queue, and it calls the next when it
     arrives. So one thread clears a batch of short tasks, and tasks that block each get their own. Past
-    `_SLOTS` threads, a watcher adds one for each that only waits. When `limit` threads are busy and nothing has
-    moved for a second, the queued tasks go to `refuse`.
+    `_SLOTS` threads, a watcher excuses those that only wait, which frees their slots. When `limit` threads are
+    busy and no task has started for a second, the queued tasks go to `refuse`.
     """
 
     def __init__(self, name: str, limit: float = math.inf, refuse: Callable[[Task], None] | None = None) -> None:
@@ -45,19 +46,28 @@ class Pool:
         self._running: dict[int, int] = {}  # thread id -> serial of its task
         self._started = 0
         self._calling = False
-        self._excused = 0
+        self._excused: set[int] = set()  # threads whose task was seen waiting
+        self._guests: set[Task] = set()  # the tasks in `run_here`
         self._watching = False
         self._draining = False
-
-    @property
-    def running(self) -> int:
-        return len(self._running)
 
     def submit(self, task: Task) -> None:
         with self._lock:
             self._queue.append(task)
             if not self._calling:
                 self._call_thread()
+
+    def run_here(self, task: Task) -> bool:
+        """Run a task on this thread, which counts against the limit meanwhile. False if that is reached."""
+        guests = self._guests
+        guests.add(task)
+        try:
+            if len(guests) + len(self._running) > self._limit:
+                return False
+            task()
+            return True
+        finally:
+            guests.discard(task)
 
     def drain(self, seconds: float) -> None:
         """End the idle threads, and give the others some time to finish. The pool stays usable."""
@@ -72,7 +82,7 @@ class Pool:
         self._draining = False
 
     def _call_thread(self) -> None:
-        if len(self._running) < min(_SLOTS + self._excused, self._limit):
+        if len(self._running) < min(_SLOTS + len(self._excused), self._limit - len(self._guests)):
             if self._idle:
                 self._idle.pop().release()
                 self._calling = True
@@ -87,7 +97,9 @@ class Pool:
             thread.start()
         except RuntimeError:  # the system has no more threads
             return False
-        self._threads = {thread, *filter(threading.Thread.is_alive, self._threads)}
+        if len(self._threads) > 2 * (len(self._running) + len(self._idle)):
+            self._threads = set(filter(threading.Thread.is_alive, self._threads))
+        self._threads.add(thread)
         return True
 
     def _work(self) -> None:
@@ -99,6 +111,8 @@ class Pool:
             with self._lock:
                 if called:
                     self._calling = called = False
+                if self._excused:
+                    self._excused.discard(me)
                 if self._queue:
                     task = self._queue.popleft()
                     self._running[me] = self._started = self._started + 1
@@ -136,15 +150,14 @@ class Pool:
             refused: list[Task] = []
             with self._lock:
                 if not self._queue:
-                    self._watching, self._excused = False, 0
+                    self._watching = False
                     return
                 stalled_ticks = stalled_ticks + 1 if self._started == started else 0
                 if time.process_time() - cpu < _TICK_SECONDS / 2:  # so the long tasks are asleep
-                    self._excused = sum(serial <= started for serial in self._running.values())
+                    self._excused.update(thread for thread, serial in self._running.items() if serial <= started)
                 elif stalled_ticks >= _STALL_TICKS:  # some may wait on users' locks
-                    self._excused = max(0, len(self._running) - _SLOTS + 1)
-                else:
-                    self._excused = len(parked.intersection(self._running))
+                    self._excused.update(list(self._running.keys() - self._excused)[:_STALL_THREADS])
+                self._excused.update(parked.intersection(self._running))
                 if not self._calling:
                     self._call_thread()
                 if self._refuse and not self._calling and stalled_ticks >= _OVERLOAD_TICKS:

@@ -23,8 +23,15 @@ def _clip(text: str) -> str:
     return text if len(text) <= _TEXT_LIMIT else f"{text[:half]}\n[...]\n{text[-half:]}"
 
 
-def describe(error: BaseException) -> Report:
-    """The traceback starts at the first frame that is not the library's."""
+def _heading(worker: WorkerInfo) -> str:
+    return f"\nRaised on {worker}:\n"
+
+
+def describe(error: BaseException, here: WorkerInfo | None = None) -> Report:
+    """The traceback starts at the first frame that is not the library's.
+
+    An exception that was raised `here` earlier, and is only being passed on, keeps the traceback that it had.
+    """
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("rpcdist._"):
         frames = frames.tb_next
@@ -32,7 +39,11 @@ def describe(error: BaseException) -> Report:
         message = str(error)
     except Exception:
         message = "<str() failed>"
-    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    notes: list[str] = getattr(error, "__notes__", [])
+    if here and not frames and len(notes) == 1 and notes[0].startswith(_heading(here)):
+        text = notes[0].removeprefix(_heading(here))
+    else:
+        text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     return Report(type(error).__qualname__, _clip(message), _clip(text))
 
 
@@ -54,6 +65,8 @@ class _Rebuilt:
     def __init__(self, error: Exception) -> None:
         reduced: Any = error.__reduce__()
         _, self._args, *state = reduced
+        if isinstance(error, ExceptionGroup):
+            self._args = error.message, [portable(member) or member for member in error.exceptions]
         self._kind = type(error)
         attributes = dict(state[0] or {}) if state else {}
         slots = object.__getstate__(error)
@@ -84,5 +97,5 @@ def revive(error: object, report: Report, worker: WorkerInfo) -> Exception:
     if not isinstance(error, Exception):
         error = RemoteError(f"{type_name}: {message}", type_name=type_name, worker=worker, remote_traceback=text)
     # This replaces the notes of earlier hops, which are in the text. It works on frozen dataclasses too.
-    object.__setattr__(error, "__notes__", [f"\nRaised on {worker}:\n{text}"])
+    object.__setattr__(error, "__notes__", [_heading(worker) + text])
     return error

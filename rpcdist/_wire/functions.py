@@ -15,6 +15,7 @@ import cloudpickle
 from rpcdist._base.errors import RpcdistError
 
 _PYTHON = sys.implementation.cache_tag
+_SPAWNED_MAIN = "__mp_main__"
 
 
 def reduce_code(code: CodeType) -> tuple[Any, ...]:
@@ -29,7 +30,7 @@ def reduce_definition(obj: Any, same_script: bool) -> Any:
         return None
     if _find(module, obj.__qualname__) is obj:
         return (_load_from_main, (obj.__qualname__,)) if in_main else NotImplemented
-    if type(obj) is not FunctionType or obj.__globals__ is not module.__dict__:
+    if type(obj) is not FunctionType or obj.__globals__ is not _globals_of(module):
         return None
     home = "__main__" if in_main else obj.__module__
     attributes = (obj.__qualname__, obj.__module__, obj.__defaults__, obj.__kwdefaults__, obj.__dict__)
@@ -59,8 +60,17 @@ def _find(module: ModuleType, qualname: str) -> Any:
     return found
 
 
+def _globals_of(module: ModuleType) -> dict[str, Any]:
+    """In a process that multiprocessing spawned, `__main__` has only a copy of its functions' globals."""
+    if module.__name__ == _SPAWNED_MAIN:
+        for value in list(vars(module).values()):
+            if type(value) is FunctionType and value.__globals__.get("__name__") == _SPAWNED_MAIN:
+                return value.__globals__
+    return module.__dict__
+
+
 def _make_function(code: CodeType, home: str, closure: tuple[CellType, ...] | None) -> FunctionType:
-    return FunctionType(code, importlib.import_module(home).__dict__, closure=closure)
+    return FunctionType(code, _globals_of(importlib.import_module(home)), closure=closure)
 
 
 def _fill_function(function: FunctionType, attributes: tuple[Any, ...]) -> None:

@@ -7,7 +7,7 @@ A *body* is a small payload itself, or the number of an offer that the receiver 
 # On a message link.
 CALL = 1  # call id, is a coroutine function, target value id, created value id, body, tokens
 REPLY = 2  # call id, exception report or None, body, tokens
-CANCEL = 3  # call id, the text of the timeout or None
+CANCEL = 3  # call id, (function name, seconds) after a timeout, the value id if a creating call was never sent
 DECLINE = 4  # offer number
 TOGGLE = 5  # (value id, token) pairs: GRANT from whoever forwards a reference, DROP from its holder
 AUDIT = 6  # the lost, as (rank, reason) pairs

@@ -1,0 +1,44 @@
+"""Back-pressure: a worker has only so many unanswered calls at each peer, and holds the rest back.
+
+A call costs its bytes, within bounds, so one budget limits both count and size. The credit returns when the
+call ends, which needs no message. Blocking calls are free, since a thread has only one. Calls made by handlers
+and callbacks are never held: the calls that have the credit may be waiting for them.
+"""
+
+import threading
+from collections import OrderedDict
+from contextvars import ContextVar
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+MOST_CALLS = 2000  # just under the default limit on handler threads, so that one caller cannot overload a worker
+FEWEST_CALLS = 16
+
+_PLAIN_COST = 64 * 1024
+_COROUTINE_COST = _PLAIN_COST // 8  # it needs no thread
+_BUDGET = MOST_CALLS * _PLAIN_COST
+_HIGHEST_COST = _BUDGET // FEWEST_CALLS
+
+# True in a coroutine handler, and so in the tasks that it starts.
+serving: ContextVar[bool] = ContextVar("rpcdist_serving", default=False)
+
+
+def cost_of(nbytes: int, is_coroutine: bool) -> int:
+    lowest = _COROUTINE_COST if is_coroutine else _PLAIN_COST
+    return lowest if nbytes < lowest else min(nbytes, _HIGHEST_COST)
+
+
+def is_exempt() -> bool:
+    """Whether this is a handler or a callback. They are all that the library's threads run of users' code."""
+    return serving.get() or threading.current_thread().name.startswith("rpcdist-")
+
+
+class Window(Generic[T]):
+    """The credit for one peer. Any thread may add to `free`, which the GIL makes atomic; `held` needs a lock."""
+
+    __slots__ = ("free", "held")
+
+    def __init__(self) -> None:
+        self.free = _BUDGET
+        self.held: OrderedDict[int, T] = OrderedDict()  # by call id, oldest first
