@@ -15,6 +15,7 @@ from rpcdist._api.queries import (
     world,
 )
 from rpcdist._api.rref import RRef
+from rpcdist._api.store import Store, store
 from rpcdist._base.errors import (
     AuthenticationError,
     BackendUnavailableError,
@@ -51,6 +52,7 @@ __all__ = [
     "RendezvousError",
     "RpcTimeoutError",
     "RpcdistError",
+    "Store",
     "WorkerInfo",
     "WorkerLostError",
     "aio",
@@ -70,6 +72,7 @@ __all__ = [
     "serve",
     "shutdown",
     "stats",
+    "store",
     "wait_all",
     "workers",
     "world",

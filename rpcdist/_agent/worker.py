@@ -8,8 +8,9 @@ import sys
 import threading
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import rpcdist._coordinator  # noqa: F401  (sets gRPC's variables, before the program can import it)
 from rpcdist._agent.shutdown import wait_for_job_end
 from rpcdist._base.config import Config
 from rpcdist._base.mpi import MpiWorld
@@ -20,10 +21,10 @@ from rpcdist._collectives.membership import Membership
 from rpcdist._collectives.messages import Messages
 from rpcdist._collectives.mpi import MpiCarrier
 from rpcdist._collectives.native import NativeCarrier
+from rpcdist._collectives.roll_call import Standing
 from rpcdist._collectives.services import Services
 from rpcdist._collectives.sides import Sides
 from rpcdist._collectives.teams import Teams, derive_id
-from rpcdist._rendezvous import MpiBoard, Session, join
 from rpcdist._rpc.callee import Callee
 from rpcdist._rpc.caller import Caller
 from rpcdist._rpc.references import References
@@ -36,20 +37,31 @@ from rpcdist._transport.peers import Peers
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import kinds
 
+if TYPE_CHECKING:
+    from rpcdist._rendezvous import Board, Session
+
 logger = logging.getLogger("rpcdist")
 
 
 class Worker:
     """Any thread may touch it. Making one joins the job; it serves nobody until `start`."""
 
-    def __init__(self, config: Config, loop: asyncio.AbstractEventLoop | None, cancelled: threading.Event) -> None:
+    def __init__(
+        self,
+        config: Config,
+        loop: asyncio.AbstractEventLoop | None,
+        cancelled: threading.Event,
+        board: "Board | None" = None,
+    ) -> None:
+        from rpcdist._rendezvous import MpiBoard, join  # gRPC is slow to import
+
         self.config = config
         self._leaving = False
         self._closed = False
         self._stop_waiting = threading.Event()
         self._close_lock = threading.Lock()
         _allow_many_descriptors()
-        self._mpi = board = None
+        self._mpi = None
         if config.backend == "mpi":
             self._mpi = MpiWorld(config.rank, config.world_size, config.join_timeout, cancelled)
             board = MpiBoard(self._mpi)
@@ -61,6 +73,7 @@ class Worker:
             listener.close()
             raise
         self._session = session
+        self.store = session.store
         self.peers = Peers(session.roster, config.rank, session.accuse)
         credentials = Credentials(config.token, config.job, session.roster.generation, config.rank)
         self._transport = transport = Transport(
@@ -80,7 +93,7 @@ class Worker:
         self.world = Group(Membership(self._teams, Messages(services), derive_id("world"), everyone))
 
     def start(self) -> None:
-        self._session.start(_SessionEvents(self._session, self._transport))
+        self._session.start(_SessionEvents(self._session, self._transport, self._teams))
         self._transport.start()
 
     def stats(self) -> dict[str, int]:
@@ -139,7 +152,8 @@ class Worker:
 class _SessionEvents:
     """Passes the coordinator's news to the transport, and carries notes when there is no coordinator."""
 
-    def __init__(self, session: Session, transport: Transport) -> None:
+    def __init__(self, session: "Session", transport: Transport, teams: Teams) -> None:
+        self._teams = teams
         self._transport = transport
         transport.handlers[kinds.COORDINATOR] = lambda peer, frame: session.announced(peer, frame[1])
 
@@ -154,6 +168,9 @@ class _SessionEvents:
 
     def watch(self, rank: int) -> None:
         self._transport.link(rank)
+
+    def standings(self) -> list[Standing]:
+        return self._teams.waits()
 
 
 def _script_digest() -> bytes:

@@ -5,11 +5,15 @@ import atexit
 import os
 import sys
 import threading
+from typing import TYPE_CHECKING
 
 from rpcdist._agent.worker import Worker
 from rpcdist._base.config import Config
 from rpcdist._base.errors import RpcdistError
 from rpcdist._transport.peers import FORKED
+
+if TYPE_CHECKING:
+    from rpcdist._rendezvous import Board
 
 _worker: Worker | None = None
 _joining = threading.Lock()
@@ -28,7 +32,9 @@ def get() -> Worker:
     raise RpcdistError("rpcdist is not initialized: call rpcdist.init_rpc() first.")
 
 
-def join(config: Config, loop: asyncio.AbstractEventLoop | None, cancelled: threading.Event) -> Worker:
+def join(
+    config: Config, loop: asyncio.AbstractEventLoop | None, cancelled: threading.Event, board: "Board | None" = None
+) -> Worker:
     global _worker
     if _forked:
         raise RpcdistError("A fork of a worker cannot join a job: start the process with the 'spawn' method.")
@@ -37,7 +43,7 @@ def join(config: Config, loop: asyncio.AbstractEventLoop | None, cancelled: thre
     try:
         if _worker is not None:
             raise RpcdistError(f"This process is already {_worker.config.name}: call rpcdist.shutdown() first.")
-        worker = _worker = Worker(config, loop, cancelled)
+        worker = _worker = Worker(config, loop, cancelled, board)
         worker.start()  # only now, since the first handler may already use the current worker
         return worker
     finally:

@@ -50,7 +50,7 @@ def _serve(bind: Address, access: Access, until: Callable[[], object]) -> None:
     from rpcdist._coordinator.server import CoordinatorServer
 
     try:
-        server = CoordinatorServer(resolve(bind)[0], access.token, access.peer_timeout)
+        server = CoordinatorServer(resolve(bind)[0], access)
     except OSError as error:
         raise RendezvousError(
             f"Cannot listen on {bind}: {error.strerror}. Give --bind an address of this host and a free port."

@@ -3,22 +3,24 @@
 import contextlib
 import hmac
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import grpc
 
-from rpcdist._base.config import Address
+from rpcdist._base.config import Access, Address
 from rpcdist._base.errors import AuthenticationError
 from rpcdist._base.proofs import PROTOCOL_VERSION, TOKEN_ADVICE
 from rpcdist._coordinator.credentials import CREDENTIAL_KEY, client_proof, coordinator_proof
-from rpcdist._coordinator.options import client_options
-from rpcdist._coordinator.refusals import NotNow, Refused, UnknownSeat
+from rpcdist._coordinator.options import client_credentials, client_options
+from rpcdist._coordinator.refusals import ForeignPort, NotNow, Refused, Unanswered, UnknownSeat
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
-from rpcdist._coordinator.v1.coordinator_pb2_grpc import CoordinatorStub
+from rpcdist._coordinator.v1.coordinator_pb2_grpc import CoordinatorStub, StoreStub
 from rpcdist._coordinator.wording import printable
 
-Report: TypeAlias = pb.AccuseRequest | pb.BeginShutdownRequest | pb.ReportRoundRequest | pb.DepartRequest
+Report: TypeAlias = (
+    pb.AccuseRequest | pb.BeginShutdownRequest | pb.ReportRoundRequest | pb.DepartRequest | pb.AnswerRollCallRequest
+)
 
 
 class CoordinatorClient:
@@ -28,19 +30,31 @@ class CoordinatorClient:
     finds one that is frozen. Failures are NotNow, Refused, UnknownSeat or AuthenticationError.
     """
 
-    def __init__(self, address: Address, peer_timeout: float) -> None:
+    def __init__(self, address: Address, access: Access, certified_name: str | None = None) -> None:
+        """With TLS, `certified_name` is what `probe` returned."""
         self.address = address
         self.instance = b""
         self.embedded = False
+        self.lasting_port = 0
         self._challenge = b""
         self._metadata: tuple[tuple[str, bytes], ...] = ()
-        scheme = "ipv6" if ":" in address.host else "ipv4"  # the address is literal, so skip gRPC's resolver
-        self._channel = grpc.insecure_channel(f"{scheme}:{address}", options=client_options(peer_timeout))
+        # The address is literal, so skip gRPC's resolver.
+        target = f"{'ipv6' if ':' in address.host else 'ipv4'}:{address}"
+        options = client_options(access.peer_timeout)
+        if access.tls is None:
+            self._channel = grpc.insecure_channel(target, options)
+        else:
+            options.append(("grpc.ssl_target_name_override", certified_name or address.host))
+            self._channel = grpc.secure_channel(target, client_credentials(access.tls), options)
         self._stub: Any = CoordinatorStub(self._channel)  # type: ignore[no-untyped-call]
+        self._store: Any = StoreStub(self._channel)  # type: ignore[no-untyped-call]
 
-    def hello(self) -> None:
+    def hello(self, instance: bytes | None = None, timeout: float | None = None) -> None:
+        """Given an `instance`, any other coordinator counts as none."""
         with self._translating():
-            hello = self._stub.Hello(pb.HelloRequest(protocol_version=PROTOCOL_VERSION))
+            hello = self._stub.Hello(pb.HelloRequest(protocol_version=PROTOCOL_VERSION), timeout=timeout)
+        if instance not in (None, hello.instance):
+            raise Unanswered("another coordinator has taken its address")
         if hello.protocol_version != PROTOCOL_VERSION:
             raise Refused(
                 f"The coordinator at {self.address} speaks protocol version {hello.protocol_version}, and "
@@ -50,8 +64,9 @@ class CoordinatorClient:
             raise NotNow("it is closing")
         self.instance, self._challenge = hello.instance, hello.challenge
         self.embedded = hello.kind == pb.COORDINATOR_KIND_EMBEDDED
+        self.lasting_port = hello.lasting_port
 
-    def authenticate(self, job: str, token: bytes) -> None:
+    def authenticate(self, job: str, token: bytes, timeout: float | None = None) -> None:
         request = pb.AuthenticateRequest(
             protocol_version=PROTOCOL_VERSION,
             job=job,
@@ -60,7 +75,7 @@ class CoordinatorClient:
         )
         request.proof = client_proof(token, self.instance, request)
         with self._translating():
-            response = self._stub.Authenticate(request)
+            response = self._stub.Authenticate(request, timeout=timeout)
         if not hmac.compare_digest(response.proof, coordinator_proof(token, self.instance, request)):
             raise AuthenticationError(
                 f"The coordinator at {self.address} could not prove that it holds the token. {TOKEN_ADVICE}"
@@ -78,6 +93,27 @@ class CoordinatorClient:
         method = getattr(self._stub, report.DESCRIPTOR.name.removesuffix("Request"))
         with self._translating():
             method(report, metadata=self._metadata, timeout=timeout)
+
+    def status(self, job: str, timeout: float) -> list[pb.JobStatus]:
+        with self._translating():
+            return list(self._stub.Status(pb.StatusRequest(job=job), metadata=self._metadata, timeout=timeout).jobs)
+
+    def ask_store(self, request: Any, timeout: float | None, done: Callable[[Any], None]) -> Callable[[], object]:
+        """Pass the response, or the failure, to `done` on a thread of gRPC's. Returns the way to cancel."""
+
+        def finish(call: Any) -> None:
+            if call.code() == grpc.StatusCode.OK:
+                done(call.result())
+            elif call.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                done(TimeoutError())
+            else:
+                done(self._translate(call.code(), printable(call.details() or "")))
+
+        method = getattr(self._store, request.DESCRIPTOR.name.removesuffix("Request"))
+        with self._translating():
+            call = method.future(request, metadata=self._metadata, timeout=timeout)
+        call.add_done_callback(finish)
+        return call.cancel  # type: ignore[no-any-return]
 
     def close(self) -> None:
         self._channel.close()
@@ -97,16 +133,11 @@ class CoordinatorClient:
         if code == grpc.StatusCode.UNAUTHENTICATED:
             return AuthenticationError(f"The coordinator at {self.address} refused this worker's token. {TOKEN_ADVICE}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            return Refused(foreign_port(self.address))
+            return ForeignPort(self.address)
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return NotNow("it is too busy to answer; the process that hosts it may be holding the GIL")
         if code == grpc.StatusCode.FAILED_PRECONDITION:
             return Refused(details)
         if code == grpc.StatusCode.NOT_FOUND:
             return UnknownSeat(details)
         return NotNow(details if code == grpc.StatusCode.ABORTED else f"the connection failed ({details})")
-
-
-def foreign_port(address: Address) -> str:
-    return (
-        f"The port at {address} is held by another program, which is not an rpcdist coordinator. "
-        "Stop that program, or give the job another port (MASTER_PORT)."
-    )

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from rpcdist._coordinator.job import Job
+from rpcdist._coordinator.roll import Roll
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._coordinator.wording import name_process
 
@@ -16,6 +17,9 @@ class Feed:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.roll = Roll(job)
+        self.before_start: Callable[[], Awaitable[None]] | None = None  # no member hears of the start before it is done
+        self.notices: Callable[[], Iterable[int]] = tuple  # the ranks that have newly given up on the coordinator
         self._streams: dict[int, object] = {}  # each rank's newest stream
         self._wakeup = asyncio.Event()
         self._stream_ended = asyncio.Event()
@@ -33,7 +37,7 @@ class Feed:
             _log.info("Job %r lost %s: %s", job.name, name_process(job.members[loss.rank]), loss.reason)
         self._logged_losses = len(job.losses)
 
-        milestones = job.roster is None, len(job.losses), len(job.refusals), job.rounds.number
+        milestones = job.roster is None, len(job.losses), len(job.refusals), job.rounds.number, self.roll.number
         if milestones != self._milestones:
             self._milestones = milestones
             self._wake()
@@ -53,12 +57,15 @@ class Feed:
                 wakeup, last = self._wakeup, self._ended
                 if self._state is None:
                     self._state = job.state()
+                    self._state.roll_call = self.roll.number
                 update = pb.JobUpdate(losses=job.losses[losses:], refusals=job.refusals[refusals:])
                 update.MergeFrom(self._state)
                 losses, refusals = len(job.losses), len(job.refusals)
                 if with_roster and job.roster is not None:
                     update.roster.CopyFrom(job.roster)
                     with_roster = False
+                    if self.before_start is not None:
+                        await asyncio.shield(self.before_start())
                 await write(update)
                 if last:
                     return
@@ -68,8 +75,21 @@ class Feed:
                 del self._streams[seat.rank]
                 self._stream_ended.set()
                 if not self._ended and job.holds(seat) and seat.rank != job.host:
+                    self.heed_notices()
                     job.remove(seat.rank, "its process ended, or it stopped answering the coordinator")
                     self.publish()
+
+    async def status(self) -> pb.JobStatus:
+        status = self.job.status()
+        if status.started:
+            self.roll.number += 1
+            self.publish()
+            await self.roll.fill_in(status)
+        return status
+
+    def heed_notices(self) -> None:
+        """Call before blaming a member, since the silence may have been the host's own."""
+        self.job.desert(self.notices())
 
     def remove_absent(self) -> None:
         """Give up on the members that have not come to a coordinator that took over."""

@@ -7,10 +7,12 @@ from typing import Self
 from rpcdist._base.config import MAX_WORLD_SIZE, name_problem
 from rpcdist._coordinator.refusals import NotNow, Refused
 from rpcdist._coordinator.rounds import Rounds
+from rpcdist._coordinator.shelf import Shelf
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._coordinator.wording import name_process, printable
 
 _MAX_REFUSALS = 32  # a worker that is restarted in a loop must not fill the others' logs
+_ENOUGH_DESERTERS = 64  # a socket's buffer holds the notices of not many more
 
 
 class Job:
@@ -30,11 +32,14 @@ class Job:
         self.losses: list[pb.Loss] = []
         self.refusals: list[str] = []
         self.rounds = Rounds()
+        self.shelf = Shelf()
         self.over = False  # finished, emptied or left by its host; nothing changes after that
         self._ranks_by_name: dict[str, int] = {}
         self._withdrawn: set[int] = set()
         self._lost: set[int] = set()
         self._leaving: set[int] = set()
+        self._serving: set[int] = set()
+        self._deserters: set[int] = set()
         self.admit(founder)
 
     @classmethod
@@ -101,15 +106,23 @@ class Job:
         else:
             self.remove(accused, reason)
 
+    def desert(self, ranks: Iterable[int]) -> None:
+        """These members have given up on the coordinator. If most have, its host is the one that is lost."""
+        self._deserters = {rank for rank in (*self._deserters, *ranks) if rank != self.host and self._runs_with(rank)}
+        others = len(self.members) - len(self._lost) - 1
+        if self.host is not None and len(self._deserters) >= min(others // 2 + 1, _ENOUGH_DESERTERS):
+            self.remove(self.host, "it stopped answering, and the others went on without it")
+
     def adopt_losses(self, rank: int, losses: Iterable[pb.Loss]) -> None:
         """Take in what a member learned elsewhere. It has acted on that, so there is no going back."""
+        self._deserters.discard(rank)
         # If it has given up on the host, then it goes, and its other claims with it.
         for loss in sorted(losses, key=lambda loss: loss.rank != self.host):
             self.accuse(rank, loss.rank, loss.reason)
 
     def begin_shutdown(self, rank: int, serving: bool) -> None:
-        if self._runs_with(rank) and not serving:
-            self._leaving.add(rank)
+        if self._runs_with(rank):
+            (self._serving if serving else self._leaving).add(rank)
 
     def report(self, rank: int, round_number: int, calls: int, busy: bool) -> None:
         if self._runs_with(rank) and round_number == self.rounds.number:
@@ -126,6 +139,24 @@ class Job:
             awaited=sorted(self.members.keys() - self._lost - self.rounds.reports.keys()),
             round=self.rounds.number,
             verdict=self.rounds.verdict,
+        )
+
+    def status(self) -> pb.JobStatus:
+        state = self.state()
+        return pb.JobStatus(
+            name=self.name,
+            world_size=self.world_size,
+            backend=self.backend,
+            started=self.roster is not None,
+            members=[member for _, member in sorted(self.members.items())],
+            losses=self.losses,
+            refusals=self.refusals,
+            missing=state.missing,
+            withdrawn=state.withdrawn,
+            leaving=state.leaving,
+            serving=sorted(self._serving - self._leaving),
+            store_keys=len(self.shelf.values),
+            store_bytes=self.shelf.nbytes,
         )
 
     def _runs_with(self, rank: int) -> bool:

@@ -1,8 +1,14 @@
 """gRPC settings for both ends."""
 
+from typing import Any
+
+import grpc
+
+from rpcdist._base.config import Tls
+
 _INT_MAX = 2**31 - 1  # gRPC takes C ints, and reads this one as "never"
 
-Options = list[tuple[str, int]]
+Options = list[tuple[str, int | str]]
 
 
 def server_options(peer_timeout: float) -> Options:
@@ -14,6 +20,9 @@ def server_options(peer_timeout: float) -> Options:
         ("grpc.http2.max_ping_strikes", 0),
         # Requests pile up while the hosting worker holds the GIL, and by default are then cancelled.
         ("grpc.server_max_unrequested_time_in_server", 86400),
+        ("grpc.server.max_pending_requests", 1 << 17),
+        ("grpc.server.max_pending_requests_hard_limit", 1 << 17),
+        ("grpc.server_handshake_timeout_ms", 20_000),  # for connections that say nothing
     ]
 
 
@@ -27,6 +36,15 @@ def client_options(peer_timeout: float) -> Options:
         ("grpc.max_reconnect_backoff_ms", 500),
         ("grpc.max_receive_message_length", 256 << 20),  # a large job's roster passes the default 4 MiB
     ]
+
+
+def server_credentials(tls: Tls) -> Any:
+    identity = tls.key.read_bytes(), tls.cert.read_bytes()
+    return grpc.ssl_server_credentials([identity], tls.ca.read_bytes(), require_client_auth=True)
+
+
+def client_credentials(tls: Tls) -> Any:
+    return grpc.ssl_channel_credentials(tls.ca.read_bytes(), tls.key.read_bytes(), tls.cert.read_bytes())
 
 
 def _keepalive(peer_timeout: float) -> Options:

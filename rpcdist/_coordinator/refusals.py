@@ -1,8 +1,18 @@
-"""The ways in which the coordinator says no. Each is one gRPC status, and is raised at both ends."""
+"""The ways in which the coordinator says no. Those that are gRPC statuses are raised at both ends."""
+
+from rpcdist._base.config import Address
 
 
 class Refused(Exception):
     """Asking again will not help."""
+
+
+class ForeignPort(Refused):
+    def __init__(self, address: Address) -> None:
+        super().__init__(
+            f"The port at {address} is held by another program, which is not an rpcdist coordinator. "
+            "Stop that program, or give the job another port (MASTER_PORT)."
+        )
 
 
 class NotNow(Exception):
@@ -11,3 +21,11 @@ class NotNow(Exception):
 
 class UnknownSeat(Exception):
     """The coordinator has no such member: its job has ended."""
+
+
+class Unanswered(NotNow):
+    """No coordinator answers at the address. `held` says that something accepts connections there."""
+
+    def __init__(self, message: str, *, held: bool = False) -> None:
+        super().__init__(message)
+        self.held = held

@@ -10,11 +10,14 @@ from rpcdist._coordinator.wording import name_process
 
 _log = logging.getLogger("rpcdist.coordinator")
 
+DEFAULT_MAX_JOBS = 1024
+
 
 class Registry:
     """A daemon's jobs by name, or an embedded coordinator's one job. Belongs to the coordinator's loop."""
 
-    def __init__(self, embedded_job: Job | None) -> None:
+    def __init__(self, embedded_job: Job | None, max_jobs: int) -> None:
+        self._max_jobs = max_jobs
         self.embedded = None if embedded_job is None else Feed(embedded_job)
         self.feeds = {} if self.embedded is None else {self.embedded.job.name: self.embedded}
         self._stopping = False
@@ -32,6 +35,11 @@ class Registry:
             finally:
                 feed.publish()  # those who wait also hear of a refusal
         elif self.embedded is None:
+            if len(self.feeds) >= self._max_jobs:
+                raise Refused(
+                    f"The coordinator cannot take job {name!r}: it already has {self._max_jobs}, which is its "
+                    "--max-jobs. Try again when one has ended, or start it with a higher limit."
+                )
             feed = self.feeds[name] = Feed(Job(name, request, embedded=False))
         else:
             job = self.embedded.job
@@ -40,7 +48,11 @@ class Registry:
                 f"{name_process(next(iter(job.members.values())))}, but this worker is of job {name!r}. "
                 "Give each job its own MASTER_PORT, and all workers of one job the same RPCDIST_JOB."
             )
-        _log.info("Job %r has %d of %d workers", name, len(feed.job.members), feed.job.world_size)
+        job = feed.job
+        joiner = name_process(request.member)
+        _log.info("Job %r has %d of %d workers, with %s", name, len(job.members), job.world_size, joiner)
+        if job.roster is not None:
+            _log.info("Job %r started", name)
         return feed
 
     def find(self, name: str, seat: pb.Seat) -> Feed:

@@ -3,25 +3,35 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import math
 import threading
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import grpc
 import uvloop
 
-from rpcdist._base.config import Address
+from rpcdist._base.config import Access, Address
+from rpcdist._coordinator.beacons import beacon
 from rpcdist._coordinator.credentials import Issuer
+from rpcdist._coordinator.feed import Feed
+from rpcdist._coordinator.gate import Gate
 from rpcdist._coordinator.job import Job
-from rpcdist._coordinator.network import check_bindable
-from rpcdist._coordinator.options import server_options
-from rpcdist._coordinator.registry import Registry
+from rpcdist._coordinator.letterbox import Letterbox
+from rpcdist._coordinator.network import check_bindable, from_here
+from rpcdist._coordinator.options import server_credentials, server_options
+from rpcdist._coordinator.registry import DEFAULT_MAX_JOBS, Registry
 from rpcdist._coordinator.service import Service
+from rpcdist._coordinator.store_service import StoreService
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._coordinator.v1 import coordinator_pb2_grpc
 
 _DRAIN_SECONDS = 2.0  # for members to read their last update
 _STOP_SECONDS = 0.25  # for gRPC to flush what is written
+
+_stubs: Any = coordinator_pb2_grpc
 
 
 def failover_patience(peer_timeout: float) -> float:
@@ -30,24 +40,49 @@ def failover_patience(peer_timeout: float) -> float:
 
 
 class CoordinatorServer:
-    """A daemon or, given a job, the coordinator embedded in that job's host. Any thread may close it."""
+    """A daemon or, given a job, the coordinator embedded in that job's host. Any thread may call its methods."""
 
-    def __init__(self, bind: Address, token: bytes, peer_timeout: float, job: Job | None = None) -> None:
-        """Listen on a literal address, where port 0 picks a free one. Raises OSError if that fails."""
-        check_bindable(bind)
-        self._issuer = Issuer(token)
-        self._peer_timeout = peer_timeout
+    def __init__(
+        self,
+        bind: Address,
+        access: Access,
+        job: Job | None = None,
+        *,
+        free_ports: range | None = None,
+        give_port_back: bool = False,
+        max_jobs: int = DEFAULT_MAX_JOBS,
+        interceptors: Sequence[Any] = (),
+    ) -> None:
+        """Listen on a literal address, where port 0 picks one of `free_ports`. Raises OSError if that fails.
+
+        With `give_port_back`, the port only leads joiners to a free one, and is closed when the job starts.
+        """
+        self._access = access
+        self._gate = Gate(Issuer(access.token))
+        self._registry = Registry(job, max_jobs)
+        self._free_ports = free_ports or (0,)
+        self._interceptors = interceptors
         self._port: Future[int] = Future()
         self._farewell: Future[str] = Future()
         self._lock = threading.Lock()
-        self._thread = threading.Thread(target=self._run, args=(bind, job), name="rpcdist-coordinator", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(bind, give_port_back), name="rpcdist-coordinator", daemon=True
+        )
         self._thread.start()
         try:
             self.address = Address(bind.host, self._port.result())
         except BaseException:
             self.close()
             raise
-        self.instance = self._issuer.instance
+        self.instance = self._gate.issuer.instance
+
+    def jobs(self) -> list[pb.JobStatus]:
+        """The jobs as they stand, without a roll call."""
+
+        async def describe() -> list[pb.JobStatus]:
+            return [feed.job.status() for feed in self._registry.feeds.values()]
+
+        return asyncio.run_coroutine_threadsafe(describe(), self._loop).result()
 
     def close(self, reason: str = "it stopped its coordinator") -> None:
         """Free the port. If the host's job still runs, its members first hear that it left for `reason`."""
@@ -56,39 +91,83 @@ class CoordinatorServer:
                 self._farewell.set_result(reason)
         self._thread.join()
 
-    def _run(self, bind: Address, job: Job | None) -> None:
+    def _run(self, bind: Address, give_port_back: bool) -> None:
         try:
             with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-                runner.get_loop().set_exception_handler(_report_loop_error)
-                runner.run(self._serve(bind, Registry(job)))
+                self._loop = runner.get_loop()
+                self._loop.set_exception_handler(_report_loop_error)
+                runner.run(self._serve(bind, give_port_back))
         except BaseException as error:
             if self._port.done():
                 raise
-            self._port.set_exception(error)
+            self._port.set_exception(error.with_traceback(None))  # whose frames hold gRPC's sockets
 
-    async def _serve(self, bind: Address, registry: Registry) -> None:
-        server = grpc.aio.server(options=server_options(self._peer_timeout))
-        service = Service(self._issuer, registry)
-        coordinator_pb2_grpc.add_CoordinatorServicer_to_server(service, server)  # type: ignore[no-untyped-call]
-        try:
-            port = server.add_insecure_port(str(bind))
-        except RuntimeError:  # gRPC gives no cause, but the address could be bound a moment ago
-            raise OSError(errno.EADDRINUSE, "Address already in use") from None
-        feed = registry.embedded
-        if feed is not None and feed.job.roster is not None and self._peer_timeout < math.inf:
-            asyncio.get_running_loop().call_later(failover_patience(self._peer_timeout), feed.remove_absent)
-        await server.start()
-        self._port.set_result(port)
+    async def _serve(self, bind: Address, give_port_back: bool) -> None:
+        registry, feed = self._registry, self._registry.embedded
+        async with contextlib.AsyncExitStack() as stack:
+            server, port = self._listen(bind.host, [bind.port] if bind.port else self._free_ports)
+            stack.push_async_callback(server.stop, _STOP_SECONDS)
+            if give_port_back and feed is not None:
+                door = server
+                server, port = self._listen(bind.host, self._free_ports)
+                stack.push_async_callback(server.stop, _STOP_SECONDS)
+                _stubs.add_CoordinatorServicer_to_server(Service(self._gate, registry, lasting_port=port), door)
+                await door.start()
+                feed.before_start = functools.cache(lambda: asyncio.ensure_future(door.stop(None)))
+            _stubs.add_CoordinatorServicer_to_server(Service(self._gate, registry), server)
+            _stubs.add_StoreServicer_to_server(StoreService(self._gate, registry), server)
+            stack.callback(registry.stop)
+            if feed is None:
+                stack.push_async_callback((await _add_health(server)).enter_graceful_shutdown)
+            else:
+                self._attend(feed, Address(bind.host, port), stack)
+            stack.enter_context(beacon(from_here(Address(bind.host, port))))
+            await server.start()
+            self._port.set_result(port)
 
-        reason = await asyncio.wrap_future(self._farewell)
-        if feed is not None and feed.job.host is not None:
-            feed.job.remove(feed.job.host, reason)
-            feed.publish()
-            if feed.job.roster is not None:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(feed.drained(), _DRAIN_SECONDS)
-        registry.stop()
-        await server.stop(_STOP_SECONDS)
+            reason = await asyncio.wrap_future(self._farewell)
+            if feed is not None and feed.job.host is not None:
+                feed.job.remove(feed.job.host, reason)
+                feed.publish()
+                if feed.job.roster is not None:
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(feed.drained(), _DRAIN_SECONDS)
+
+    def _listen(self, host: str, ports: Iterable[int]) -> tuple[Any, int]:
+        """A server that is not yet started, on the first of the ports that is free."""
+        server = grpc.aio.server(options=server_options(self._access.peer_timeout), interceptors=self._interceptors)
+        credentials = self._access.tls and server_credentials(self._access.tls)
+        for port in ports:
+            address = Address(host, port)
+            try:
+                check_bindable(address)
+                if credentials:
+                    return server, server.add_secure_port(str(address), credentials)
+                return server, server.add_insecure_port(str(address))
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            except RuntimeError:  # gRPC gives no cause, but the address could be bound a moment ago
+                pass
+        taken = "Every port of RPCDIST_PORT_RANGE is in use" if isinstance(ports, range) else "Address already in use"
+        raise OSError(errno.EADDRINUSE, taken)
+
+    def _attend(self, feed: Feed, address: Address, stack: contextlib.AsyncExitStack) -> None:
+        letterbox = Letterbox(address, self._access.token, self._gate.issuer.instance)
+        stack.callback(letterbox.close)
+        feed.notices = letterbox.senders
+        if feed.job.roster is not None and self._access.peer_timeout < math.inf:
+            self._loop.call_later(failover_patience(self._access.peer_timeout), feed.remove_absent)
+
+
+async def _add_health(server: Any) -> Any:
+    from grpc_health.v1 import health, health_pb2, health_pb2_grpc  # which workers have no use for
+
+    servicer = health.aio.HealthServicer()
+    for name in ("", *(service.full_name for service in pb.DESCRIPTOR.services_by_name.values())):
+        await servicer.set(name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    return servicer
 
 
 def _report_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The gRPC methods: check the caller, change the job, publish."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
@@ -8,33 +9,25 @@ from typing import Any
 import grpc
 
 from rpcdist._base.config import name_problem
-from rpcdist._base.errors import AuthenticationError
 from rpcdist._base.proofs import PROTOCOL_VERSION
-from rpcdist._coordinator.credentials import CREDENTIAL_KEY, Issuer
 from rpcdist._coordinator.feed import Feed
+from rpcdist._coordinator.gate import Gate
 from rpcdist._coordinator.job import Job
-from rpcdist._coordinator.refusals import NotNow, Refused, UnknownSeat
+from rpcdist._coordinator.refusals import Refused
 from rpcdist._coordinator.registry import Registry
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
-from rpcdist._coordinator.wording import printable
 
 _log = logging.getLogger("rpcdist.coordinator")
-
-_STATUS = {
-    AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
-    Refused: grpc.StatusCode.FAILED_PRECONDITION,
-    NotNow: grpc.StatusCode.ABORTED,
-    UnknownSeat: grpc.StatusCode.NOT_FOUND,
-}
 
 
 class Service:
     """Implements rpcdist.v1.Coordinator. Belongs to the coordinator's loop."""
 
-    def __init__(self, issuer: Issuer, registry: Registry) -> None:
-        self._issuer = issuer
+    def __init__(self, gate: Gate, registry: Registry, lasting_port: int = 0) -> None:
+        self._gate = gate
+        self._issuer = gate.issuer
         self._registry = registry
-        self._strangers = 0
+        self._lasting_port = lasting_port
 
     async def Hello(self, request: pb.HelloRequest, context: Any) -> pb.HelloResponse:
         registry = self._registry
@@ -44,10 +37,11 @@ class Service:
             state=pb.COORDINATOR_STATE_CLOSING if registry.closing else pb.COORDINATOR_STATE_SERVING,
             instance=self._issuer.instance,
             challenge=self._issuer.challenge(),
+            lasting_port=self._lasting_port,
         )
 
     async def Authenticate(self, request: pb.AuthenticateRequest, context: Any) -> pb.AuthenticateResponse:
-        async with self._refusing(context):
+        async with self._gate.refusing(context):
             if request.protocol_version != PROTOCOL_VERSION:
                 raise Refused(
                     f"The coordinator speaks protocol version {PROTOCOL_VERSION}, "
@@ -58,18 +52,18 @@ class Service:
             return self._issuer.authenticate(request)
 
     async def Join(self, request: pb.JoinRequest, context: Any) -> None:
-        async with self._refusing(context):
-            name = self._job_name(context)
+        async with self._gate.refusing(context):
+            name = self._gate.job_name(context)
             try:
                 feed = self._registry.admit(name, request)
             except Refused as refusal:
-                _log.info("%s", refusal)
+                _log.info("%s", str(refusal))
                 raise
         await self._stream(feed, request.member.seat, context, with_roster=True)
 
     async def Resume(self, request: pb.ResumeRequest, context: Any) -> None:
-        async with self._refusing(context):
-            feed = self._registry.find(self._job_name(context), request.seat)
+        async with self._gate.refusing(context):
+            feed = self._registry.find(self._gate.job_name(context), request.seat)
         feed.job.adopt_losses(request.seat.rank, request.losses)
         self._changed(feed)
         await self._stream(feed, request.seat, context, with_roster=False)
@@ -94,6 +88,18 @@ class Service:
             job.remove(request.seat.rank, request.reason)
         return pb.DepartResponse()
 
+    async def Status(self, request: pb.StatusRequest, context: Any) -> pb.StatusResponse:
+        async with self._gate.refusing(context):
+            self._gate.job_name(context)
+        feeds = [feed for name, feed in sorted(self._registry.feeds.items()) if request.job in ("", name)]
+        return pb.StatusResponse(jobs=await asyncio.gather(*(feed.status() for feed in feeds)))
+
+    async def AnswerRollCall(self, request: pb.AnswerRollCallRequest, context: Any) -> pb.AnswerRollCallResponse:
+        async with self._gate.refusing(context):
+            feed = self._registry.find(self._gate.job_name(context), request.seat)
+        feed.roll.answer(request)
+        return pb.AnswerRollCallResponse()
+
     async def _stream(self, feed: Feed, seat: pb.Seat, context: Any, *, with_roster: bool) -> None:
         try:
             await feed.stream(seat, context.write, with_roster=with_roster)
@@ -102,30 +108,14 @@ class Service:
         finally:
             self._registry.forget_if_over(feed)
 
-    def _job_name(self, context: Any) -> str:
-        return self._issuer.job_of(dict(context.invocation_metadata()).get(CREDENTIAL_KEY, b""))
-
     def _changed(self, feed: Feed) -> None:
         feed.publish()
         self._registry.forget_if_over(feed)
 
     @contextlib.asynccontextmanager
     async def _changing(self, seat: pb.Seat, context: Any) -> AsyncIterator[Job]:
-        async with self._refusing(context):
-            feed = self._registry.find(self._job_name(context), seat)
+        async with self._gate.refusing(context):
+            feed = self._registry.find(self._gate.job_name(context), seat)
+        feed.heed_notices()
         yield feed.job
         self._changed(feed)
-
-    @contextlib.asynccontextmanager
-    async def _refusing(self, context: Any) -> AsyncIterator[None]:
-        try:
-            yield
-        except (AuthenticationError, Refused, NotNow, UnknownSeat) as error:
-            if isinstance(error, AuthenticationError):
-                self._log_stranger(context.peer(), error)
-            await context.abort(_STATUS[type(error)], printable(str(error)))
-
-    def _log_stranger(self, peer: str, error: AuthenticationError) -> None:
-        self._strangers += 1
-        if self._strangers.bit_count() == 1:  # the 1st, 2nd, 4th, 8th..., so that none can fill the log
-            _log.warning("The coordinator refused %s: %s (%d so far)", peer, error, self._strangers)

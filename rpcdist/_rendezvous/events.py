@@ -1,8 +1,25 @@
 """What a session needs from the worker around it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
+
+
+class Standing(Protocol):
+    """How far this worker has come in one group. The fields are those of the message in coordinator.proto."""
+
+    @property
+    def group(self) -> bytes: ...
+    @property
+    def ranks(self) -> Sequence[int]: ...
+    @property
+    def begun(self) -> int: ...
+    @property
+    def operation(self) -> str | None: ...
+    @property
+    def number(self) -> int: ...
+    @property
+    def seconds(self) -> float: ...
 
 
 class SessionEvents(Protocol):
@@ -19,6 +36,9 @@ class SessionEvents(Protocol):
 
     def watch(self, rank: int) -> None:
         """Open a link to the rank, so that its death leads to `Session.accuse`."""
+
+    def standings(self) -> Sequence[Standing]:
+        """One for each open group."""
 
 
 class EventQueue:
@@ -47,6 +67,10 @@ class EventQueue:
 
     def watch(self, rank: int) -> None:
         self._emit(lambda listener: listener.watch(rank))
+
+    def standings(self) -> Sequence[Standing]:
+        with self._lock:
+            return [] if self._listener is None else self._listener.standings()
 
     def _emit(self, event: Callable[[SessionEvents], None]) -> None:
         with self._lock:

@@ -15,13 +15,15 @@ from dataclasses import dataclass
 from rpcdist._base.config import Address
 from rpcdist._coordinator.client import CoordinatorClient
 from rpcdist._coordinator.job import Job
-from rpcdist._coordinator.network import Answer, probe, resolve
+from rpcdist._coordinator.letterbox import send_notice
+from rpcdist._coordinator.network import from_here, resolve
 from rpcdist._coordinator.refusals import UnknownSeat
 from rpcdist._coordinator.server import failover_patience
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._rendezvous.applicant import Admission
-from rpcdist._rendezvous.events import SessionEvents
+from rpcdist._rendezvous.events import EventQueue
 from rpcdist._rendezvous.line import CALL_FAILURES, Line
+from rpcdist._rendezvous.members import write_standing
 from rpcdist._rendezvous.view import View
 
 _log = logging.getLogger("rpcdist.rendezvous")
@@ -39,12 +41,14 @@ class _Coordinator:
 class Follower:
     """The only source of losses. Belongs to the thread that runs it."""
 
-    def __init__(self, line: Line, view: View, events: SessionEvents, roster: pb.Roster) -> None:
+    def __init__(self, line: Line, view: View, events: EventQueue, roster: pb.Roster, listening: str) -> None:
         self._line = line
         self._config = line.config
         self._view = view
         self._events = events
         self._roster = roster
+        self._listening = listening
+        self._answered = b"", 0
 
     def run(self, admission: Admission) -> None:
         client, host = admission.client, 0 if admission.client.embedded else None
@@ -74,15 +78,28 @@ class Follower:
                     view.changed.notify_all()
                     if view.over or host in view.lost:
                         break
+                self._answer_roll_call(client, update.roll_call)
         except UnknownSeat:
             self._lose(self._config.rank, "its job ended while it was out of touch with the coordinator")
         except CALL_FAILURES as error:
-            _log.debug("The stream from the coordinator at %s ended: %s", client.address, error)
+            _log.debug("The stream from the coordinator at %s ended: %s", client.address, str(error))
+            if host is not None and not view.ended:
+                send_notice(client.address, self._config.token, client.instance, self._config.rank)
         with view.changed:
             view.client = None
             view.changed.notify_all()
         self._line.hang_up()
         return heard
+
+    def _answer_roll_call(self, client: CoordinatorClient, number: int) -> None:
+        if not number or self._answered == (client.instance, number):
+            return
+        self._answered = client.instance, number
+        standings = map(write_standing, self._events.standings())
+        answer = pb.AnswerRollCallRequest(seat=self._line.seat, roll_call=number, standings=standings)
+        with self._view.changed:
+            self._view.answer = answer
+            self._view.changed.notify_all()
 
     def _resume_while_it_answers(self, coordinator: _Coordinator) -> None:
         # A broken stream may be this worker's own doing. If it was frozen, it now learns that it was dropped.
@@ -96,10 +113,8 @@ class Follower:
             if view.ended or coordinator.host in view.lost:
                 return False
             losses = [pb.Loss(rank=rank, reason=reason) for rank, reason in view.lost.items()]
-        if probe(coordinator.address, probe_seconds, self._line.closed) is not Answer.HTTP2:
-            return False
         try:
-            client = self._line.dial(coordinator.address, coordinator.instance)
+            client = self._line.dial(coordinator.address, probe_seconds, coordinator.instance)
         except CALL_FAILURES:
             return False
         updates = client.follow(pb.ResumeRequest(seat=self._line.seat, losses=losses))
@@ -124,9 +139,18 @@ class Follower:
                 heir = next(rank for rank in range(self._config.world_size) if rank not in view.lost)
             successor = self._take_over() if heir == self._config.rank else self._await_successor(heir)
             if successor is not None:
-                coordinator = _Coordinator(Address(successor.host, successor.port), successor.instance, heir)
+                coordinator = _Coordinator(self._address_of(heir, successor.port), successor.instance, heir)
                 self._resume(coordinator, self._config.peer_timeout)
                 return coordinator
+
+    def _address_of(self, heir: int, port: int) -> Address:
+        if heir == self._config.rank:
+            return from_here(Address(self._listening, port))
+        written = Address(self._roster.members[heir].endpoint.host, port)
+        try:
+            return resolve(written)[0]
+        except OSError:
+            return written  # dialling it fails, and so the heir counts as lost
 
     def _take_over(self) -> pb.Successor | None:
         rank = self._config.rank
@@ -136,12 +160,12 @@ class Follower:
                 job.remove(lost, reason)
         others = [other for other in job.members if other != rank and job.is_live(other)]
         try:
-            server = self._line.embed(resolve(Address(job.members[rank].endpoint.host, 0))[0], job)
+            server = self._line.embed(Address(self._listening, 0), job)
         except (OSError, *CALL_FAILURES) as error:
             self._lose(rank, f"it could not start a coordinator in place of the one that went ({error})")
             return None
         _log.info("%s now hosts the coordinator, at %s", self._config.name, server.address)
-        successor = pb.Successor(host=server.address.host, port=server.address.port, instance=server.instance)
+        successor = pb.Successor(port=server.address.port, instance=server.instance)
         self._events.announce(pb.PeerNote(successor=successor).SerializeToString())
         for other in others:  # one that died along with the coordinator will never come
             self._events.watch(other)

@@ -10,10 +10,11 @@ from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
 from rpcdist._coordinator.wording import name_ranks
 from rpcdist._rendezvous.applicant import Admission, Applicant
-from rpcdist._rendezvous.boards import Board
+from rpcdist._rendezvous.boards import Board, FileBoard
 from rpcdist._rendezvous.line import Line
 from rpcdist._rendezvous.members import new_seat
 from rpcdist._rendezvous.session import Session
+from rpcdist._rendezvous.torch_stores import find_torch_board
 
 _log = logging.getLogger("rpcdist.rendezvous")
 
@@ -35,8 +36,12 @@ def join(
 
     `listen` is called once, on another thread, with the literal address to bind, and the endpoint that it
     returns is advertised. Ctrl-C or `cancelled` ends the wait. A failure frees the seat and the port.
-    A `board` is needed if the settings have no address of a coordinator.
+    Given a `board`, the workers meet through it, unless the settings name a daemon.
     """
+    if not config.may_embed:
+        board = None
+    elif board is None:
+        board = FileBoard(config.meeting_file) if config.meeting_file else find_torch_board(config)
     line = Line(config, new_seat(config))
     applicant = Applicant(line, listen, script, board)
     outcome: list[Admission | BaseException] = []
@@ -107,6 +112,6 @@ def _holdup(config: Config, applicant: Applicant) -> tuple[str, list[int]]:
         whose = "the coordinator"
         if config.may_embed and config.rank != 0:
             whose, missing = "the coordinator of rank 0", missing or [0]
-        where = f" at {config.coordinator}" if config.coordinator else ""
+        where = f" at {applicant.address}" if applicant.address else ""
         causes.append(f"there is no seat at {whose}{where}, as {applicant.obstacle}")
     return "; ".join(causes), missing

@@ -1,12 +1,14 @@
 """The connection to the coordinator and, in its host, the coordinator itself."""
 
 import threading
+from collections.abc import Callable
 
 from rpcdist._base.config import Address, Config
 from rpcdist._base.errors import AuthenticationError
 from rpcdist._coordinator.client import CoordinatorClient
 from rpcdist._coordinator.job import Job
-from rpcdist._coordinator.refusals import NotNow, Refused, UnknownSeat
+from rpcdist._coordinator.probing import probe
+from rpcdist._coordinator.refusals import ForeignPort, NotNow, Refused, Unanswered, UnknownSeat
 from rpcdist._coordinator.server import CoordinatorServer
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
@@ -24,25 +26,50 @@ class Line:
         self.closed = threading.Event()
         self.server: CoordinatorServer | None = None
         self._client: CoordinatorClient | None = None
+        self._cleanups: list[Callable[[], None]] = []
         self._lock = threading.Lock()
 
-    def dial(self, address: Address, instance: bytes | None = None) -> CoordinatorClient:
-        """Replace the connection with an authenticated one to this address, and to this instance if given."""
+    @property
+    def address(self) -> Address | None:
+        client = self._client
+        return None if client is None else client.address
+
+    def dial(self, address: Address, seconds: float, instance: bytes | None = None) -> CoordinatorClient:
+        """Replace the connection with an authenticated one to this address, and to this instance if given.
+
+        Raises Unanswered unless the other end shows within `seconds` that it is there, however busy.
+        """
         self.hang_up()
-        with self._lock:
-            self._check_open()
-            client = self._client = CoordinatorClient(address, self.config.peer_timeout)
-        client.hello()
-        if instance not in (None, client.instance):
-            raise NotNow("another coordinator has taken its address")
-        client.authenticate(self.config.job, self.config.token)
+        access = self.config.access
+        try:
+            name = probe(address, access.tls, seconds, self.closed)
+            with self._lock:
+                self._check_open()
+                client = self._client = CoordinatorClient(address, access, name)
+            client.hello(instance)
+        except ForeignPort:
+            if instance is None:
+                raise
+            raise Unanswered("another program has taken its address") from None
+        if client.lasting_port:
+            return self.dial(Address(address.host, client.lasting_port), seconds, client.instance)
+        client.authenticate(self.config.job, access.token)
         return client
 
-    def embed(self, bind: Address, job: Job) -> CoordinatorServer:
+    def embed(self, bind: Address, job: Job, *, give_port_back: bool = False) -> CoordinatorServer:
         with self._lock:
             self._check_open()
-            self.server = CoordinatorServer(bind, self.config.token, self.config.peer_timeout, job)
+            self.server = CoordinatorServer(
+                bind, self.config.access, job, free_ports=self.config.port_range, give_port_back=give_port_back
+            )
             return self.server
+
+    def on_close(self, cleanup: Callable[[], None]) -> None:
+        with self._lock:
+            if not self.closed.is_set():
+                self._cleanups.append(cleanup)
+                return
+        cleanup()
 
     def depart(self, client: CoordinatorClient | None, reason: str) -> bool:
         """Tell the coordinator why this worker leaves. Returns whether the others will hear it."""
@@ -65,6 +92,9 @@ class Line:
     def close(self, reason: str) -> None:
         self.closed.set()
         self.hang_up()
+        with self._lock:
+            while self._cleanups:
+                self._cleanups.pop()()
         if self.server is not None:
             self.server.close(reason)
 

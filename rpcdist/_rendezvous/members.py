@@ -4,12 +4,14 @@ import os
 import secrets
 import socket
 
-from rpcdist._base.config import Config
+from rpcdist._base.config import Config, is_wildcard
 from rpcdist._base.members import Endpoint, Member, Roster, WorkerInfo
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._coordinator.wording import printable
+from rpcdist._rendezvous.events import Standing
 
 _UINT64_MAX = 2**64 - 1
+_NOTABLE_SECONDS = 1.0  # a healthy job is always in some shorter wait
 
 
 def new_seat(config: Config) -> pb.Seat:
@@ -30,6 +32,23 @@ def join_request(config: Config, seat: pb.Seat, endpoint: Endpoint, script: byte
         chunk_bytes=min(config.chunk_bytes, _UINT64_MAX),
     )
     return pb.JoinRequest(member=member, world_size=config.world_size, backend=config.backend)
+
+
+def write_standing(standing: Standing) -> pb.Standing:
+    written = pb.Standing(group=standing.group, begun=standing.begun)
+    if standing.operation is not None and standing.seconds >= _NOTABLE_SECONDS:
+        written.operation, written.number, written.seconds = standing.operation, standing.number, standing.seconds
+        written.ranks.extend(standing.ranks)
+    return written
+
+
+def as_seen_from(roster: pb.Roster, coordinator_host: str) -> pb.Roster:
+    """Members that listen on every interface of the coordinator's host are reached the way that it is."""
+    seen = pb.Roster(generation=roster.generation, members=roster.members)
+    for member in seen.members:
+        if is_wildcard(member.endpoint.host):
+            member.endpoint.host = coordinator_host
+    return seen
 
 
 def read_roster(roster: pb.Roster) -> Roster:

@@ -55,3 +55,5 @@ class Reporter:
         if view.report is not None:
             calls, busy = view.report
             yield pb.ReportRoundRequest(seat=seat, round=view.round, calls=calls, busy=busy)
+        if view.answer is not None:
+            yield view.answer

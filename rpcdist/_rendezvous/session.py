@@ -6,6 +6,7 @@ import time
 
 from google.protobuf.message import DecodeError
 
+from rpcdist._base.config import Address
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._coordinator.wording import printable
@@ -13,8 +14,9 @@ from rpcdist._rendezvous.applicant import Admission
 from rpcdist._rendezvous.events import EventQueue, SessionEvents
 from rpcdist._rendezvous.follower import Follower
 from rpcdist._rendezvous.line import Line
-from rpcdist._rendezvous.members import read_roster
+from rpcdist._rendezvous.members import as_seen_from, read_roster
 from rpcdist._rendezvous.reporter import Reporter
+from rpcdist._rendezvous.store_calls import StoreCalls
 from rpcdist._rendezvous.view import Verdict, View
 
 _log = logging.getLogger("rpcdist.rendezvous")
@@ -27,13 +29,17 @@ class Session:
     """Made by `join`. Any thread may call any method; only `settle` and `close` block."""
 
     def __init__(self, line: Line, admission: Admission) -> None:
-        self.roster = read_roster(admission.start.roster)
+        client = admission.client
+        roster = as_seen_from(admission.start.roster, client.address.host)
+        self.roster = read_roster(roster)
         self._line = line
         self._view = View(line.config.rank, line.config.world_size)
-        self._view.apply(admission.client, admission.start)
+        self._view.apply(client, admission.start)
+        host = self.roster.members[0].info if client.embedded else None
+        self.store = StoreCalls(self._view, line.seat, client.instance, host)
         self._events = EventQueue()
         self._closing = threading.RLock()
-        follower = Follower(line, self._view, self._events, admission.start.roster)
+        follower = Follower(line, self._view, self._events, roster, admission.listening)
         self._threads = (
             threading.Thread(target=follower.run, args=(admission,), name="rpcdist-follower", daemon=True),
             threading.Thread(target=Reporter(self._view, line.seat).run, name="rpcdist-reporter", daemon=True),
@@ -45,6 +51,17 @@ class Session:
     def leaving(self) -> frozenset[int]:
         """The ranks known to be in a graceful shutdown, without those that merely serve."""
         return self._view.leaving
+
+    @property
+    def coordinator_address(self) -> Address | None:
+        """The literal address that this worker is connected to just now. Takes no lock."""
+        return self._line.address
+
+    @property
+    def embedded_port(self) -> int | None:
+        """The port of the coordinator in this process, if there is one. Takes no lock."""
+        server = self._line.server
+        return None if server is None else server.address.port
 
     def start(self, events: SessionEvents) -> None:
         """Begin to deliver events, first those that came earlier."""

@@ -35,6 +35,7 @@ class View:
         self.accused: dict[int, str] = {}
         self.serving: bool | None = None  # None until shutdown begins
         self.report: tuple[int, bool] | None = None
+        self.answer: pb.AnswerRollCallRequest | None = None
 
         self.successors: dict[int, pb.Successor] = {}  # by the rank that announced it
         self.closed = False
@@ -60,7 +61,7 @@ class View:
         self.client = client
         if client.instance != self._instance:
             # A successor counts rounds afresh, since the last verdict may have reached only some workers.
-            self._instance, self.round = client.instance, 0
+            self._instance, self.round, self.answer = client.instance, 0, None
         if update.round > self.round:
             self.round, self.verdict, self.report = update.round, Verdict(update.verdict), None
         self.leaving = self.leaving.union(update.leaving)

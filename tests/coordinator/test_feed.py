@@ -7,7 +7,7 @@ from .requests import joiner
 
 async def test_a_large_job_needs_few_updates_per_member():
     size = 300
-    registry = Registry(None)
+    registry = Registry(None, max_jobs=1)
     updates = []
     started = asyncio.Barrier(size + 1)
 

@@ -5,7 +5,7 @@ import socket
 import psutil
 import pytest
 
-from rpcdist._base.config import Address
+from rpcdist._base.config import Access, Address
 from rpcdist._base.errors import AuthenticationError
 from rpcdist._base.proofs import PROTOCOL_VERSION
 from rpcdist._coordinator import client as client_module
@@ -18,11 +18,12 @@ from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from .requests import joiner
 
 TOKEN = b"the right token"
+ACCESS = Access(token=TOKEN, peer_timeout=30)
 
 
 @pytest.fixture
 def server():
-    with contextlib.closing(CoordinatorServer(Address("127.0.0.1", 0), TOKEN, 30)) as server:
+    with contextlib.closing(CoordinatorServer(Address("127.0.0.1", 0), ACCESS)) as server:
         yield server
 
 
@@ -31,7 +32,7 @@ def connect(server):
     with contextlib.ExitStack() as stack:
 
         def connect(job=None, token=TOKEN):
-            client = stack.enter_context(contextlib.closing(CoordinatorClient(server.address, 30)))
+            client = stack.enter_context(contextlib.closing(CoordinatorClient(server.address, ACCESS)))
             client.hello()
             if job is not None:
                 client.authenticate(job, token)
@@ -127,4 +128,4 @@ def test_it_listens_on_loopback_only_and_alone(server):
     hosts = {host.removeprefix("::ffff:") for host, port in listening if port == server.address.port}
     assert hosts == {"127.0.0.1"}
     with pytest.raises(OSError, match="in use"):
-        CoordinatorServer(server.address, TOKEN, 30)
+        CoordinatorServer(server.address, ACCESS)

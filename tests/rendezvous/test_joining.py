@@ -16,7 +16,8 @@ from .processes import Inbox
 
 
 def seated(log, count, size):
-    log.expect("INFO", f"Job 'default' has {count} of {size} workers")
+    while not log.expect("INFO")[0].startswith(f"Job 'default' has {count} of {size} workers"):
+        pass
 
 
 def test_all_get_the_same_roster(threads):
@@ -167,7 +168,7 @@ def test_a_failure_to_listen_is_raised(threads):
         raise OSError("no descriptors left")
 
     config = load_config(rank=0, world_size=1, environ=threads.environ)
-    with pytest.raises(OSError, match="no descriptors left"):
+    with pytest.raises(RendezvousError, match="no descriptors left"):
         join(config, listen=listen, script=b"", cancelled=threading.Event())
 
 

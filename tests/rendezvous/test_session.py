@@ -137,9 +137,11 @@ def test_twenty_skewed_runs_on_one_port_leave_nothing(cluster):
         process = psutil.Process(worker.popen.pid)
         return process.num_threads(), process.num_fds()
 
+    threads = {worker: usage(worker)[0] for worker in workers}  # numpy starts some, by the number of cores
+
     def idle():
         # gRPC ends its own threads, and closes their descriptors, a moment after its last user.
-        eventually(lambda: all(usage(worker)[0] == 2 for worker in workers))
+        eventually(lambda: all(usage(worker)[0] == threads[worker] for worker in workers))
         return [usage(worker) for worker in workers]
 
     run(1)  # libuv and gRPC each open one pipe for the life of the process

@@ -42,18 +42,20 @@ class HelloRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class HelloResponse(_message.Message):
-    __slots__ = ("protocol_version", "kind", "state", "instance", "challenge")
+    __slots__ = ("protocol_version", "kind", "state", "instance", "challenge", "lasting_port")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     CHALLENGE_FIELD_NUMBER: _ClassVar[int]
+    LASTING_PORT_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     kind: CoordinatorKind
     state: CoordinatorState
     instance: bytes
     challenge: bytes
-    def __init__(self, protocol_version: _Optional[int] = ..., kind: _Optional[_Union[CoordinatorKind, str]] = ..., state: _Optional[_Union[CoordinatorState, str]] = ..., instance: _Optional[bytes] = ..., challenge: _Optional[bytes] = ...) -> None: ...
+    lasting_port: int
+    def __init__(self, protocol_version: _Optional[int] = ..., kind: _Optional[_Union[CoordinatorKind, str]] = ..., state: _Optional[_Union[CoordinatorState, str]] = ..., instance: _Optional[bytes] = ..., challenge: _Optional[bytes] = ..., lasting_port: _Optional[int] = ...) -> None: ...
 
 class AuthenticateRequest(_message.Message):
     __slots__ = ("protocol_version", "job", "coordinator_challenge", "client_challenge", "proof")
@@ -152,7 +154,7 @@ class ResumeRequest(_message.Message):
     def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ...) -> None: ...
 
 class JobUpdate(_message.Message):
-    __slots__ = ("roster", "losses", "refusals", "missing", "withdrawn", "leaving", "awaited", "round", "verdict")
+    __slots__ = ("roster", "losses", "refusals", "missing", "withdrawn", "leaving", "awaited", "round", "verdict", "roll_call")
     ROSTER_FIELD_NUMBER: _ClassVar[int]
     LOSSES_FIELD_NUMBER: _ClassVar[int]
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +164,7 @@ class JobUpdate(_message.Message):
     AWAITED_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
+    ROLL_CALL_FIELD_NUMBER: _ClassVar[int]
     roster: Roster
     losses: _containers.RepeatedCompositeFieldContainer[Loss]
     refusals: _containers.RepeatedScalarFieldContainer[str]
@@ -171,7 +174,8 @@ class JobUpdate(_message.Message):
     awaited: _containers.RepeatedScalarFieldContainer[int]
     round: int
     verdict: Verdict
-    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., refusals: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[int]] = ..., withdrawn: _Optional[_Iterable[int]] = ..., leaving: _Optional[_Iterable[int]] = ..., awaited: _Optional[_Iterable[int]] = ..., round: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ...) -> None: ...
+    roll_call: int
+    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., refusals: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[int]] = ..., withdrawn: _Optional[_Iterable[int]] = ..., leaving: _Optional[_Iterable[int]] = ..., awaited: _Optional[_Iterable[int]] = ..., round: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ..., roll_call: _Optional[int] = ...) -> None: ...
 
 class AccuseRequest(_message.Message):
     __slots__ = ("seat", "loss")
@@ -225,6 +229,204 @@ class DepartResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class StatusRequest(_message.Message):
+    __slots__ = ("job",)
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    def __init__(self, job: _Optional[str] = ...) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ("jobs",)
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    jobs: _containers.RepeatedCompositeFieldContainer[JobStatus]
+    def __init__(self, jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ...) -> None: ...
+
+class JobStatus(_message.Message):
+    __slots__ = ("name", "world_size", "backend", "started", "members", "losses", "refusals", "missing", "withdrawn", "leaving", "serving", "silent", "waits", "store_keys", "store_bytes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    SERVING_FIELD_NUMBER: _ClassVar[int]
+    SILENT_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FIELD_NUMBER: _ClassVar[int]
+    STORE_KEYS_FIELD_NUMBER: _ClassVar[int]
+    STORE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    world_size: int
+    backend: str
+    started: bool
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    losses: _containers.RepeatedCompositeFieldContainer[Loss]
+    refusals: _containers.RepeatedScalarFieldContainer[str]
+    missing: _containers.RepeatedScalarFieldContainer[int]
+    withdrawn: _containers.RepeatedScalarFieldContainer[int]
+    leaving: _containers.RepeatedScalarFieldContainer[int]
+    serving: _containers.RepeatedScalarFieldContainer[int]
+    silent: _containers.RepeatedScalarFieldContainer[int]
+    waits: _containers.RepeatedCompositeFieldContainer[CollectiveWait]
+    store_keys: int
+    store_bytes: int
+    def __init__(self, name: _Optional[str] = ..., world_size: _Optional[int] = ..., backend: _Optional[str] = ..., started: bool = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., refusals: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[int]] = ..., withdrawn: _Optional[_Iterable[int]] = ..., leaving: _Optional[_Iterable[int]] = ..., serving: _Optional[_Iterable[int]] = ..., silent: _Optional[_Iterable[int]] = ..., waits: _Optional[_Iterable[_Union[CollectiveWait, _Mapping]]] = ..., store_keys: _Optional[int] = ..., store_bytes: _Optional[int] = ...) -> None: ...
+
+class CollectiveWait(_message.Message):
+    __slots__ = ("operation", "group", "waiting", "absent", "seconds")
+    OPERATION_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    operation: str
+    group: _containers.RepeatedScalarFieldContainer[int]
+    waiting: _containers.RepeatedScalarFieldContainer[int]
+    absent: _containers.RepeatedScalarFieldContainer[int]
+    seconds: float
+    def __init__(self, operation: _Optional[str] = ..., group: _Optional[_Iterable[int]] = ..., waiting: _Optional[_Iterable[int]] = ..., absent: _Optional[_Iterable[int]] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class Standing(_message.Message):
+    __slots__ = ("group", "begun", "operation", "number", "seconds", "ranks")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    BEGUN_FIELD_NUMBER: _ClassVar[int]
+    OPERATION_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    group: bytes
+    begun: int
+    operation: str
+    number: int
+    seconds: float
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[bytes] = ..., begun: _Optional[int] = ..., operation: _Optional[str] = ..., number: _Optional[int] = ..., seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class AnswerRollCallRequest(_message.Message):
+    __slots__ = ("seat", "roll_call", "standings")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    ROLL_CALL_FIELD_NUMBER: _ClassVar[int]
+    STANDINGS_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    roll_call: int
+    standings: _containers.RepeatedCompositeFieldContainer[Standing]
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., roll_call: _Optional[int] = ..., standings: _Optional[_Iterable[_Union[Standing, _Mapping]]] = ...) -> None: ...
+
+class AnswerRollCallResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SetRequest(_message.Message):
+    __slots__ = ("seat", "key", "value")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    key: str
+    value: bytes
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+
+class SetResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetRequest(_message.Message):
+    __slots__ = ("seat", "key", "seconds")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    key: str
+    seconds: float
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., key: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class GetResponse(_message.Message):
+    __slots__ = ("value",)
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    value: bytes
+    def __init__(self, value: _Optional[bytes] = ...) -> None: ...
+
+class AddRequest(_message.Message):
+    __slots__ = ("seat", "key", "amount")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    AMOUNT_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    key: str
+    amount: int
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., key: _Optional[str] = ..., amount: _Optional[int] = ...) -> None: ...
+
+class AddResponse(_message.Message):
+    __slots__ = ("total",)
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    total: int
+    def __init__(self, total: _Optional[int] = ...) -> None: ...
+
+class CompareSetRequest(_message.Message):
+    __slots__ = ("seat", "key", "expected", "value")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    key: str
+    expected: bytes
+    value: bytes
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., key: _Optional[str] = ..., expected: _Optional[bytes] = ..., value: _Optional[bytes] = ...) -> None: ...
+
+class CompareSetResponse(_message.Message):
+    __slots__ = ("changed",)
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
+    changed: bool
+    def __init__(self, changed: bool = ...) -> None: ...
+
+class WaitRequest(_message.Message):
+    __slots__ = ("seat", "keys", "seconds")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    seconds: float
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., keys: _Optional[_Iterable[str]] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class WaitResponse(_message.Message):
+    __slots__ = ("missing",)
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    missing: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, missing: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DeleteRequest(_message.Message):
+    __slots__ = ("seat", "key")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    key: str
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., key: _Optional[str] = ...) -> None: ...
+
+class DeleteResponse(_message.Message):
+    __slots__ = ("existed",)
+    EXISTED_FIELD_NUMBER: _ClassVar[int]
+    existed: bool
+    def __init__(self, existed: bool = ...) -> None: ...
+
+class KeysRequest(_message.Message):
+    __slots__ = ("seat", "prefix")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    prefix: str
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., prefix: _Optional[str] = ...) -> None: ...
+
+class KeysResponse(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, keys: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class PeerNote(_message.Message):
     __slots__ = ("successor", "departure")
     SUCCESSOR_FIELD_NUMBER: _ClassVar[int]
@@ -234,11 +436,9 @@ class PeerNote(_message.Message):
     def __init__(self, successor: _Optional[_Union[Successor, _Mapping]] = ..., departure: _Optional[str] = ...) -> None: ...
 
 class Successor(_message.Message):
-    __slots__ = ("host", "port", "instance")
-    HOST_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("port", "instance")
     PORT_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
-    host: str
     port: int
     instance: bytes
-    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., instance: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, port: _Optional[int] = ..., instance: _Optional[bytes] = ...) -> None: ...

@@ -81,6 +81,16 @@ class CoordinatorStub(object):
                 request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DepartRequest.SerializeToString,
                 response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DepartResponse.FromString,
                 _registered_method=True)
+        self.Status = channel.unary_unary(
+                '/rpcdist.v1.Coordinator/Status',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.StatusRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.StatusResponse.FromString,
+                _registered_method=True)
+        self.AnswerRollCall = channel.unary_unary(
+                '/rpcdist.v1.Coordinator/AnswerRollCall',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AnswerRollCallRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AnswerRollCallResponse.FromString,
+                _registered_method=True)
 
 
 class CoordinatorServicer(object):
@@ -146,6 +156,20 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Status(self, request, context):
+        """Describes the jobs, to a holder of any job's credential. It first calls the roll on their streams, and
+        gives the members a moment to answer, so that a job that nobody looks at reports nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AnswerRollCall(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -188,6 +212,16 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Depart,
                     request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DepartRequest.FromString,
                     response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DepartResponse.SerializeToString,
+            ),
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.StatusRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.StatusResponse.SerializeToString,
+            ),
+            'AnswerRollCall': grpc.unary_unary_rpc_method_handler(
+                    servicer.AnswerRollCall,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AnswerRollCallRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AnswerRollCallResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -413,6 +447,393 @@ class Coordinator(object):
             '/rpcdist.v1.Coordinator/Depart',
             rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DepartRequest.SerializeToString,
             rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DepartResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Coordinator/Status',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.StatusRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AnswerRollCall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Coordinator/AnswerRollCall',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AnswerRollCallRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AnswerRollCallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class StoreStub(object):
+    """One run's keys and values, for its live members. Credentials and status codes are those of Coordinator.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Set = channel.unary_unary(
+                '/rpcdist.v1.Store/Set',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.SetRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.SetResponse.FromString,
+                _registered_method=True)
+        self.Get = channel.unary_unary(
+                '/rpcdist.v1.Store/Get',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.GetRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.GetResponse.FromString,
+                _registered_method=True)
+        self.Add = channel.unary_unary(
+                '/rpcdist.v1.Store/Add',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AddRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AddResponse.FromString,
+                _registered_method=True)
+        self.CompareSet = channel.unary_unary(
+                '/rpcdist.v1.Store/CompareSet',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.CompareSetRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.CompareSetResponse.FromString,
+                _registered_method=True)
+        self.Wait = channel.unary_unary(
+                '/rpcdist.v1.Store/Wait',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.WaitRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.WaitResponse.FromString,
+                _registered_method=True)
+        self.Delete = channel.unary_unary(
+                '/rpcdist.v1.Store/Delete',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DeleteRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DeleteResponse.FromString,
+                _registered_method=True)
+        self.Keys = channel.unary_unary(
+                '/rpcdist.v1.Store/Keys',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.KeysRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.KeysResponse.FromString,
+                _registered_method=True)
+
+
+class StoreServicer(object):
+    """One run's keys and values, for its live members. Credentials and status codes are those of Coordinator.
+    """
+
+    def Set(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Get(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Add(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CompareSet(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Wait(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Delete(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Keys(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_StoreServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Set': grpc.unary_unary_rpc_method_handler(
+                    servicer.Set,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.SetRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.SetResponse.SerializeToString,
+            ),
+            'Get': grpc.unary_unary_rpc_method_handler(
+                    servicer.Get,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.GetRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.GetResponse.SerializeToString,
+            ),
+            'Add': grpc.unary_unary_rpc_method_handler(
+                    servicer.Add,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AddRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AddResponse.SerializeToString,
+            ),
+            'CompareSet': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompareSet,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.CompareSetRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.CompareSetResponse.SerializeToString,
+            ),
+            'Wait': grpc.unary_unary_rpc_method_handler(
+                    servicer.Wait,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.WaitRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.WaitResponse.SerializeToString,
+            ),
+            'Delete': grpc.unary_unary_rpc_method_handler(
+                    servicer.Delete,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DeleteRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DeleteResponse.SerializeToString,
+            ),
+            'Keys': grpc.unary_unary_rpc_method_handler(
+                    servicer.Keys,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.KeysRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.KeysResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'rpcdist.v1.Store', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('rpcdist.v1.Store', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Store(object):
+    """One run's keys and values, for its live members. Credentials and status codes are those of Coordinator.
+    """
+
+    @staticmethod
+    def Set(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Store/Set',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.SetRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.SetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Get(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Store/Get',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.GetRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.GetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Add(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Store/Add',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AddRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AddResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CompareSet(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Store/CompareSet',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.CompareSetRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.CompareSetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Wait(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Store/Wait',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.WaitRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.WaitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Delete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Store/Delete',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DeleteRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DeleteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Keys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Store/Keys',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.KeysRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.KeysResponse.FromString,
             options,
             channel_credentials,
             insecure,

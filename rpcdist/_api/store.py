@@ -1,0 +1,114 @@
+"""The job's key-value store."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rpcdist._agent.worker import Worker
+from rpcdist._api import current
+from rpcdist._base.durations import Duration, to_seconds
+from rpcdist._base.errors import RpcdistError
+from rpcdist._runtime.blocking import forbid_on_handler_loop
+from rpcdist._runtime.future import Future
+from rpcdist._transport.peers import FORKED
+
+if TYPE_CHECKING:
+    from rpcdist._rendezvous import StoreCalls
+
+
+class AioStore:
+    """The methods of `Store`, each returning a Future. Operations that are in flight together have no order.
+
+    Cancelling one ends its wait, but a change that was already sent may still be made.
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._default_timeout = worker.config.rpc_timeout
+
+    @property
+    def _calls(self) -> "StoreCalls":
+        if self._worker.peers.forked:
+            raise RpcdistError(FORKED)
+        return self._worker.store
+
+    def set(self, key: str, value: bytes | str) -> Future[None]:
+        """See `Store.set`."""
+        return self._calls.set(key, value)
+
+    def get(self, key: str, timeout: Duration = None) -> Future[bytes]:
+        """See `Store.get`."""
+        return self._calls.get(key, to_seconds(timeout, self._default_timeout))
+
+    def add(self, key: str, n: int) -> Future[int]:
+        """See `Store.add`."""
+        return self._calls.add(key, n)
+
+    def compare_set(self, key: str, expected: bytes | str | None, value: bytes | str) -> Future[bool]:
+        """See `Store.compare_set`."""
+        return self._calls.compare_set(key, expected, value)
+
+    def wait(self, keys: Iterable[str], timeout: Duration = None) -> Future[None]:
+        """See `Store.wait`."""
+        return self._calls.wait(keys, to_seconds(timeout, self._default_timeout))
+
+    def delete(self, key: str) -> Future[bool]:
+        """See `Store.delete`."""
+        return self._calls.delete(key)
+
+    def keys(self, prefix: str = "") -> Future[list[str]]:
+        """See `Store.keys`."""
+        return self._calls.keys(prefix)
+
+
+class Store:
+    """Keys and small values that a job's workers share, as `rpcdist.store()` returns it. Any thread may use it.
+
+    Each operation is atomic. The contents are in the coordinator's memory, and once that coordinator is gone,
+    every operation raises. `aio` has the same methods, returning Futures.
+    """
+
+    def __init__(self, aio: AioStore) -> None:
+        self.aio = aio
+
+    def set(self, key: str, value: bytes | str) -> None:
+        """Give the key a value of at most 1 MiB. A str is kept as UTF-8."""
+        self._blocking("set").set(key, value)._wait_or_cancel()
+
+    def get(self, key: str, timeout: Duration = None) -> bytes:
+        """The key's value, once it has one. Raises RpcTimeoutError after `timeout`, by default `rpc_timeout`."""
+        return self._blocking("get").get(key, timeout)._wait_or_cancel()
+
+    def add(self, key: str, n: int) -> int:
+        """Add to a counter, which starts at 0 and is kept as decimal text, and return the sum."""
+        return self._blocking("add").add(key, n)._wait_or_cancel()
+
+    def compare_set(self, key: str, expected: bytes | str | None, value: bytes | str) -> bool:
+        """Set the key only if its value is `expected` or, for None, if it has none. Returns whether it was set."""
+        return self._blocking("compare_set").compare_set(key, expected, value)._wait_or_cancel()
+
+    def wait(self, keys: Iterable[str], timeout: Duration = None) -> None:
+        """Wait until each key has been set. Raises RpcTimeoutError after `timeout`, by default `rpc_timeout`."""
+        self._blocking("wait").wait(keys, timeout)._wait_or_cancel()
+
+    def delete(self, key: str) -> bool:
+        """Remove the key. Returns whether it was there."""
+        return self._blocking("delete").delete(key)._wait_or_cancel()
+
+    def keys(self, prefix: str = "") -> list[str]:
+        """The keys that start with `prefix`, sorted."""
+        return self._blocking("keys").keys(prefix)._wait_or_cancel()
+
+    def __repr__(self) -> str:
+        return f"<rpcdist.Store of job {self.aio._worker.config.job!r}>"
+
+    def __reduce__(self) -> str:
+        raise TypeError("A Store cannot be pickled: call rpcdist.store() on the worker that needs it.")
+
+    def _blocking(self, method: str) -> AioStore:
+        forbid_on_handler_loop(f"Store.{method}()", f"store.aio.{method}()")
+        return self.aio
+
+
+def store() -> Store:
+    """The job's key-value store."""
+    return Store(AioStore(current.get()))
