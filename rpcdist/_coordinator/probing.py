@@ -22,8 +22,6 @@ _SETTINGS_FRAME = b"\x00\x00\x00\x04\x00\x00\x00\x00\x00"
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + _SETTINGS_FRAME
 _TLS_ALERT = 0x15
 _TLS_ADVICE = "Set RPCDIST_TLS_CERT, RPCDIST_TLS_KEY and RPCDIST_TLS_CA on both ends, or on neither."
-    "Set RPCDIST_TLS_CERT, RPCDIST_TLS_KEY and RPCDIST_TLS_CA for the coordinator and every worker, or for none."
-)
 
 
 class _Answer(enum.Enum):
