@@ -30,7 +30,7 @@ class Relay(threading.Thread):
     `show(rank, stream, text)` gets marked text, and `ended(rank)` word that a rank closed a pipe, as it does in
     dying. They are called one at a time and must not raise.
 
-    It overrides `run`, since ipykernel ties a thread that has a `target` to the cell that started it, and would
+    It overrides `run`, since ipykernel 6 ties a thread that has a `target` to the cell that started it, and would
     send all later output there.
     """
 
