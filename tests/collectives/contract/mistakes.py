@@ -1,0 +1,158 @@
+"""Members that disagree, pass bad arguments, time out or cancel. The last rank is the one at fault."""
+
+import concurrent.futures
+import threading
+
+import numpy as np
+import pytest
+
+import rpcdist
+from rpcdist import CollectiveMismatchError, GroupBrokenError, RpcTimeoutError
+from tests.collectives.support import CHUNK, assert_same, assert_works, data
+
+
+def mismatches(g):
+    odd = g.rank == g.size - 1
+    for n in (4, 4 * CHUNK):
+        x = data(g.rank, n, np.float32)
+        for usual, unusual, words in [
+            (lambda: g.all_reduce(x), lambda: g.barrier(), ("all_reduce(", "barrier(")),
+            (lambda: g.scan(x), lambda: g.exscan(x), ("scan(", "exscan(")),
+            (lambda: g.all_reduce(x), lambda: g.all_reduce(x, "max"), ("op=sum", "op=max")),
+            (lambda: g.broadcast(x), lambda: g.broadcast(x, 1), ("root=0", "root=1")),
+            (lambda: g.reduce(x), lambda: g.reduce(x, root=1), ("root=0", "root=1")),
+            (lambda: g.all_reduce(x), lambda: g.all_reduce(x.view(np.int32)), ("float32", "int32")),
+            (lambda: g.all_reduce(x), lambda: g.all_reduce(x.reshape(2, -1)), (f"({n},)", f"(2, {n // 2})")),
+            (lambda: g.all_reduce(x), lambda: g.all_reduce(x[:1]), (f"({n},)", "(1,)")),
+            (lambda: g.gatherv(x), lambda: g.gatherv(x.view(np.int32)), ("float32", "int32")),
+            (lambda: g.all_gatherv(x), lambda: g.all_gatherv(x.reshape(-1, 2)), ("shape=()", "shape=(2,)")),
+            (
+                lambda: g.reduce_scatter(x),
+                lambda: g.reduce_scatter(x, counts=[n] + [0] * (g.size - 1)),
+                ("counts=", f"counts=({n}, 0"),
+            ),
+            (
+                lambda: g.subgroup(range(g.size)),
+                lambda: g.subgroup(reversed(range(g.size))),
+                ("ranks=(0, 1", "1, 0)"),
+            ),
+        ]:
+            with pytest.raises(CollectiveMismatchError, match=f"(?s)worker0.*worker{g.size - 1}") as caught:
+                (unusual if odd else usual)()
+            passed = caught.value.passed
+            assert list(passed) == list(range(g.size))
+            assert words[0] in passed[0] and words[1] in passed[g.size - 1]
+            assert g.all_gather(g.rank) == list(range(g.size))
+    assert_works(g)
+
+
+def bad_arguments(g):
+    last = g.size - 1
+
+    def pick(bad, good=None):
+        return bad if g.rank == last else good
+
+    def add(a, b):
+        return pick(lambda: 1 // 0, lambda: a + b)()
+
+    for n in (g.size, g.size * CHUNK):
+        x = data(g.rank, n, np.float32)
+        longer = np.zeros(n + 1, np.float32)
+        cases = [
+            (lambda: g.all_reduce(x, out=pick(longer)), "of shape"),
+            (lambda: g.all_reduce(x, out=pick(np.zeros(n))), "out is float64"),
+            (lambda: g.all_reduce(x, out=pick(np.frombuffer(x.tobytes(), x.dtype))), "read-only"),
+            (lambda: g.all_reduce(x, out=pick([0.0] * n)), "out must be an array"),
+            (lambda: g.all_reduce(pick("text", x)), "x must be an array"),
+            (lambda: g.all_reduce(pick(x.astype(object), x)), "Python objects"),
+            (lambda: g.all_reduce(pick(np.ma.masked_less(x, 0), x)), "MaskedArray"),
+            (lambda: g.all_reduce(pick(2**64, 1)), "OverflowError"),
+            (lambda: g.all_reduce(x, pick("median", "sum")), "op must be one of"),
+            (lambda: g.all_reduce(x, timeout=pick("soon")), "soon"),
+            (lambda: g.all_reduce(x, progress=pick("bar")), "progress must be"),
+            (lambda: g.broadcast(x, out=pick(longer)), "of shape"),
+            (lambda: g.broadcast([x], out=pick(x.copy())), "another kind of object"),
+            (lambda: g.broadcast(x, pick(g.size, 0)), "is not in the group"),
+            (lambda: g.broadcast(x, pick(0.0, 0)), "root must be an integer"),
+            (lambda: g.all_gather(pick(threading.Lock(), x)), "pickle"),
+            (lambda: g.scatter([x] * (g.size + 1), last), f"{g.size + 1} objects for {g.size} ranks"),
+            (lambda: g.all_to_all(pick(None, [x] * g.size)), "parts must be a list"),
+            (lambda: g.all_gatherv(x, out=pick(longer)), "of shape"),
+            (lambda: g.scatterv(x, [n + 1] * g.size, last), "add up to"),
+            (lambda: g.all_to_allv(x, pick([n] * (g.size + 1))), "entries for"),
+            (lambda: g.reduce_scatter(x, counts=pick([n / g.size] * g.size)), "must be an integer"),
+            (lambda: g.split(pick(1.5, 0)), "color must be"),
+            (lambda: g.shrink(timeout=pick("soon")), "soon"),
+            (lambda: g.shrink(progress=pick("bar")), "progress must be"),
+        ]
+        if g.size > 1:
+            cases += [
+                (lambda: g.all_reduce(longer[1:], out=pick(longer[:-1])), "overlaps"),
+                (lambda: g.all_to_allv(x, pick([n + 1, -1] + [0] * (g.size - 2))), "0 or more"),
+                (lambda: g.all_reduce(x, add), "ZeroDivisionError"),
+                (lambda: g.all_reduce(x, lambda a, b: pick(np.zeros(len(a) + 1, a.dtype), a)), "element by element"),
+            ]
+        for call, text in cases:
+            with pytest.raises(CollectiveMismatchError, match=f"worker{last}.*{text}"):
+                call()
+            assert g.all_gather(g.rank) == list(range(g.size))
+    assert_works(g)
+
+
+def assert_broken_until_repaired(group):
+    for call in (group.barrier, lambda: group.aio.all_reduce(1).wait()):
+        with pytest.raises(GroupBrokenError, match="shrink"):
+            call()
+    assert "broken" in repr(group)
+    assert group.sendrecv(group.rank, (group.rank + 1) % group.size, (group.rank - 1) % group.size) == (
+        (group.rank - 1) % group.size
+    )
+    assert group.shrink() is group
+    assert_works(group)
+
+
+def timeouts_and_cancellations(g):
+    """Rank 0 stays away, so the others are still waiting when the last rank gives up."""
+    x = data(g.rank, 9 * CHUNK, np.float32)
+
+    def time_out(group):
+        with pytest.raises(RpcTimeoutError, match="all_reduce did not finish"):
+            group.all_reduce(x, timeout=0.05)
+
+    def time_out_in_the_queue(group):
+        first = group.aio.all_reduce(x)
+        with pytest.raises(RpcTimeoutError):
+            group.barrier(timeout=0.05)
+        with pytest.raises(GroupBrokenError):
+            first.wait()
+
+    def cancel(group):
+        future = group.aio.all_reduce(x)
+        assert future.cancel()
+        with pytest.raises(concurrent.futures.CancelledError):
+            future.wait()
+
+    with g.split(0) as group:
+        for give_up in (time_out, time_out_in_the_queue, cancel):
+            g.barrier()
+            if g.rank == g.size - 1:
+                give_up(group)
+            elif g.rank:
+                for future in (group.aio.all_reduce(x), group.aio.barrier()):
+                    with pytest.raises(GroupBrokenError, match=f"worker{g.size - 1}"):
+                        future.wait()
+            g.barrier()
+            assert_broken_until_repaired(group)
+
+
+def an_interruption_in_mid_transfer_leaves_no_stale_bytes(g):
+    def interrupt(done, total):
+        if g.rank == g.size - 1 and done > 3 * CHUNK:
+            raise KeyboardInterrupt
+
+    with g.split(0) as group:
+        with pytest.raises(KeyboardInterrupt if g.rank == g.size - 1 else GroupBrokenError):
+            group.all_reduce(data(g.rank, 100 * CHUNK, np.float32), progress=interrupt)
+        assert_broken_until_repaired(group)
+        assert_same(group.broadcast(data(g.rank, 9 * CHUNK)), data(0, 9 * CHUNK))
+    assert_works(rpcdist.world())

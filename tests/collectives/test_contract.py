@@ -1,0 +1,126 @@
+"""Runs the checks in `contract/` on 1, 2, 3 and 5 ranks, over shared memory, TCP and MPI, with tiny chunks."""
+
+import pytest
+
+import rpcdist
+from rpcdist.testing import requires
+from tests.collectives.contract import groups, intergroups, layouts, mistakes, objects, reductions, rows
+from tests.collectives.support import CHUNK, ThroughAio, assert_same, ranks_over
+
+SIZES = (1, 2, 3, 5)
+OPERATIONS = [
+    check for module in (objects, rows, reductions, groups) for name, check in vars(module).items()
+    if name.startswith("check_") and check.__module__ == module.__name__
+]  # fmt: skip
+
+
+class Shared:
+    """One configuration's ranks. They are started anew after a failure, which may leave them out of step."""
+
+    def __init__(self, carrier, size):
+        self.carrier, self.size, self.ranks = carrier, size, None
+
+    def run(self, fn, *args):
+        __tracebackhide__ = True
+        self.ranks = self.ranks or ranks_over(self.carrier, self.size, RPCDIST_CHUNK_BYTES=CHUNK).__enter__()
+        try:
+            return self.ranks.run(fn, *args, timeout=100)
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    def close(self, error=None):
+        ranks, self.ranks = self.ranks, None
+        if ranks:
+            ranks.__exit__(None, error, None)
+
+
+@pytest.fixture
+def leaves_nothing():
+    """The ranks outlive the test that starts them. The module's check still applies."""
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((carrier, size), id=f"{carrier}-{size}", marks=[] if carrier == "tcp" else [requires(carrier)])
+        for carrier in ("shm", "tcp", "mpi")
+        for size in SIZES
+    ],
+)
+def job(request):
+    shared = Shared(*request.param)
+    yield shared
+    shared.close()
+
+
+@pytest.fixture(scope="module")
+def mpi4py_results():
+    with ranks_over("mpi", max(SIZES)) as ranks:
+        return ranks.run(intergroups.with_mpi4py)
+
+
+def on_world(check, form="blocking"):
+    return check(ThroughAio(rpcdist.world()) if form == "aio" else rpcdist.world())
+
+
+def name_of(check):
+    return check.__name__.removeprefix("check_")
+
+
+@pytest.mark.parametrize("form", ["blocking", "aio"])
+@pytest.mark.parametrize("check", OPERATIONS, ids=name_of)
+def test_operation(job, check, form):
+    job.run(on_world, check, form)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        reductions.every_dtype,
+        pytest.param(reductions.bfloat16, marks=requires("bf16")),
+        reductions.senseless_ops_move_no_data,
+        reductions.special_values_have_the_same_bits_everywhere,
+        layouts.any_layout,
+        layouts.no_dimensions_or_no_elements,
+        groups.closing,
+        groups.collectives_keep_their_order,
+        groups.groups_messages_and_calls_do_not_mix,
+        mistakes.bad_arguments,
+    ],
+    ids=name_of,
+)
+def test_rule(job, check):
+    job.run(on_world, check)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        mistakes.mismatches,
+        mistakes.timeouts_and_cancellations,
+        mistakes.an_interruption_in_mid_transfer_leaves_no_stale_bytes,
+    ],
+    ids=name_of,
+)
+@pytest.mark.several_ranks
+def test_fault(job, check):
+    job.run(on_world, check)
+
+
+@requires("mpi")
+@pytest.mark.parametrize("form", ["blocking", "aio"])
+@pytest.mark.several_ranks
+def test_intergroups_agree_with_mpi4py(job, mpi4py_results, form):
+    results = job.run(intergroups.with_rpcdist, form)
+    assert results[0]
+    for rank, by_sides in enumerate(results):
+        for sides, found in by_sides.items():
+            expected = mpi4py_results[rank][sides]
+            assert found.keys() == expected.keys()
+            for key in found:
+                try:
+                    assert_same(found[key], expected[key])
+                except AssertionError as error:
+                    error.add_note(f"{key} on rank {rank} of {sides}")
+                    raise
