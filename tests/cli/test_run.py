@@ -69,7 +69,8 @@ def test_a_module_runs_on_the_chosen_port_whatever_job_the_shell_is_in(tmp_path,
         "import os, rpcdist\nwith rpcdist.init_rpc() as agent:\n"
         "    print(rpcdist.world().all_reduce(agent.rank + 1), os.environ['MASTER_PORT'])\n"
     )
-    for name, value in {"RANK": "7", "WORLD_SIZE": "8", "RPCDIST_COORDINATOR": "127.0.0.1:1"}.items():
+    stale = {"RANK": "7", "WORLD_SIZE": "8", "RPCDIST_COORDINATOR": "127.0.0.1:1", "RPCDIST_INTERFACE": "absent0"}
+    for name, value in {**stale, "TORCHELASTIC_USE_AGENT_STORE": "True"}.items():
         monkeypatch.setenv(name, value)
     with hold_port() as holder:
         port = holder.getsockname()[1]

@@ -54,10 +54,8 @@ async def kernel(tmp_path):
 
 async def test_what_a_worker_prints_shows_under_the_cell_that_called_it(kernel):
     for number in range(30):
-        assert (
-            await kernel.run(f"rpcdist.rpc_sync(1, print, args=({number},), kwargs=dict(end=''))")
-            == f"[rank 1] {number}\n"
-        )
+        shown = await kernel.run(f"rpcdist.rpc_sync(1, print, args=({number},), kwargs=dict(end=''))")
+        assert shown == f"[rank 1] {number}\n"
     shown = await kernel.run("rpcdist.run_on_all(lambda: print('warning', file=sys.stderr))")
     assert (shown.count("warning"), "[rank 2] warning\n" in shown) == (3, True)
 

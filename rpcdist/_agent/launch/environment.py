@@ -6,6 +6,14 @@ from collections.abc import Mapping
 
 LOOPBACK = "127.0.0.1"
 
+_ELSEWHERE = (
+    "RPCDIST_COORDINATOR",
+    "RPCDIST_JOB",
+    "RPCDIST_INTERFACE",
+    "RPCDIST_ADVERTISE_ADDR",
+    "TORCHELASTIC_USE_AGENT_STORE",
+)
+
 
 def hold_port() -> socket.socket:
     """A socket that keeps a free port from other programs. It does not listen, so rank 0 can still bind it."""
@@ -20,8 +28,8 @@ def hold_port() -> socket.socket:
 
 
 def inherited(world_size: int) -> dict[str, str]:
-    """This process's environment, without what would lead its ranks into another job."""
-    stale = {"RPCDIST_COORDINATOR", "RPCDIST_JOB", "TORCHELASTIC_USE_AGENT_STORE", *placement(0, 0, world_size)}
+    """This process's environment, without what would lead its ranks into another job or off this host."""
+    stale = {*_ELSEWHERE, *placement(0, 0, world_size)}
     environ = {name: value for name, value in os.environ.items() if name not in stale}
     environ["PYTHONUNBUFFERED"] = "1"
     # Otherwise the math libraries of every rank start a thread on every core.
