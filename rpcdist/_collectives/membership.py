@@ -55,6 +55,7 @@ class Membership:
         timeout: Duration,
         progress: ProgressArgument,
     ) -> Operation:
+        self._refuse_fork()
         try:
             seconds = to_seconds(timeout, math.inf)
         except (TypeError, ValueError) as error:
@@ -62,8 +63,14 @@ class Membership:
         return Operation(self.team, self.sides, algorithm, arguments, seconds, progress)
 
     def close(self) -> None:
-        self._teams.close(self.team)
-        self._messages.close(self.id)
+        if not self.team.peers.forked:
+            self._teams.close(self.team)
+            self._messages.close(self.id)
+
+    def _refuse_fork(self) -> None:
+        """Call before taking any lock: a forked child lacks the thread that may have held it."""
+        if self.team.peers.forked:
+            raise self.team.peers.error(self.me)
 
     # Point to point
 
@@ -86,6 +93,7 @@ class Membership:
         return _both(self.send(x, to, tag, timeout, None), self.recv(source, tag, out, timeout, progress))
 
     def address(self, peer: Any, argument: str, tag: Any) -> Address:
+        self._refuse_fork()
         rank = self.sides.resolve(peer, argument)
         if rank not in self.sides.remote:
             raise ValueError(f"{argument}={peer} is on this side of the intergroup; use its .local group")
@@ -163,6 +171,7 @@ class Membership:
         self._teams.close(spent)
 
     def _require_open(self) -> None:
+        self._refuse_fork()
         if self.team.closed:
             raise GroupBrokenError("The group is closed.")
 
