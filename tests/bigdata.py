@@ -45,14 +45,24 @@ def _status_bytes(field: str) -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
+def reset_peak_memory() -> int:
+    """Start a new peak, and return this process's resident bytes."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return _status_bytes("VmRSS")
+
+
+def peak_memory() -> int:
+    """The most resident bytes since `reset_peak_memory`."""
+    return _status_bytes("VmHWM")
+
+
 @contextlib.contextmanager
 def extra_memory_at_most(nbytes: int) -> Iterator[None]:
     """Assert that this process's resident memory never rises by more than `nbytes` inside the block.
 
     What is allocated or first written inside it counts, results too.
     """
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _status_bytes("VmRSS")
+    before = reset_peak_memory()
     yield
-    extra = _status_bytes("VmHWM") - before
+    extra = peak_memory() - before
     assert extra <= nbytes, f"resident memory rose by {extra / 2**20:,.0f} MiB, past {nbytes / 2**20:,.0f} MiB"

@@ -10,13 +10,16 @@ import math
 import threading
 from collections.abc import Callable
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
 from rpcdist._collectives.teams import Teams
-from rpcdist._rendezvous import Session, Verdict
 from rpcdist._rpc.callee import Callee
 from rpcdist._rpc.caller import Caller
 from rpcdist._runtime.future import calling_back
+
+if TYPE_CHECKING:
+    from rpcdist._rendezvous import Session
 
 logger = logging.getLogger("rpcdist")
 
@@ -24,8 +27,10 @@ _GRACE_SECONDS = 5.0
 
 
 def wait_for_job_end(
-    session: Session, caller: Caller, callee: Callee, teams: Teams, seconds: float, stopped: threading.Event
+    session: "Session", caller: Caller, callee: Callee, teams: Teams, seconds: float, stopped: threading.Event
 ) -> None:
+    from rpcdist._rendezvous import Verdict  # it loads gRPC, which `import rpcdist` should not
+
     deadline = monotonic() + seconds
 
     def wait_until(ready: Callable[[], bool], limit: float) -> bool:

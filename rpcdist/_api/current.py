@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from rpcdist._agent.worker import Worker
 from rpcdist._base.config import Config
 from rpcdist._base.errors import RpcdistError
+from rpcdist._runtime import blocking
 from rpcdist._transport.peers import FORKED
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ def _disown_in_child() -> None:
     global _worker, _forked
     if _worker is not None:
         _worker.disown()
+        blocking.fork_refusal = str(_worker.peers.error(_worker.peers.rank))
         _worker, _forked = None, True
 
 

@@ -131,7 +131,7 @@ class RRef(Reference, Generic[T]):
         return self._worker().caller.start(self._holding.owner, method, args, kwargs, timeout, self._holding)
 
     def _local_future(self) -> Future[T]:
-        references = self._holding.references
+        references = self._worker().references
         with references.lock:
             references.check(self._holding)
             return references.name(self._holding.value)

@@ -25,7 +25,8 @@ from rpcdist._wire.payload import Payload
 class Caller:
     """Any thread may touch it.
 
-    With a `target`, `func` is the name of a method of the target's value, or None to fetch the value.
+    With a `target`, `func` is the name of a method of the target's value, a function that takes the value first, or
+    None to fetch the value.
     """
 
     def __init__(self, transport: Transport, parcels: Parcels, references: References, timeout: float) -> None:

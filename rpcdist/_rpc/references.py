@@ -8,6 +8,7 @@ from typing import Any
 
 from rpcdist._base.errors import RpcdistError
 from rpcdist._rpc.counting import Ledger, Token, ValueId, Wallet, first_token
+from rpcdist._runtime.blocking import forbid_after_fork
 from rpcdist._runtime.future import Failure, Future
 from rpcdist._runtime.loops import call_on
 from rpcdist._runtime.pool import background
@@ -90,6 +91,7 @@ class References:
 
     def check(self, holding: Holding) -> None:
         if holding.references is not self or self.peers.closed:
+            forbid_after_fork()
             raise RpcdistError("This RRef belongs to a job that has shut down.")
         if holding.released:
             raise RpcdistError("This RRef was released.")

@@ -62,7 +62,7 @@ class Runner:
             value = call.target.value()
             if func is None:
                 return value, False
-            func = getattr(value, func)
+            func = getattr(value, func) if type(func) is str else partial(func, value)
         result = func(*args, **kwargs) if kwargs else func(*args)
         return result, type(result) is CoroutineType or replies_with_future(func)
 

@@ -13,6 +13,14 @@ parked: set[int] = set()
 # The loops that run coroutine handlers. A wait on one of them could depend on a handler that cannot run.
 handler_loops: set[asyncio.AbstractEventLoop] = set()
 
+# Set in a forked child of a worker, which has none of the threads that would finish its futures.
+fork_refusal: str | None = None
+
+
+def forbid_after_fork() -> None:
+    if fork_refusal:
+        raise RpcdistError(fork_refusal)
+
 
 def on_handler_loop() -> bool:
     return _get_running_loop() in handler_loops

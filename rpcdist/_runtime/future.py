@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
-from rpcdist._runtime.blocking import closed_gate, forbid_on_handler_loop, pass_gate
+from rpcdist._runtime.blocking import closed_gate, forbid_after_fork, forbid_on_handler_loop, pass_gate
 from rpcdist._runtime.loops import call_on
 from rpcdist._runtime.pool import background
 
@@ -268,6 +268,7 @@ class Future(Generic[T]):
 
     def _ended(self) -> asyncio.Future[None]:
         """Done, on the running loop, when this is. Cancelling it leaves this alone."""
+        forbid_after_fork()
         loop = asyncio.get_running_loop()
         signal = loop.create_future()
         self._listen(partial(call_on, loop, _fire, signal))
@@ -276,6 +277,7 @@ class Future(Generic[T]):
     def _block(self, seconds: float) -> bool:
         if self._outcome is not _PENDING or not seconds:
             return self.done()
+        forbid_after_fork()
         forbid_on_handler_loop("Future.wait()", "future")
         gate = closed_gate()
         self._listen(gate.release)

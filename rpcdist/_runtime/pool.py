@@ -68,6 +68,10 @@ class Pool:
             return True
         finally:
             guests.discard(task)
+            if self._queue:
+                with self._lock:
+                    if self._queue and not self._calling:
+                        self._call_thread()
 
     def drain(self, seconds: float) -> None:
         """End the idle threads, and give the others some time to finish. The pool stays usable."""
@@ -114,15 +118,17 @@ class Pool:
                 if self._excused:
                     self._excused.discard(me)
                 if self._queue:
-                    task = self._queue.popleft()
-                    self._running[me] = self._started = self._started + 1
-                    if self._queue and not self._calling:
-                        self._call_thread()
-                else:
+                    self._running[me] = self._started + 1  # before counting, as a guest does
+                    if len(self._running) + len(self._guests) <= self._limit:
+                        task = self._queue.popleft()
+                        self._started += 1
+                if task is None:
                     self._running.pop(me, None)
                     if self._draining:
                         return
                     self._idle.append(gate)
+                if self._queue and not self._calling:
+                    self._call_thread()
             if task is not None:
                 try:
                     task()

@@ -1,5 +1,7 @@
 """Exceptions between workers: each is raised as its own class where that is possible, else as RemoteError."""
 
+import linecache
+import re
 import traceback
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -8,6 +10,7 @@ from rpcdist._base.errors import RemoteError
 from rpcdist._base.members import WorkerInfo
 
 _TEXT_LIMIT = 8000
+_FRAME_WITHOUT_CODE = re.compile(r'^  File "(.+)", line (\d+), in .*$(?!\n    )', re.MULTILINE)
 
 
 class Report(NamedTuple):
@@ -91,9 +94,16 @@ def _rebuild(kind: type[Exception], args: tuple[Any, ...], attributes: dict[str,
     return error
 
 
+def _add_code(frame: re.Match[str]) -> str:
+    """A function that travelled by value, as from a notebook's cell, has its source only at the caller."""
+    code = linecache.getline(frame[1], int(frame[2])).strip()
+    return f"{frame[0]}\n    {code}" if code else frame[0]
+
+
 def revive(error: object, report: Report, worker: WorkerInfo) -> Exception:
     """The exception to raise for one that `worker` raised. `error` is its unpickled form, or None."""
     type_name, message, text = report
+    text = _FRAME_WITHOUT_CODE.sub(_add_code, text)
     if not isinstance(error, Exception):
         error = RemoteError(f"{type_name}: {message}", type_name=type_name, worker=worker, remote_traceback=text)
     # This replaces the notes of earlier hops, which are in the text. It works on frozen dataclasses too.

@@ -5,6 +5,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import json
+import linecache
 import os
 import signal
 import subprocess
@@ -76,6 +77,14 @@ def test_a_nested_failure_shows_every_hop():
         rpc_sync(1, rpc_sync, (2, raise_named, ("key",)))
     printed = "".join(traceback.format_exception(caught.value))
     assert "Raised on worker1" in printed and "Raised on worker2" in printed
+
+
+def test_a_traceback_shows_code_that_only_the_caller_has():
+    source, cell = "def halve(x):\n    return x // 0\n", {}
+    linecache.cache["<cell 2>"] = (len(source), None, source.splitlines(True), "<cell 2>")  # as IPython does
+    exec(compile(source, "<cell 2>", "exec"), cell)
+    with pytest.raises(ZeroDivisionError, match="line 2, in halve\n    return x // 0"):
+        rpc_sync(1, cell["halve"], (1,))
 
 
 def only_here():
