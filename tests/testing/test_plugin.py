@@ -55,7 +55,7 @@ def run_pytest(directory, *options, status):
 
 
 def outcomes_in(output):
-    return dict(re.findall(r"^\S+::(test_\S+) ([A-Z]+)", output, re.MULTILINE))
+    return dict(re.findall(r"^\S+::(test_\w+)\S* ([A-Z]+)", output, re.MULTILINE))
 
 
 @pytest.fixture(scope="module")
@@ -70,9 +70,9 @@ def report(tmp_path_factory):
 def test_each_test_has_its_outcome(report):
     assert outcomes_in(report) == {
         "test_plain": "PASSED",
-        "test_with_arguments[GREETING-1ranks]": "PASSED",
-        "test_wrong_on_one_rank[2ranks]": "FAILED",
-        "test_skipping_on_a_rank[1ranks]": "SKIPPED",
+        "test_with_arguments": "PASSED",
+        "test_wrong_on_one_rank": "FAILED",
+        "test_skipping_on_a_rank": "SKIPPED",
         "test_missing_a_package": "SKIPPED",
         "test_misspelt": "ERROR",
     }
