@@ -8,6 +8,7 @@ from tests.collectives.contract import groups, intergroups, layouts, mistakes, o
 from tests.collectives.support import CHUNK, ThroughAio, assert_same, ranks_over
 
 SIZES = (1, 2, 3, 5)
+QUICK = {("shm", 1), ("tcp", 2), ("mpi", 3), ("shm", 5)}  # each size and each carrier; the rest run with the big tests
 OPERATIONS = [
     check for module in (objects, rows, reductions, groups) for name, check in vars(module).items()
     if name.startswith("check_") and check.__module__ == module.__name__
@@ -40,14 +41,14 @@ def leaves_nothing():
     """The ranks outlive the test that starts them. The module's check still applies."""
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param((carrier, size), id=f"{carrier}-{size}", marks=[] if carrier == "tcp" else [requires(carrier)])
-        for carrier in ("shm", "tcp", "mpi")
-        for size in SIZES
-    ],
-)
+def configuration(carrier, size):
+    marks = [] if carrier == "tcp" else [requires(carrier)]
+    if (carrier, size) not in QUICK:
+        marks.append(pytest.mark.slow)
+    return pytest.param((carrier, size), id=f"{carrier}-{size}", marks=marks)
+
+
+@pytest.fixture(scope="module", params=[configuration(c, size) for c in ("shm", "tcp", "mpi") for size in SIZES])
 def job(request):
     shared = Shared(*request.param)
     yield shared
