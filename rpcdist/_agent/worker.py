@@ -141,7 +141,8 @@ class Worker:
 
     def disown(self) -> None:
         """In a forked child: let go of the parent's job, and tell nobody."""
-        self._transport.disown([], [])
+        port, address = self._session.embedded_port, self._session.coordinator_address
+        self._transport.disown([port] if port else [], [(address.host, address.port)] if address else [])
 
     def _idle_mark(self) -> Any:
         if self._leaving and not self.caller.in_flight and not self.callee.incoming:

@@ -33,9 +33,8 @@ def _addresses(descriptor: int) -> tuple[Any, Any]:
             # Told that it is non-blocking, Python leaves the flags alone, which the parent shares.
             sock = socket.socket(type=socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0), fileno=descriptor)
             try:
-                if sock.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM:
-                    local = _plain(sock.getsockname())
-                    peer = _plain(sock.getpeername())
+                local = _plain(sock.getsockname())
+                peer = _plain(sock.getpeername())
             finally:
                 sock.detach()
     except OSError:

@@ -8,6 +8,7 @@ import secrets
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rpcdist._base.capabilities import capability
@@ -175,11 +176,12 @@ class Listener:
 
 def _listen_on_tcp(host: str, ports: range | None) -> socket.socket:
     family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+    listen = partial(socket.create_server, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
     if ports is None:
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
+        return listen(address)
     for port in ports:
         try:
-            return socket.create_server((address[0], port, *address[2:]), family=family, backlog=_BACKLOG)
+            return listen((address[0], port, *address[2:]))
         except OSError as error:
             if error.errno not in (errno.EADDRINUSE, errno.EACCES):
                 raise
