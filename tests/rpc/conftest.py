@@ -3,7 +3,6 @@
 Afterwards no worker may have a call or a reference left, or have logged what the test did not expect.
 """
 
-import gc
 from functools import partial
 
 import pytest
@@ -25,17 +24,8 @@ def on_rank_0(job):
     return job
 
 
-def _is_clean():
-    if kit.leftovers():
-        gc.collect()  # a test's frame and the exception that it caught keep each other
-    return not kit.leftovers()
-
-
 def _check_clean():
-    try:
-        kit.eventually(_is_clean, 10)
-    finally:
-        assert not kit.leftovers()
+    kit.await_no_leftovers()
     assert not kit.logged
 
 

@@ -1,6 +1,7 @@
 """What tests of calls run on the ranks: gates to hold handlers at, notes of what ran, and the log."""
 
 import asyncio
+import gc
 import logging
 import threading
 import time
@@ -108,3 +109,12 @@ def leftovers():
     counts = rpcdist.stats()
     names = "calls_in_flight", "calls_being_served", "owned_rrefs", "held_rrefs"
     return {name: counts[name] for name in names if counts[name]}
+
+
+def await_no_leftovers():
+    deadline = time.monotonic() + PATIENCE
+    while left := leftovers():
+        assert time.monotonic() < deadline, f"left over: {left}"
+        time.sleep(0.01)
+        if leftovers():
+            gc.collect()  # a test's frame and the exception that it caught keep each other
