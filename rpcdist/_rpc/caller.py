@@ -74,9 +74,9 @@ class Caller:
             self._references.check(target)
         call_id = next(self._link.ids)
         deadline = monotonic() + seconds
-        self._on_lanes.add(call_id)
-        self._link.started += 1
         try:
+            self._on_lanes.add(call_id)
+            self._link.started += 1
             lane = self._lanes.borrow(peer, deadline)
             try:
                 send_on_lane(lane, (kinds.LANE_CALL, call_id, target and target.value), request)

@@ -102,18 +102,22 @@ class LinkCalls:
         is_coroutine = is_coroutine_function(func)
         cost = 0 if blocking else cost_of(request.nbytes, is_coroutine)
         window = self._windows[peer]
-        if (window.free <= 0 or window.held) and not blocking and not is_exempt():
-            self._hold(call, request, cost, target, created)
-        elif call.holding or request.references:
-            with self._lock:
-                if target:
-                    self._references.check(target)
-                copies = self._references.export(request.references, peer)
-                self._send(call, cost, is_coroutine, target, created, self._enter(call, request), copies)
+        try:
+            if (window.free <= 0 or window.held) and not blocking and not is_exempt():
+                self._hold(call, request, cost, target, created)
+                return call
+            if call.holding or request.references:
+                with self._lock:
+                    if target:
+                        self._references.check(target)
+                    copies = self._references.export(request.references, peer)
+                    self._send(call, cost, is_coroutine, target, created, self._enter(call, request), copies)
+            else:
+                self._send(call, cost, is_coroutine, None, None, self._enter(call, request), ())
             self.arm(call, monotonic() + seconds)
-        else:
-            self._send(call, cost, is_coroutine, None, None, self._enter(call, request), ())
-            self.arm(call, monotonic() + seconds)
+        except BaseException:  # after Ctrl-C, a pending call with no deadline would hold up shutdown for good
+            call.cancel()
+            raise
         return call
 
     def _enter(self, call: Call, request: Payload) -> Body:
@@ -161,13 +165,9 @@ class LinkCalls:
             call.held = held._replace(body=self._enter(call, request))
             window.held[call.id] = call
             self._send_held(window)  # the last reply may have come just now
-        try:
-            self.arm(call, monotonic() + call.seconds)
-            if _get_running_loop() is None:
-                pass_gate(held.gate, math.inf)
-        except BaseException:
-            call.cancel()
-            raise
+        self.arm(call, monotonic() + call.seconds)
+        if _get_running_loop() is None:
+            pass_gate(held.gate, math.inf)
 
     def _send_held(self, window: Window[Call]) -> None:
         with self._lock:

@@ -49,7 +49,7 @@ class Pool:
         self._excused: set[int] = set()  # threads whose task was seen waiting
         self._guests: set[Task] = set()  # the tasks in `run_here`
         self._watching = False
-        self._draining = False
+        self._retired: set[threading.Thread] = set()  # they end rather than rest
 
     def submit(self, task: Task) -> None:
         with self._lock:
@@ -74,16 +74,18 @@ class Pool:
                         self._call_thread()
 
     def drain(self, seconds: float) -> None:
-        """End the idle threads, and give the others some time to finish. The pool stays usable."""
+        """End each thread once it has no task, and wait some time for that. The pool stays usable."""
         deadline = time.monotonic() + seconds
-        with self._lock:
-            self._draining = True
-            while self._idle:
-                self._idle.pop().release()
-            threads = self._threads - {threading.current_thread()}
-        for thread in threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
-        self._draining = False
+        while True:  # a task may have started another thread
+            with self._lock:
+                self._retired = set(filter(threading.Thread.is_alive, self._threads))
+                while self._idle:
+                    self._idle.pop().release()
+                threads = self._retired - {threading.current_thread()}
+            if not threads or time.monotonic() >= deadline:
+                return
+            for thread in threads:
+                thread.join(max(0.0, deadline - time.monotonic()))
 
     def _call_thread(self) -> None:
         if len(self._running) < min(_SLOTS + len(self._excused), self._limit - len(self._guests)):
@@ -107,7 +109,7 @@ class Pool:
         return True
 
     def _work(self) -> None:
-        me = threading.get_ident()
+        me, thread = threading.get_ident(), threading.current_thread()
         gate = closed_gate()
         called = True
         while True:
@@ -124,7 +126,7 @@ class Pool:
                         self._started += 1
                 if task is None:
                     self._running.pop(me, None)
-                    if self._draining:
+                    if thread in self._retired:
                         return
                     self._idle.append(gate)
                 if self._queue and not self._calling:

@@ -1,6 +1,7 @@
 """Joining and leaving, over and over in the same three processes."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import random
@@ -30,7 +31,7 @@ def processes():
 def ranks(processes):
     processes.run(kit.reset)
     yield processes
-    assert processes.run(lambda: (rpcdist.is_initialized(), kit.logged)) == [(False, [])] * 3
+    processes.run(assert_nothing_is_left)
 
 
 def rank():
@@ -39,6 +40,13 @@ def rank():
 
 def our_threads():
     return [thread.name for thread in threading.enumerate() if thread.name.startswith("rpcdist")]
+
+
+def assert_nothing_is_left():
+    assert not rpcdist.is_initialized() and not kit.logged
+    with contextlib.suppress(AssertionError):
+        kit.eventually(lambda: not our_threads(), 5)  # an idle thread that was forgotten would end after 10 s
+    assert not our_threads()
 
 
 def assert_port_is_free():
@@ -64,6 +72,7 @@ def test_outside_a_job(ranks):
             rpcdist.init_rpc(join_timeout=0.1)
         rpcdist.shutdown()
         assert_port_is_free()
+        kit.logged.clear()  # it may have named the missing ranks
 
     ranks.run(check, on=[0])
 
@@ -102,7 +111,7 @@ def test_twenty_jobs_on_one_port_leave_nothing(ranks):
             if number == 0:
                 gc.collect()
                 descriptors = psutil.Process().num_fds()
-        kit.eventually(lambda: not our_threads() and psutil.Process().num_fds() <= descriptors, 10)
+        kit.eventually(lambda: psutil.Process().num_fds() <= descriptors, 10)
 
     ranks.run(jobs, timeout=100)
 
@@ -211,7 +220,6 @@ def test_ctrl_c_ends_joining_and_frees_the_port(ranks):
                 interrupt_soon()
                 init()
             assert_port_is_free()
-        kit.eventually(lambda: not our_threads())
 
     ranks.run(join, on=[0])
     ranks.run(join, on=[1])
