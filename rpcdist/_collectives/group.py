@@ -31,6 +31,12 @@ class _Awaitable(Operations[Future[Any]]):
     def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Future[Any]:
         return start()
 
+    def close(self) -> Future[None]:
+        """Close the group. That never waits, so the future is done at once."""
+        closed: Future[None] = Future()
+        closed._settle_with(self._group.close)
+        return closed
+
     def __repr__(self) -> str:
         return f"{self._group!r}.aio"
 
@@ -143,8 +149,8 @@ class Group(_Face, GroupOperations[Any]):
 class InterGroup(_Face, InterGroupOperations[Any]):
     """Two sides, with data going from one to the other, as in an MPI intercommunicator.
 
-    `root`, `to` and `source` are ranks of the group that made it. Lists follow the other side's order. In an
-    operation with a root, the root's side-mates pass `x=None` and get None.
+    `root`, `to`, `source` and the lists of `subgroup` and `intergroup` are ranks of the group that made it.
+    Lists follow the other side's order. The root's side-mates pass `x=None` and get None.
     """
 
     def __init__(self, membership: Membership) -> None:

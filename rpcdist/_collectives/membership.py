@@ -111,9 +111,7 @@ class Membership:
         if not all(each) or len(set(members)) < len(members):
             raise ValueError("Each list of ranks needs at least one, and no rank may appear twice.")
         if self.me not in members:
-            raise ValueError(
-                f"Only the new group's members call this, and rank {self.sides.local.index(self.me)} is none."
-            )
+            raise ValueError(f"Only the new group's members call this, and {self.team.peers.infos[self.me]} is none.")
         sides = Sides.plain(each[0]) if len(each) == 1 else Sides.two(each[0], each[1], self.me, self.sides.named)
         # The id ignores the order, so that members who disagree on it meet, and find out.
         return self.child(self._teams.next_id(self._lineage, "part", members), sides)

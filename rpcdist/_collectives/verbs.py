@@ -221,12 +221,46 @@ class Operations(Generic[R]):
         """
         return self._run(self._making(forming.split), timeout, progress, color, key)
 
+    def subgroup(self, ranks: Iterable[int], *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
+        """Return a group of these ranks, in this order. Only they call it, each with the same list."""
+        return self._propose(forming.subgroup, timeout, progress, ranks)
+
+    def intergroup(
+        self,
+        left_ranks: Iterable[int],
+        right_ranks: Iterable[int],
+        *,
+        timeout: Duration = None,
+        progress: ProgressArgument = None,
+    ) -> R:
+        """Return an InterGroup of two lists of ranks that share none. Only they call it, each with the same lists."""
+        return self._propose(forming.intergroup, timeout, progress, left_ranks, right_ranks)
+
     def shrink(self, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
         """Return a working group of the live members, who all call it. If nobody was lost: this group, repaired.
 
         Collectives that are called on this group before it has finished raise, as on a broken group.
         """
         return self._follow("shrink", lambda: self._membership.shrink(timeout, progress, self._group_of))
+
+    def _propose(
+        self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *rank_lists: Iterable[int]
+    ) -> R:
+        def start() -> Future[Any]:
+            proposed = self._membership.propose(*rank_lists)
+            op = proposed.operation(algorithm, (), timeout, progress)
+
+            def confirm(number: int) -> Any:
+                try:
+                    op.run(number)
+                except BaseException:
+                    proposed.close()
+                    raise
+                return self._group_of(proposed)
+
+            return op.team.submit(confirm, op.deadline)
+
+        return self._follow(algorithm.__name__, start)
 
     def _making(self, algorithm: Algorithm) -> Algorithm:
         @wraps(algorithm)
@@ -261,40 +295,6 @@ class GroupOperations(Operations[R]):
     ) -> R:
         """As `all_reduce`, but each member gets the reduction over the ranks before its own; rank 0 gets None."""
         return self._run(reductions.exscan, timeout, progress, x, op, out)
-
-    def subgroup(self, ranks: Iterable[int], *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
-        """Return a group of these ranks, in this order. Only they call it, each with the same list."""
-        return self._propose(forming.subgroup, timeout, progress, ranks)
-
-    def intergroup(
-        self,
-        left_ranks: Iterable[int],
-        right_ranks: Iterable[int],
-        *,
-        timeout: Duration = None,
-        progress: ProgressArgument = None,
-    ) -> R:
-        """Return an InterGroup of two lists of ranks that share none. Only they call it, each with the same lists."""
-        return self._propose(forming.intergroup, timeout, progress, left_ranks, right_ranks)
-
-    def _propose(
-        self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *rank_lists: Iterable[int]
-    ) -> R:
-        def start() -> Future[Any]:
-            proposed = self._membership.propose(*rank_lists)
-            op = proposed.operation(algorithm, (), timeout, progress)
-
-            def confirm(number: int) -> Any:
-                try:
-                    op.run(number)
-                except BaseException:
-                    proposed.close()
-                    raise
-                return self._group_of(proposed)
-
-            return op.team.submit(confirm, op.deadline)
-
-        return self._follow(algorithm.__name__, start)
 
 
 class InterGroupOperations(Operations[R]):

@@ -68,7 +68,7 @@ def closing(g):
         pending = [copy.aio.all_reduce(np.full(CHUNK, step)) for step in range(3)]
         unmatched = copy.aio.recv(0)
     assert [future.wait()[-1] for future in pending] == [0, g.size, 2 * g.size]
-    copy.close()
+    assert copy.aio.close().wait() is None
     for call in (copy.barrier, copy.shrink, unmatched.wait, lambda: copy.send(1, 0), lambda: copy.subgroup([g.rank])):
         with pytest.raises(rpcdist.GroupBrokenError, match="closed"):
             call()

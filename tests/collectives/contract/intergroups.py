@@ -67,6 +67,11 @@ def with_rpcdist(form):
             found["split"] = part and (part.rank, part.all_gather(me))
             if part:
                 part.close()
+            if me in (left[0], right[0]):
+                other = left[0] + right[0] - me
+                assert g.sendrecv(me, other, other) == other
+                with g.subgroup([right[0], left[0]]) as pair, g.intergroup(left[:1], right[:1]) as facing:
+                    assert (pair.all_gather(me), facing.all_gather(me)) == ([right[0], left[0]], [other])
             assert g.shrink() is inter
             assert not hasattr(inter, "scan") and not hasattr(inter.aio, "exscan")
             with pytest.raises(ValueError, match="on this side"):

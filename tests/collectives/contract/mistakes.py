@@ -1,6 +1,8 @@
 """Members that disagree, pass bad arguments, time out or cancel. The last rank is the one at fault."""
 
 import concurrent.futures
+import contextlib
+import random
 import threading
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 
 import rpcdist
 from rpcdist import CollectiveMismatchError, GroupBrokenError, RpcTimeoutError
-from tests.collectives.support import CHUNK, assert_same, assert_works, data
+from tests.collectives.support import CHUNK, assert_same, assert_works, data, fold
 
 
 def mismatches(g):
@@ -156,3 +158,27 @@ def an_interruption_in_mid_transfer_leaves_no_stale_bytes(g):
         assert_broken_until_repaired(group)
         assert_same(group.broadcast(data(g.rank, 9 * CHUNK)), data(0, 9 * CHUNK))
     assert_works(rpcdist.world())
+
+
+def giving_up_at_any_moment_never_gives_wrong_data(g):
+    """Whatever the timing, an operation is right or raises, and `shrink` makes the group work again."""
+    luck = random.Random(g.rank)
+
+    def attempt(group, name, x):
+        if luck.random() < 0.7:
+            return getattr(group, name)(x, timeout=luck.choice([None, luck.random() / 200]))
+        future = getattr(group.aio, name)(x)
+        with contextlib.suppress(RpcTimeoutError):
+            return future.wait(luck.random() / 200)
+        future.cancel()
+        return future.wait()
+
+    with g.split(0) as group:
+        for step in range(12):
+            inputs = [data([step, rank], 1 + step % 3 * CHUNK, np.float32) for rank in range(g.size)]
+            cases = [("all_reduce", fold("sum", inputs)), ("broadcast", inputs[0]), ("all_gather", inputs)]
+            with contextlib.suppress(GroupBrokenError, RpcTimeoutError, concurrent.futures.CancelledError):
+                for name, expected in random.Random(step).sample(cases, 3):
+                    assert_same(attempt(group, name, inputs[g.rank]), expected)
+            assert group.shrink() is group
+            assert_same(group.all_reduce(inputs[g.rank]), cases[0][1])
