@@ -66,11 +66,18 @@ class Worker:
             self._mpi = MpiWorld(config.rank, config.world_size, config.join_timeout, cancelled)
             board = MpiBoard(self._mpi)
         listener = Listener(config.tls, config.port_range)
+        self._metrics = None
+        if config.metrics is not None:
+            from rpcdist._agent.metrics import WorkerMetrics
+
+            self._metrics = WorkerMetrics(config.metrics)  # before the join, so that a taken port starts no job
         try:
             listen = partial(listener.bind, shared_memory=config.transport == "auto")
             session = join(config, listen=listen, script=_script_digest(), cancelled=cancelled, board=board)
         except BaseException:
             listener.close()
+            if self._metrics is not None:
+                self._metrics.exporter.close()
             raise
         self._session = session
         self.store = session.store
@@ -93,6 +100,8 @@ class Worker:
         self.world = Group(Membership(self._teams, Messages(services), derive_id("world"), everyone))
 
     def start(self) -> None:
+        if self._metrics is not None:
+            self._metrics.watch(self.peers, self.stats, lambda: (self.caller.started, self.callee.received))
         self._session.start(_SessionEvents(self._session, self._transport, self._teams))
         self._transport.start()
 
@@ -136,6 +145,8 @@ class Worker:
                 self.callee.close(patience)
                 self._transport.lanes.join(patience)
                 background.drain(patience)
+                if self._metrics is not None:
+                    self._metrics.exporter.close()
                 if self._mpi is not None and not self._teams.busy():
                     self._mpi.close()
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn, Protocol
 
 from rpcdist._base.errors import ConfigError, RpcdistError
-from rpcdist._cli import coordinator, run, worker
+from rpcdist._cli import coordinator, doctor, run, status, worker
 
 
 class Command(Protocol):
@@ -26,6 +26,8 @@ COMMANDS: dict[str, tuple[Command, str]] = {
     "run": (run, "start the ranks of a job on this host"),
     "worker": (worker, "join a job and serve its calls"),
     "coordinator": (coordinator, "run the daemon that coordinates jobs"),
+    "status": (status, "show the members of running jobs, and who waits for whom"),
+    "doctor": (doctor, "check the settings, the coordinator and this machine"),
 }
 
 _FAILED, _MISUSED = 1, 2

@@ -10,8 +10,6 @@ from rpcdist._coordinator.wording import name_process
 
 _log = logging.getLogger("rpcdist.coordinator")
 
-DEFAULT_MAX_JOBS = 1024
-
 
 class Registry:
     """A daemon's jobs by name, or an embedded coordinator's one job. Belongs to the coordinator's loop."""

@@ -20,9 +20,10 @@ from rpcdist._coordinator.feed import Feed
 from rpcdist._coordinator.gate import Gate
 from rpcdist._coordinator.job import Job
 from rpcdist._coordinator.letterbox import Letterbox
+from rpcdist._coordinator.limits import DEFAULT_MAX_JOBS
 from rpcdist._coordinator.network import check_bindable, from_here
 from rpcdist._coordinator.options import server_credentials, server_options
-from rpcdist._coordinator.registry import DEFAULT_MAX_JOBS, Registry
+from rpcdist._coordinator.registry import Registry
 from rpcdist._coordinator.service import Service
 from rpcdist._coordinator.store_service import StoreService
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -49,6 +50,7 @@ class CoordinatorServer:
         job: Job | None = None,
         *,
         free_ports: range | None = None,
+        first_port: int = 0,
         give_port_back: bool = False,
         max_jobs: int = DEFAULT_MAX_JOBS,
         interceptors: Sequence[Any] = (),
@@ -56,11 +58,13 @@ class CoordinatorServer:
         """Listen on a literal address, where port 0 picks one of `free_ports`. Raises OSError if that fails.
 
         With `give_port_back`, the port only leads joiners to a free one, and is closed when the job starts.
+        `first_port` is the one that the job was told to meet at, by which `rpcdist status` may ask for it.
         """
         self._access = access
         self._gate = Gate(Issuer(access.token))
         self._registry = Registry(job, max_jobs)
         self._free_ports = free_ports or (0,)
+        self._first_port = first_port
         self._interceptors = interceptors
         self._port: Future[int] = Future()
         self._farewell: Future[str] = Future()
@@ -121,7 +125,7 @@ class CoordinatorServer:
                 stack.push_async_callback((await _add_health(server)).enter_graceful_shutdown)
             else:
                 self._attend(feed, Address(bind.host, port), stack)
-            stack.enter_context(beacon(from_here(Address(bind.host, port))))
+            stack.enter_context(beacon(from_here(Address(bind.host, port)), self._first_port))
             await server.start()
             self._port.set_result(port)
 

@@ -2,13 +2,8 @@
 
 import re
 
+from rpcdist._coordinator.limits import COUNTS, MAX_KEY_BYTES, MAX_KEYS, MAX_TOTAL_BYTES, MAX_VALUE_BYTES
 from rpcdist._coordinator.refusals import Refused
-
-MAX_KEYS = 100_000
-MAX_KEY_BYTES = 1024
-MAX_VALUE_BYTES = 1 << 20  # so that two of them fit in one gRPC message
-MAX_TOTAL_BYTES = 256 << 20
-COUNTS = range(-(2**63), 2**63)
 
 
 class Shelf:

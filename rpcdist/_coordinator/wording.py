@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 from itertools import groupby
+from typing import TYPE_CHECKING
 
-from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+if TYPE_CHECKING:
+    from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 
 def printable(text: str, limit: int = 1000) -> str:
@@ -22,5 +24,5 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(parts)}"
 
 
-def name_process(member: pb.Member) -> str:
+def name_process(member: "pb.Member") -> str:
     return f"{member.name} (rank {member.seat.rank}, pid {member.pid} on {member.hostname})"

@@ -60,7 +60,12 @@ class Line:
         with self._lock:
             self._check_open()
             self.server = CoordinatorServer(
-                bind, self.config.access, job, free_ports=self.config.port_range, give_port_back=give_port_back
+                bind,
+                self.config.access,
+                job,
+                free_ports=self.config.port_range,
+                first_port=self.config.coordinator.port if self.config.coordinator else 0,
+                give_port_back=give_port_back,
             )
             return self.server
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from rpcdist._base.errors import PayloadTooLargeError, RpcdistError, RpcTimeoutError, WorkerLostError
 from rpcdist._base.members import WorkerInfo
+from rpcdist._coordinator.limits import COUNTS, MAX_KEY_BYTES, MAX_VALUE_BYTES
 from rpcdist._coordinator.refusals import NotNow, Refused, UnknownSeat
-from rpcdist._coordinator.shelf import COUNTS, MAX_KEY_BYTES, MAX_VALUE_BYTES
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._rendezvous.view import View
 from rpcdist._runtime.future import Future, failure

@@ -1,4 +1,5 @@
 import math
+import socket
 from datetime import timedelta
 
 import pytest
@@ -112,6 +113,14 @@ def test_two_ports_must_agree():
         ("RPCDIST_CHUNK_BYTES", "0"),
         ("RPCDIST_MAX_THREADS", "many"),
         ("RPCDIST_PEER_TIMEOUT", "nan"),
+        ("RPCDIST_INTERFACE", "nonesuch0"),
+        ("RPCDIST_ADVERTISE_ADDR", "node1:7"),
+        ("RPCDIST_ADVERTISE_ADDR", "0.0.0.0"),
+        ("RPCDIST_PORT_RANGE", "9-7"),
+        ("RPCDIST_PORT_RANGE", "0-7"),
+        ("RPCDIST_PORT_RANGE", "7-65536"),
+        ("RPCDIST_METRICS", "9100"),
+        ("RPCDIST_METRICS", "localhost:65535"),
     ],
 )
 def test_a_bad_value_is_shown_with_its_variable(name, value):
@@ -130,9 +139,20 @@ def test_tcp_method():
     assert load(init_method="tcp://node2:7?rank=0", rank=3).rank == 3
 
 
-@pytest.mark.parametrize("method", ["node1:7", "tcp://node1", "udp://node1:7", "tcp://node1:7?size=2", "env://x"])
+@pytest.mark.parametrize("method", ["node1:7", "tcp://node1", "udp://node1:7", "tcp://node1:7?size=2", "env://x", "file://relative", "file:///", "file:///no/such/directory/x"])
 def test_a_bad_method_is_refused(method):
     assert refusal(init_method=method).variables == ("init_method",)
+
+
+def test_file_method(tmp_path):
+    config = load(init_method=f"file://{tmp_path}/my%20job?rank=0&world_size=2")
+    assert (config.coordinator, config.meeting_file, config.rank) == (None, tmp_path / "my job", 0)
+
+
+def test_network_settings():
+    config = load({"RPCDIST_PORT_RANGE": "7 - 9", "RPCDIST_ADVERTISE_ADDR": "[::1]", "RPCDIST_METRICS": "[::]:9100"})
+    assert (list(config.port_range), config.advertised, config.metrics) == ([7, 8, 9], "::1", Address("::", 9101))
+    assert list(load({"RPCDIST_PORT_RANGE": "7"}).port_range) == [7]
 
 
 def test_a_daemon_beats_the_master_variables():
@@ -160,6 +180,44 @@ OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "6", "PMIX_NAME
 def test_launchers(variables, expected):
     config = load({**UNNUMBERED, **variables})
     assert (config.rank, config.world_size, config.job) == expected
+
+
+NO_PLACE = dict.fromkeys(CLEAN, "")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("n7", "n7"), ("a,b", "a"), ("n[001,007-015],h2", "n001"), ("r[1-2]n[08-09]-ib", "r1n08-ib"), ("h2,n[1-3]", "h2")],
+)
+def test_a_step_meets_on_its_first_node(nodes, first):
+    config = load({**NO_PLACE, **SLURM, "SLURM_STEP_NODELIST": nodes})
+    assert (config.coordinator.host, config.one_host) == (first, nodes == "n7")
+
+
+def test_each_step_picks_its_port():
+    def port(**changes):
+        return load({**NO_PLACE, **SLURM, "SLURM_STEP_NODELIST": "n7", **changes}).coordinator.port
+
+    assert port() == port(SLURM_PROCID="0") != port(SLURM_STEP_ID="1")
+    assert (port(MASTER_PORT="7"), port(RPCDIST_PORT_RANGE="9")) == (7, 9)
+
+
+def test_pods_meet_at_the_first_if_they_have_a_subdomain(monkeypatch):
+    pod = {**NO_PLACE, "JOB_COMPLETION_INDEX": "12", "WORLD_SIZE": "16"}
+    monkeypatch.setattr(socket, "getfqdn", lambda: "run-12-12.workers.default.svc.cluster.local")
+    assert load(pod).coordinator == Address("run-12-0.workers.default.svc.cluster.local", 29500)
+    monkeypatch.setattr(socket, "getfqdn", lambda: "run-12-12")
+    assert refusal(pod).variables == ("MASTER_ADDR",)
+
+
+def test_a_launcher_that_started_a_part_of_the_job_gives_no_address():
+    assert refusal({**NO_PLACE, **OPEN_MPI, "WORLD_SIZE": "8"}).variables == ("MASTER_ADDR", "MASTER_PORT")
+
+
+def test_torchruns_store_is_used_only_for_its_own_port():
+    agent = {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    assert load(agent).torchrun
+    assert not load(agent, init_method="tcp://node1:7").torchrun
 
 
 def test_a_batch_script_is_not_rank_0():

@@ -1,5 +1,7 @@
 import contextlib
 import logging
+import queue
+import resource
 import socket
 
 import psutil
@@ -58,9 +60,16 @@ def test_every_other_method_needs_the_credential(connect):
     for opening in (request, pb.ResumeRequest(seat=seat)):
         with pytest.raises(AuthenticationError):
             next(stranger.follow(opening))
-    for report in (pb.AccuseRequest, pb.BeginShutdownRequest, pb.ReportRoundRequest, pb.DepartRequest):
+    for report in (pb.AccuseRequest, pb.BeginShutdownRequest, pb.ReportRoundRequest, pb.DepartRequest, pb.AnswerRollCallRequest):
         with pytest.raises(AuthenticationError):
             stranger.send(report(seat=seat))
+    with pytest.raises(AuthenticationError):
+        stranger.status("", 30)
+    answers = queue.SimpleQueue()
+    for method in pb.DESCRIPTOR.services_by_name["Store"].methods:
+        for client, refusal in ((stranger, AuthenticationError), (connect("another job"), UnknownSeat)):
+            client.ask_store(getattr(pb, method.input_type.name)(seat=seat), 30, answers.put)
+            assert isinstance(answers.get(), refusal)
     with pytest.raises(UnknownSeat):
         connect("another job").send(pb.DepartRequest(seat=seat))
 
@@ -115,12 +124,18 @@ def test_a_stream_that_ends_before_the_start_frees_its_rank(connect):
     assert next(connect("job").follow(joiner(1, 3))).withdrawn == []
 
 
-def test_junk_does_not_disturb_it(server, connect):
+def test_junk_and_idle_connections_do_not_disturb_it(server, connect, capfd, caplog):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.ExitStack() as stack:
-        for junk in (b"", b"PRI * HT", b"GET / HTTP/1.1\r\n\r\n", bytes(range(256))):
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
+        before = psutil.Process().memory_info().rss
+        for junk in (b"PRI * HT", b"GET / HTTP/1.1\r\n\r\n", bytes(range(256)), *[b""] * 1000):
             sock = stack.enter_context(socket.create_connection(("127.0.0.1", server.address.port)))
             sock.sendall(junk)
         assert next(connect("job").follow(joiner(0, 1))).HasField("roster")
+        assert psutil.Process().memory_info().rss - before < 128 << 20
+    assert capfd.readouterr().err == caplog.text == ""
 
 
 def test_it_listens_on_loopback_only_and_alone(server):

@@ -11,14 +11,6 @@ from pathlib import Path
 PATIENCE = 30
 TOKEN = "test token"
 
-DAEMON = """
-import argparse, sys
-from rpcdist._cli import coordinator
-parser = argparse.ArgumentParser()
-coordinator.configure(parser)
-sys.exit(coordinator.run(parser.parse_args()))
-"""
-
 
 class Inbox:
     """Events, which a test takes by kind. Any thread may use it."""
@@ -106,9 +98,9 @@ class Cluster:
             worker.expect("join")
         return workers
 
-    def daemon(self):
+    def daemon(self, *options):
         """The running command, and the address that it printed."""
-        popen = self._popen("-c", DAEMON, "--bind", "127.0.0.1:0", stderr=subprocess.PIPE)
+        popen = self._popen("-m", "rpcdist", "coordinator", "--bind", "127.0.0.1:0", *options, stderr=subprocess.PIPE)
         return popen, popen.stdout.readline().decode().split()[-1]
 
     def route(self, sender, event, *facts):

@@ -2,9 +2,13 @@ import signal
 import subprocess
 import sys
 
+import grpc
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from .processes import DAEMON, PATIENCE
+from rpcdist import RendezvousError
+
+from .processes import PATIENCE
 
 
 def test_it_serves_many_jobs_and_reuses_their_names(cluster, threads):
@@ -38,8 +42,31 @@ def test_a_job_outlives_it(cluster, threads, number, status):
     assert workers[0].events == workers[1].events == []
 
 
+def test_past_its_limit_it_refuses_new_jobs_until_one_ends(cluster, threads):
+    _, address = cluster.daemon("--max-jobs", "1")
+    first = threads.start(2, {"RPCDIST_COORDINATOR": address})
+    with pytest.raises(RendezvousError, match="--max-jobs"):
+        threads.start(1, {"RPCDIST_COORDINATOR": address, "RPCDIST_JOB": "second"})
+    threads.shut_down(*first)
+    threads.shut_down(*threads.start(1, {"RPCDIST_COORDINATOR": address, "RPCDIST_JOB": "second"}))
+
+
+def test_the_health_service_tells_when_it_stops(cluster):
+    daemon, address = cluster.daemon()
+    states = health_pb2.HealthCheckResponse
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        health = health_pb2_grpc.HealthStub(channel)
+        assert health.Check(health_pb2.HealthCheckRequest(service="rpcdist.v1.Coordinator")).status == states.SERVING
+        changes = health.Watch(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
+        assert next(changes).status == states.SERVING
+        daemon.terminate()
+        assert next(changes).status == states.NOT_SERVING
+        assert daemon.wait(PATIENCE) == 0
+    assert all(" INFO " in line for line in daemon.stderr.read().decode().splitlines())
+
+
 def test_a_taken_port_is_named(cluster):
     _, address = cluster.daemon()
-    command = [sys.executable, "-c", DAEMON, "--bind", address]
+    command = [sys.executable, "-m", "rpcdist", "coordinator", "--bind", address]
     second = subprocess.run(command, env=cluster.environ, capture_output=True, text=True, timeout=PATIENCE)
-    assert f"RendezvousError: Cannot listen on {address}: Address already in use" in second.stderr
+    assert f"Cannot listen on {address}: Address already in use" in second.stderr

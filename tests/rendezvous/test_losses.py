@@ -62,13 +62,16 @@ def test_a_frozen_worker_is_dropped_and_learns_it(cluster):
     shut_down(host, frozen)
 
 
-def test_a_frozen_rank_0_is_replaced(cluster):
+def test_a_frozen_rank_0_is_replaced_and_learns_it(cluster):
     cluster.environ["RPCDIST_PEER_TIMEOUT"] = "1"
     frozen, *survivors = cluster.start(3)
     frozen.popen.send_signal(signal.SIGSTOP)
     for worker in survivors:
         worker.expect("lost", 0)
     shut_down(*survivors)
+    frozen.popen.send_signal(signal.SIGCONT)
+    assert frozen.expect("lost")[0] == 0
+    shut_down(frozen)
 
 
 def test_holding_the_gil_is_no_loss(cluster):

@@ -25,6 +25,9 @@ class Listener(Inbox):
     def watch(self, rank):
         pass
 
+    def standings(self):
+        return []
+
 
 class Threads:
     def __init__(self, port):
@@ -39,8 +42,8 @@ class Threads:
         self._joins.append(self.pool.submit(join_job, config, self.cancelled))
         return self._joins[-1]
 
-    def start(self, size, environ=None):
-        joins = [self.join(rank, size, environ) for rank in range(size)]
+    def start(self, size, environ=None, each=None):
+        joins = [self.join(rank, size, each[rank] if each else environ) for rank in range(size)]
         workers = []
         workers += [Listener(join.result(), rank, workers) for rank, join in enumerate(joins)]
         for worker in workers:

@@ -48,6 +48,9 @@ class Worker(logging.Handler):
     def watch(self, rank):
         emit("watch", rank)
 
+    def standings(self):
+        return []
+
     def run(self, command, *arguments):
         try:
             emit(command, getattr(self, command)(*arguments))

@@ -1,0 +1,10 @@
+"""How much a coordinator holds."""
+
+DEFAULT_MAX_JOBS = 1024
+
+# Of each job's store.
+MAX_KEYS = 100_000
+MAX_KEY_BYTES = 1024
+MAX_VALUE_BYTES = 1 << 20  # so that two of them fit in one gRPC message
+MAX_TOTAL_BYTES = 256 << 20
+COUNTS = range(-(2**63), 2**63)

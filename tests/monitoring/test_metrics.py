@@ -1,0 +1,71 @@
+import contextlib
+import http.client
+import socket
+import subprocess
+import sys
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import rpcdist
+from rpcdist.testing import Ranks
+
+
+def scrape(port):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+        connection.request("GET", "/metrics")
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
+
+
+def test_a_daemon(cluster, threads):
+    daemon, address = cluster.daemon("--metrics", "127.0.0.1:0")
+    port = int(daemon.stdout.readline().split(b":")[-1].split(b"/")[0])
+    name = 'a "job" \\ {x=1}'
+    stayer, leaver = threads.start(2, {"RPCDIST_COORDINATOR": address, "RPCDIST_JOB": name})
+    stayer.session.store.set("key", bytes(1000)).wait()
+    leaver.session.close("it left")
+    with pytest.raises(rpcdist.AuthenticationError):
+        threads.join(0, 1, {"RPCDIST_COORDINATOR": address}, token="wrong").result()
+    seen = {(key[0].removeprefix("rpcdist_coordinator_"), *key[1:]): value for key, value in scrape(port).items()}
+    assert seen["jobs",] == seen["members", name, "running"] == seen["members", name, "lost"] == 1
+    assert (seen["calls_total", "Join"], seen["call_seconds_count", "Set"]) == (2, 1)
+    assert seen["errors_total", "UNAUTHENTICATED", "Authenticate"] == 1
+    assert seen["received_bytes_total",] > seen["store_bytes", name] == 1003
+    threads.shut_down(stayer)
+    assert not [key for key in scrape(port) if name in key]
+    daemon.terminate()
+    assert daemon.wait(30) == 0
+
+
+def test_a_worker(port):
+    def work():
+        for _ in range(3):
+            rpcdist.rpc_sync(0, len, (bytes(100_000),))
+        return rpcdist.stats()
+
+    with Ranks(1, env={"RPCDIST_METRICS": f"127.0.0.1:{port}"}) as ranks:
+        (stats,) = ranks.run(work)
+        seen = scrape(port)
+    assert seen["rpcdist_calls_made_total",] == seen["rpcdist_calls_received_total",] == 3
+    assert seen["rpcdist_sent_bytes_total",] >= stats["bytes_sent"] > 300_000
+    assert (seen["rpcdist_members", "live"], seen["rpcdist_members", "lost"]) == (1, 0)
+
+
+def test_a_taken_port_starts_no_job(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        monkeypatch.setenv("RPCDIST_METRICS", address)
+        with pytest.raises(rpcdist.ConfigError, match=f"metrics on {address}.*RPCDIST_METRICS"):
+            rpcdist.init_rpc(init_method=f"tcp://{address}?rank=0&world_size=1")
+
+
+def test_nothing_heavy_is_imported_before_it_is_needed():
+    code = """
+import sys, rpcdist._cli.main
+assert not {"grpc", "google.protobuf", "prometheus_client", "torch"} & sys.modules.keys()
+sys.modules["prometheus_client"] = None
+sys.exit(rpcdist._cli.main.main(["coordinator", "--bind", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]))
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert result.stderr == "rpcdist coordinator: Metrics need prometheus-client: pip install 'rpcdist[metrics]'\n"
