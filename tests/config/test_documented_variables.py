@@ -18,7 +18,8 @@ def test_every_variable_in_the_manual_is_one_the_code_knows():
     # Other programs' variables, which rpcdist sets, and system constants need only appear in the code.
     mentioned = names_in([*ROOT.glob("rpcdist/**/*.py"), *ROOT.glob("Makefile")])
     known = VARIABLES | {name for name in mentioned if not name.startswith(("RPCDIST_", "MASTER_", "WORLD_"))}
-    assert {name: page for name, page in documented.items() if name not in known} == {}
+    unknown = {name: page for name, page in documented.items() if name not in known}
+    assert {name: page for name, page in unknown.items() if not name.startswith("MPI_")} == {}  # the standard's
 
 
 def test_every_variable_that_is_read_is_in_the_manual():

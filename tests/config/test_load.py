@@ -139,7 +139,19 @@ def test_tcp_method():
     assert load(init_method="tcp://node2:7?rank=0", rank=3).rank == 3
 
 
-@pytest.mark.parametrize("method", ["node1:7", "tcp://node1", "udp://node1:7", "tcp://node1:7?size=2", "env://x", "file://relative", "file:///", "file:///no/such/directory/x"])
+@pytest.mark.parametrize(
+    "method",
+    [
+        "node1:7",
+        "tcp://node1",
+        "udp://node1:7",
+        "tcp://node1:7?size=2",
+        "env://x",
+        "file://relative",
+        "file:///",
+        "file:///no/such/directory/x",
+    ],
+)
 def test_a_bad_method_is_refused(method):
     assert refusal(init_method=method).variables == ("init_method",)
 

@@ -60,7 +60,13 @@ def test_every_other_method_needs_the_credential(connect):
     for opening in (request, pb.ResumeRequest(seat=seat)):
         with pytest.raises(AuthenticationError):
             next(stranger.follow(opening))
-    for report in (pb.AccuseRequest, pb.BeginShutdownRequest, pb.ReportRoundRequest, pb.DepartRequest, pb.AnswerRollCallRequest):
+    for report in (
+        pb.AccuseRequest,
+        pb.BeginShutdownRequest,
+        pb.ReportRoundRequest,
+        pb.DepartRequest,
+        pb.AnswerRollCallRequest,
+    ):
         with pytest.raises(AuthenticationError):
             stranger.send(report(seat=seat))
     with pytest.raises(AuthenticationError):

@@ -14,10 +14,10 @@ ENTER = 'hostname "$1" && mount --bind "$2" /etc/hosts && shift 2 && exec "$@"'
 
 
 @pytest.fixture
-def hosts():
+def hosts(request):
     if reason := obstacle():
         pytest.skip(reason)
-    with Hosts(2) as hosts:
+    with Hosts(getattr(request, "param", 2)) as hosts:
         yield hosts
 
 
@@ -91,6 +91,7 @@ def test_rank_0_behind_nat(hosts, start, launches):
     launches.finish(2)
 
 
+@pytest.mark.parametrize("hosts", [4], indirect=True)
 def test_the_pods_of_the_example_manifest(hosts, start, launches):
     manifest = (Path(__file__).parents[2] / "examples/clusters/job.yaml").read_text()
     service, job = re.findall(r"^  name: (\S+)", manifest, re.MULTILINE)
@@ -99,8 +100,8 @@ def test_the_pods_of_the_example_manifest(hosts, start, launches):
     assert f"completions: {size}" in manifest
     for index in range(int(size)):
         names = "\n".join(
-            f"{hosts.addresses[pod % 2]} {job}-{pod}.{service}.default.svc.cluster.local {job}-{pod}"
+            f"{hosts.addresses[pod]} {job}-{pod}.{service}.default.svc.cluster.local {job}-{pod}"
             for pod in range(int(size))
         )
-        start(index % 2, names, f"{job}-{index}", JOB_COMPLETION_INDEX=index, WORLD_SIZE=size)
+        start(index, names, f"{job}-{index}", JOB_COMPLETION_INDEX=index, WORLD_SIZE=size)
     launches.finish(int(size))
