@@ -15,11 +15,11 @@ def names_in(paths):
 
 def test_every_variable_in_the_manual_is_one_the_code_knows():
     documented = names_in([ROOT / "README.md", *ROOT.glob("docs/*.md")])
-    # Other programs' variables, which rpcdist sets, and system constants need only appear in the code.
+    # Constants of MPI, gRPC and the system are spelled like variables, but begin like none that rpcdist reads.
+    prefixes = tuple(name.partition("_")[0] + "_" for name in VARIABLES)
     mentioned = names_in([*ROOT.glob("rpcdist/**/*.py"), *ROOT.glob("Makefile")])
     known = VARIABLES | {name for name in mentioned if not name.startswith(("RPCDIST_", "MASTER_", "WORLD_"))}
-    unknown = {name: page for name, page in documented.items() if name not in known}
-    assert {name: page for name, page in unknown.items() if not name.startswith("MPI_")} == {}  # the standard's
+    assert {name: page for name, page in documented.items() if name.startswith(prefixes) and name not in known} == {}
 
 
 def test_every_variable_that_is_read_is_in_the_manual():
