@@ -1,18 +1,19 @@
 """The real `References` of several workers, over links whose frames arrive in any order that a network allows."""
 
+import random
 from collections import defaultdict, deque
 from types import SimpleNamespace
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from rpcdist._base.errors import WorkerLostError
 from rpcdist._base.members import WorkerInfo
 from rpcdist._rpc import references as module
 from rpcdist._rpc.references import References
 
-WORKERS = 4
+WORKERS = 5
 CREATE, COPIES, FETCH = "create", "copies", "fetch"
 ranks = st.integers(0, WORKERS - 1)
 picks = st.integers(0, 1000)
@@ -66,9 +67,15 @@ class Counting(RuleBasedStateMachine):
         super().__init__()
         self.links = defaultdict(deque)
         self.live = {rank: Node(rank, self.links) for rank in range(WORKERS)}
-        self.dead = {}
+        self.dead, self.random = {}, random.Random(0)
         self.seen, self.freed = set(), set()
         self.background, module.background = module.background, SimpleNamespace(submit=lambda task: task())
+
+    @initialize(seed=st.integers(0, 2**32))
+    def begin(self, seed):
+        self.random = random.Random(seed)
+        if seed % 4:
+            self.take_many_steps(seed)
 
     def node(self, pick):
         return list(self.live.values())[pick % len(self.live)]
@@ -141,6 +148,25 @@ class Counting(RuleBasedStateMachine):
     def hear_of_a_death(self, pick, which):
         self.node(pick).lose({list(self.dead)[which % len(self.dead)]: "it died"})
 
+    @rule(seed=st.integers(0, 2**32))
+    def take_many_steps(self, seed):
+        """Few values, many hops and slow links, since a fault shows only in a long story about one value."""
+        choose = random.Random(seed).randrange
+        for _ in range(40):
+            step, pick, held = choose(20), choose(1000), self.held()
+            if not held:
+                self.create(pick, choose(WORKERS))
+            elif step < 5:
+                self.forward(pick, [choose(WORKERS) for _ in range(1 + choose(3))], keep=not choose(3))
+            elif step < 7:
+                self.drop(pick)
+            elif step == 7 and len(self.live) > 2 and not choose(2):
+                self.die(pick, [choose(4) for _ in range(WORKERS)])
+            elif step < 11 and self.dead:
+                self.hear_of_a_death(pick, choose(1000))
+            elif self.busy_links():
+                self.deliver(pick, 1 + choose(4))
+
     def let_go(self, node, holding):
         node.holdings.remove(holding)
         holding.release()
@@ -165,7 +191,7 @@ class Counting(RuleBasedStateMachine):
         for node in self.live.values():
             node.lose(dict.fromkeys(self.dead, "it died"))
         while busy := self.busy_links():
-            self.deliver_on(*busy[0])
+            self.deliver_on(*self.random.choice(busy))
 
     def teardown(self):
         try:
@@ -183,4 +209,4 @@ class Counting(RuleBasedStateMachine):
 
 
 TestCounting = Counting.TestCase
-TestCounting.settings = settings(max_examples=200, stateful_step_count=30)
+TestCounting.settings = settings(max_examples=400, stateful_step_count=6)
