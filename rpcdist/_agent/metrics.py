@@ -1,9 +1,13 @@
 """A worker's Prometheus metrics."""
 
 from collections.abc import Callable, Iterator, Mapping
+from time import perf_counter
+from typing import Any
 
 from rpcdist._base.config import Address
-from rpcdist._base.metrics import Exporter, prometheus
+from rpcdist._base.metrics import LATENCY_BUCKETS, Exporter, prometheus
+from rpcdist._rpc.caller import Caller
+from rpcdist._rpc.link_calls import Call
 from rpcdist._transport.peers import Peers
 
 _GAUGES = {
@@ -19,6 +23,39 @@ class WorkerMetrics:
 
     def __init__(self, bind: Address) -> None:
         self.exporter = Exporter("RPCDIST_METRICS", bind)
+        shared: dict[str, Any] = {"namespace": "rpcdist", "registry": self.exporter.registry}
+        self._errors = prometheus.Counter("call_errors", "Calls that this worker made, and that failed", **shared)
+        self._seconds = prometheus.Histogram(
+            "call_seconds", "From the start of a call to its end", buckets=LATENCY_BUCKETS, **shared
+        )
+
+    def time_calls(self, caller: Caller) -> None:
+        """Wrap the two ways in which this caller makes calls, so that a worker without metrics pays nothing."""
+        call_and_wait, start = caller.call, caller._link.start
+
+        def timed_call(*args: Any, **kwargs: Any) -> Any:
+            began, failed = perf_counter(), False
+            try:
+                return call_and_wait(*args, **kwargs)
+            except Exception:
+                failed = True
+                raise
+            finally:
+                self._record(began, failed)
+
+        def timed_start(*args: Any, blocking: bool = False, **kwargs: Any) -> Call:
+            began = perf_counter()
+            call = start(*args, blocking=blocking, **kwargs)  # type: ignore[misc]
+            if not blocking:  # else it is a part of `timed_call`
+                call._listen(lambda: self._record(began, call._failed()))
+            return call
+
+        caller.call, caller._link.start = timed_call, timed_start  # type: ignore[method-assign]
+
+    def _record(self, began: float, failed: bool) -> None:
+        self._seconds.observe(perf_counter() - began)
+        if failed:
+            self._errors.inc()
 
     def watch(self, peers: Peers, stats: Callable[[], Mapping[str, int]], calls: Callable[[], tuple[int, int]]) -> None:
         """`calls` gives how many calls the worker ever made, and how many it got."""

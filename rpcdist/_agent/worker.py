@@ -101,6 +101,7 @@ class Worker:
 
     def start(self) -> None:
         if self._metrics is not None:
+            self._metrics.time_calls(self.caller)
             self._metrics.watch(self.peers, self.stats, lambda: (self.caller.started, self.callee.received))
         self._session.start(_SessionEvents(self._session, self._transport, self._teams))
         self._transport.start()
@@ -153,7 +154,10 @@ class Worker:
     def disown(self) -> None:
         """In a forked child: let go of the parent's job, and tell nobody."""
         port, address = self._session.embedded_port, self._session.coordinator_address
-        self._transport.disown([port] if port else [], [(address.host, address.port)] if address else [])
+        served = [port] if port else []
+        if self._metrics is not None:
+            served.append(self._metrics.exporter.address.port)
+        self._transport.disown(served, [(address.host, address.port)] if address else [])
 
     def _idle_mark(self) -> Any:
         if self._leaving and not self.caller.in_flight and not self.callee.incoming:

@@ -2,9 +2,7 @@
 
 import socket
 
-from rpcdist._base.config import Address
-
-_LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+from rpcdist._base.config import Address, is_wildcard
 
 
 def resolve(address: Address) -> list[Address]:
@@ -19,7 +17,8 @@ def resolve(address: Address) -> list[Address]:
 
 def from_here(address: Address) -> Address:
     """Where this host connects in order to reach a literal address, which may stand for every interface."""
-    return Address(_LOOPBACKS.get(address.host, address.host), address.port)
+    # Also for "::", which takes both families: containers often have IPv6 sockets, but no ::1.
+    return Address("127.0.0.1", address.port) if is_wildcard(address.host) else address
 
 
 def route_to(address: Address) -> str:

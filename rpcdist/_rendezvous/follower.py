@@ -28,7 +28,8 @@ from rpcdist._rendezvous.view import View
 
 _log = logging.getLogger("rpcdist.rendezvous")
 
-_SECOND_CHANCE_SECONDS = 2.0
+_SHORTEST_SECOND_CHANCE = 0.5
+_LONGEST_SECOND_CHANCE = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +104,7 @@ class Follower:
 
     def _resume_while_it_answers(self, coordinator: _Coordinator) -> None:
         # A broken stream may be this worker's own doing. If it was frozen, it now learns that it was dropped.
-        seconds = min(self._config.peer_timeout / 2, _SECOND_CHANCE_SECONDS)
+        seconds = min(max(self._config.peer_timeout / 5, _SHORTEST_SECOND_CHANCE), _LONGEST_SECOND_CHANCE)
         while self._resume(coordinator, seconds):
             pass
 

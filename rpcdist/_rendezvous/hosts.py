@@ -7,8 +7,7 @@ from rpcdist._coordinator.network import check_bindable, resolve, route_to
 
 
 def every_interface() -> str:
-    addresses = _outer_addresses()
-    return "::" if addresses and all(":" in host for host in addresses) else "0.0.0.0"
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
 
 
 def listening_host(config: Config, written: str | None, literal: Address | None) -> str:
@@ -37,11 +36,8 @@ def hosts_to_post(config: Config, listening: str, near: Address | None) -> tuple
     if config.advertised or not is_wildcard(listening):
         return (config.advertised or listening,)
     # The name may mean nothing on the other hosts, so the addresses follow it.
-    return near.host if near else socket.gethostname(), *_outer_addresses()
-
-
-def _outer_addresses() -> list[str]:
-    return [host for hosts in host_addresses().values() for host in hosts if not is_loopback(host)]
+    addresses = [host for hosts in host_addresses().values() for host in hosts if not is_loopback(host)]
+    return near.host if near else socket.gethostname(), *addresses
 
 
 def advertised_bind(host: str) -> str:

@@ -4,9 +4,8 @@ import os
 import secrets
 import socket
 
-from rpcdist._base.config import Address, Config, is_loopback, is_wildcard
+from rpcdist._base.config import Config, is_wildcard
 from rpcdist._base.members import Endpoint, Member, Roster, WorkerInfo
-from rpcdist._coordinator.network import from_here
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._coordinator.wording import printable
 from rpcdist._rendezvous.events import Standing
@@ -48,8 +47,7 @@ def as_seen_from(roster: pb.Roster, coordinator_host: str) -> pb.Roster:
     seen = pb.Roster(generation=roster.generation, members=roster.members)
     for member in seen.members:
         if is_wildcard(member.endpoint.host):
-            own = from_here(Address(member.endpoint.host, 0)).host  # in the family that it listens on
-            member.endpoint.host = own if is_loopback(coordinator_host) else coordinator_host
+            member.endpoint.host = coordinator_host
     return seen
 
 

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import http.client
 import socket
@@ -42,12 +43,19 @@ def test_a_worker(port):
     def work():
         for _ in range(3):
             rpcdist.rpc_sync(0, len, (bytes(100_000),))
+        failing = rpcdist.rpc_async(0, int, ("x",)), rpcdist.remote(0, int, ("x",))
+        for wait in (failing[0].wait, failing[1].to_here, lambda: rpcdist.rpc_sync(0, int, ("x",))):
+            with pytest.raises(ValueError):
+                wait()
+        rpcdist.rpc_sync(0, asyncio.sleep, (0.1,))
         return rpcdist.stats()
 
     with Ranks(1, env={"RPCDIST_METRICS": f"127.0.0.1:{port}"}) as ranks:
         (stats,) = ranks.run(work)
         seen = scrape(port)
-    assert seen["rpcdist_calls_made_total",] == seen["rpcdist_calls_received_total",] == 3
+    assert seen["rpcdist_calls_made_total",] == seen["rpcdist_calls_received_total",] == 7
+    assert (seen["rpcdist_call_seconds_count",], seen["rpcdist_call_errors_total",]) == (7, 3)
+    assert seen["rpcdist_call_seconds_sum",] > 0.09
     assert seen["rpcdist_sent_bytes_total",] >= stats["bytes_sent"] > 300_000
     assert (seen["rpcdist_members", "live"], seen["rpcdist_members", "lost"]) == (1, 0)
 

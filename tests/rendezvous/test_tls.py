@@ -69,10 +69,14 @@ def test_a_worker_never_falls_back_to_plain(threads, issue, log):
 
 def test_a_daemon(cluster, threads, issue):
     cluster.environ |= issue("daemon.invalid")
-    _, address = cluster.daemon()
+    daemon, address = cluster.daemon()
     threads.shut_down(*threads.start(2, {"RPCDIST_COORDINATOR": address, **issue("b.invalid")}))
     with pytest.raises(AuthenticationError, match="demands TLS"):
         threads.join(0, 1, {"RPCDIST_COORDINATOR": address}).result()
+    with pytest.raises(AuthenticationError, match="refused the certificate"):
+        threads.join(0, 1, {"RPCDIST_COORDINATOR": address, **issue("b.invalid", by=OTHER_CA)}).result()
+    daemon.terminate()
+    assert all(b" INFO " in line for line in daemon.communicate()[1].splitlines())  # strangers cannot fill its log
 
 
 def test_files_are_checked_when_read(threads, issue):
