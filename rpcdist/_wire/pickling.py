@@ -1,5 +1,6 @@
-"""Pickling that copies no large buffer: arrays of every layout, and references, go beside the stream."""
+"""Pickling that copies no large buffer: arrays and tensors of every layout, and references, go beside the stream."""
 
+from functools import cache
 from pickle import PickleBuffer
 from types import CellType, CodeType, FunctionType
 from typing import Any, Self
@@ -10,6 +11,7 @@ import numpy as np
 from rpcdist._wire.functions import reduce_cell, reduce_code, reduce_definition
 from rpcdist._wire.payload import Payload
 from rpcdist._wire.spans import Array, Span
+from rpcdist._wire.tensors import TensorEscort, is_tensor
 
 # A smaller array goes into the stream, where it costs less than a buffer's bookkeeping.
 _OUT_OF_BAND_BYTES = 1024
@@ -58,6 +60,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
         self.parts = _Parts()
         self.same_script = False
+        self.escort: TensorEscort | None = None
         super().__init__(self.parts, protocol=5, buffer_callback=self.parts.take_buffer)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -74,6 +77,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_code(obj)
         if kind is CellType:
             return reduce_cell(obj)
+        if is_tensor(obj):
+            return _tensor_reducer()(obj, self.escort, self.parts.reserve, _OUT_OF_BAND_BYTES)
+        if issubclass(kind, TensorEscort):
+            self.escort = obj
         return NotImplemented
 
     def _reduce_array(self, array: Array) -> Any:
@@ -89,6 +96,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         described = dtype.str if dtype.isbuiltin == 1 else dtype
         subclass = None if kind in (np.ndarray, np.memmap) else kind
         return _rebuild_array, (memory, array.shape, described, fortran, subclass)
+
+
+@cache
+def _tensor_reducer() -> Any:
+    from rpcdist._wire.tensor_pickling import reduce_tensor  # it imports torch
+
+    return reduce_tensor
 
 
 def _pickles_as_plain_array(kind: type) -> bool:
@@ -121,6 +135,7 @@ def dumps(obj: Any, same_script: bool) -> Payload:
     if payload.nbytes < 4096:  # the memo never shrinks, and clearing a large one would slow every later call
         pickler.clear_memo()
         pickler.globals_ref.clear()
+        pickler.escort = None
         parts.stream, parts.buffers, parts.references = [], [], []
         _picklers.append(pickler)
     return payload

@@ -1,6 +1,7 @@
 """CPU tensors seen as numpy arrays, and back, with no copy. Imports torch only to make a tensor."""
 
 import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,30 @@ from rpcdist._base.capabilities import capability
 from rpcdist._wire.spans import Array
 
 
+class TensorEscort:
+    """An object that has a say in how tensors arrive: all those that follow it in one pickle."""
+
+    __slots__ = ()
+
+    def device_for(self, device: Any) -> Any:
+        """Where a tensor that is on `device` arrives."""
+        raise NotImplementedError
+
+    def is_tracking(self) -> bool:
+        """Whether gradients are to flow back to the sender."""
+        raise NotImplementedError
+
+    def track(self, tensor: Any) -> Any:
+        """For a tensor that requires a gradient: None, or a function and its further arguments.
+
+        The receiver calls it with the rebuilt tensor first, and uses the result in the tensor's place.
+        """
+        raise NotImplementedError
+
+
 def is_tensor(obj: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(obj, torch.Tensor)
+    torch = sys.modules.get("torch")  # another thread may be half-way through importing it
+    return torch is not None and issubclass(type(obj), getattr(torch, "Tensor", ()))
 
 
 def is_plain_tensor(obj: Any) -> bool:
@@ -33,13 +55,22 @@ def dtype_named(name: str) -> np.dtype[Any]:
     return bfloat16
 
 
+@cache
+def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    return dtype_named(str(dtype).removeprefix("torch."))
+
+
+def is_dense(tensor: Any) -> bool:
+    return tensor.layout is sys.modules["torch"].strided and not (tensor.is_quantized or tensor.is_nested)
+
+
 def _obstacle(tensor: Any) -> str | None:
-    if tensor.device.type != "cpu":
+    if not tensor.is_cpu:
         return f"the tensor is on {tensor.device}; pass tensor.cpu()"
-    if str(tensor.layout) != "torch.strided" or tensor.is_quantized or tensor.is_nested:
+    if not is_dense(tensor):
         return "the tensor is not dense"
     try:
-        dtype_named(str(tensor.dtype).removeprefix("torch."))
+        _numpy_dtype(tensor.dtype)
     except TypeError as error:
         return str(error)
     return None
@@ -56,19 +87,33 @@ class _Memory:
             "shape": tuple(tensor.shape),
             "typestr": f"|V{itemsize}",
             "strides": tuple(stride * itemsize for stride in tensor.stride()),
-            "data": (tensor.data_ptr(), False),
+            "data": (address_of(tensor), False),
         }
+
+
+def address_of(tensor: Any) -> int:
+    """Where a dense CPU tensor's first element is. The tensor must have one."""
+    if not tensor.untyped_storage().nbytes():  # sharded training frees storages under their tensors
+        raise TypeError(f"a tensor of shape {tuple(tensor.shape)} has no memory: its storage was freed")
+    address: int = tensor.data_ptr()
+    return address
+
+
+def elements_of(tensor: Any) -> Array:
+    """The memory of a dense CPU tensor that has elements, as opaque items, which works for every dtype."""
+    return np.asarray(_Memory(tensor.detach()))  # a tensor of its own, since `tensor.data` can be replaced
 
 
 def array_of(tensor: Any, to_write: bool = False) -> Array:
     obstacle = _obstacle(tensor)
-    if to_write and (tensor.is_conj() or tensor.is_neg()):
-        obstacle = "a lazily conjugated or negated tensor cannot be written"
+    if tensor.is_conj() or tensor.is_neg():
+        if to_write:
+            obstacle = "a lazily conjugated or negated tensor cannot be written"
+        tensor = tensor.resolve_conj().resolve_neg()
     if obstacle:
         raise TypeError(obstacle)
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
-    return np.asarray(_Memory(tensor)).view(dtype) if tensor.numel() else np.empty(tuple(tensor.shape), dtype)
+    dtype = _numpy_dtype(tensor.dtype)
+    return elements_of(tensor).view(dtype) if tensor.numel() else np.empty(tuple(tensor.shape), dtype)
 
 
 def tensor_of(array: Array) -> Any:
