@@ -1,0 +1,1 @@
+"""Distributed autograd: contexts, the nodes that join graphs across workers, and the backward pass."""

@@ -1,0 +1,164 @@
+"""Autograd contexts: what each worker remembers of one forward pass, and how all of them come to forget it.
+
+A context appears on a worker with the first call that names it. When its creator closes it, the news follows the
+same calls. Since news can overtake a call, it lists what is still open rather than what has closed, and each
+worker keeps the latest: so a late call cannot bring a context back.
+"""
+
+import operator
+import threading
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+import rpcdist
+from rpcdist._agent.worker import Worker
+from rpcdist._api import current
+from rpcdist._runtime.pool import background
+from rpcdist.torch._autograd import replicas
+
+_SERIAL_BITS = 48  # an id is the creator's rank, then a serial
+
+
+class Context:
+    """One worker's part of a context. Any thread may touch it."""
+
+    def __init__(self, context_id: int) -> None:
+        self.id = context_id
+        self.lock = threading.Lock()
+        self.closed = False
+        self.callees: set[int] = set()
+        self.gates: list[Any] = []  # for each tensor that was sent, oldest first
+        self.borrowed: dict[Any, Any] = {}  # the origin of each Parameter that was received
+        self.replicas: set[Any] = set()  # the DistributedDataParallel modules that ran
+        self.gradients: dict[Any, Any] = {}
+        self.parts: dict[Any, Any] = {}  # of the backward passes under way
+
+    def note_callee(self, rank: int) -> bool:
+        """False if the context has closed, so that the call must not name it."""
+        with self.lock:
+            self.callees.add(rank)
+            return not self.closed
+
+    def close(self) -> set[int]:
+        with self.lock:
+            self.closed = True
+            self.gates, self.borrowed, self.replicas, self.gradients = [], {}, set(), {}
+            self.parts = {}
+            return set(self.callees)
+
+
+active: ContextVar[Context | None] = ContextVar("rpcdist_autograd_context", default=None)
+
+
+class News(NamedTuple):
+    """Every context of one creator that has an id under `below` has closed, unless it is in `still_open`."""
+
+    below: int
+    still_open: frozenset[int]
+
+    def closes(self, context_id: int) -> bool:
+        return context_id < self.below and context_id not in self.still_open
+
+    def merged(self, other: "News") -> "News":
+        still_open = frozenset(i for i in self.still_open | other.still_open if not (self.closes(i) or other.closes(i)))
+        return News(max(self.below, other.below), still_open)
+
+
+_NO_NEWS = News(0, frozenset())
+
+
+class Contexts:
+    """The contexts of one worker in one job. Any thread may touch it."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.peers = worker.peers
+        self.open: dict[int, Context] = {}
+        self._lock = threading.Lock()
+        self._next_id = self.peers.rank << _SERIAL_BITS
+        self._news: dict[int, News] = {}  # by creator
+        self._watch: Any = None
+
+    def create(self) -> Context:
+        with self._lock:
+            self._next_id += 1
+            return self._add(self._next_id - 1)
+
+    def enter(self, context_id: int) -> Context | None:
+        """The context that a call names; None if it has closed."""
+        if context := self.open.get(context_id):
+            return context
+        with self._lock:
+            creator = _creator_of(context_id)
+            if creator in self.peers.lost or self._news.get(creator, _NO_NEWS).closes(context_id):
+                return None
+            return self.open.get(context_id) or self._add(context_id)
+
+    def _add(self, context_id: int) -> Context:
+        self._watch = self._watch or replicas.watch(_note_replica)
+        context = self.open[context_id] = Context(context_id)
+        return context
+
+    def find(self, context_id: int) -> Context:
+        if context := self.open.get(operator.index(context_id)):
+            return context
+        raise rpcdist.RpcdistError(
+            f"{self.peers.infos[self.peers.rank]} has no autograd context with the id {context_id}: its `with` "
+            "block has ended, or no call in it came here."
+        )
+
+    def close(self, context: Context) -> None:
+        """On the creator."""
+        me = self.peers.rank
+        with self._lock:
+            news = News(self._next_id, frozenset(i for i in self.open if _creator_of(i) == me and i != context.id))
+        self.hear(me, me, news)
+
+    def hear(self, sender: int, creator: int, news: News) -> None:
+        with self._lock:
+            news = self._news[creator] = self._news.get(creator, _NO_NEWS).merged(news)
+            closed = [self.open.pop(i) for i in list(self.open) if _creator_of(i) == creator and news.closes(i)]
+        callees = {rank for context in closed for rank in context.close()}
+        for rank in callees - {self.peers.rank, sender, creator}:
+            try:
+                told = rpcdist.rpc_async(rank, _hear, (self.peers.rank, creator, news.below, news.still_open))
+            except rpcdist.RpcdistError:  # the job is over, which frees everything
+                return
+            told._listen(told._overlook)  # a worker that is lost has nothing to free
+
+    def forget(self, creator: int) -> None:
+        """Close the contexts of a worker that cannot say so itself."""
+        with self._lock:
+            closed = [self.open.pop(i) for i in list(self.open) if _creator_of(i) == creator]
+            if self.peers.closed and self._watch:
+                self._watch.remove()
+        for context in closed:
+            context.close()
+
+
+def _creator_of(context_id: int) -> int:
+    return context_id >> _SERIAL_BITS
+
+
+def _note_replica(module: Any) -> None:
+    if context := active.get():
+        context.replicas.add(module)
+
+
+def _hear(sender: int, creator: int, below: int, still_open: frozenset[int]) -> None:
+    contexts().hear(sender, creator, News(below, still_open))
+
+
+_latest: Contexts | None = None
+_latest_lock = threading.Lock()
+
+
+def contexts() -> Contexts:
+    """Those of the current job."""
+    global _latest
+    worker = current.get()
+    with _latest_lock:
+        if _latest is None or _latest.peers is not worker.peers:
+            made = _latest = Contexts(worker)
+            worker._transport.on_unreachable.append(lambda rank: background.submit(partial(made.forget, rank)))
+        return _latest

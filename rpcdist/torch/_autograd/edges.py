@@ -1,0 +1,84 @@
+"""The two nodes that carry an edge of the autograd graph from one worker to another.
+
+A tensor that is sent leaves a *gate* behind, and arrives as the output of a node that knows its *origin*. In a
+backward pass that node sends its gradient to the origin, where the gate has been waiting to pass it on.
+"""
+
+import threading
+from typing import Any, NamedTuple
+
+import torch
+
+from rpcdist._base.errors import RpcdistError
+from rpcdist.torch._autograd.contexts import Context, contexts
+
+# The input of every arrival, so that the engine has a reason to run them.
+with torch.inference_mode(False):
+    ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+
+# `running.part` is the part of a backward pass that this thread runs.
+running = threading.local()
+
+
+class Origin(NamedTuple):
+    context_id: int
+    rank: int
+    gate: int
+
+
+class _Gate(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(node: Any, tensor: Any) -> Any:
+        node.device = tensor.device
+        return torch.empty((), device="cpu", dtype=torch.float32)  # so the gate keeps the graph, not the data
+
+    @staticmethod
+    def backward(node: Any, _: Any) -> Any:
+        gradient = running.part.await_gradient(node.number)
+        return None if gradient is None else gradient.to(node.device)
+
+
+class _Arrival(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(node: Any, anchor: Any, box: list[Any], origin: Origin) -> Any:
+        node.rpcdist_origin = origin
+        node.set_materialize_grads(False)
+        return box.pop()  # a tensor that came as an argument would be returned as a view
+
+    @staticmethod
+    def backward(node: Any, gradient: Any) -> Any:
+        part = getattr(running, "part", None)
+        if part is None:
+            raise RpcdistError(
+                "This backward pass reached a tensor from another worker. Use "
+                "rpcdist.torch.autograd.backward(context_id, [loss]), or detach() the tensor."
+            )
+        part.send_gradient(node.rpcdist_origin, gradient)
+        return None, None, None
+
+
+def depart(context: Context, rank: int, tensor: Any) -> tuple[Any, ...] | None:
+    """Make the gate for a tensor that `rank`, this worker, sends. Returns how the tensor is to arrive."""
+    with torch._C.DisableTorchFunctionSubclass():
+        gate = _Gate.apply(tensor)
+    with context.lock:
+        if context.closed:
+            return None
+        number = gate.grad_fn.number = len(context.gates)
+        gate.grad_fn._set_sequence_nr(number)  # its priority: the engine is to open the newest gate first
+        context.gates.append(gate)
+    return arrive, context.id, rank, number
+
+
+def arrive(tensor: Any, context_id: int, rank: int, gate: int) -> Any:
+    context = contexts().enter(context_id)
+    origin = Origin(context_id, rank, gate)
+    if context is None:
+        return tensor.requires_grad_()
+    if isinstance(tensor, torch.nn.Parameter):  # modules and optimizers need it to be a leaf
+        context.borrowed[tensor] = origin
+        return tensor.requires_grad_()
+    if tensor.is_inference():
+        return tensor
+    with torch.enable_grad():  # a result is unpickled by whoever waits for it, in whatever mode
+        return _Arrival.apply(ANCHOR, [tensor], origin)

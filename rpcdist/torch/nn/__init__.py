@@ -1,0 +1,8 @@
+"""Stands in for the RPC part of `torch.distributed.nn`."""
+
+from rpcdist.torch._absent import explain_absence as _explain_absence
+from rpcdist.torch.nn.api.remote_module import RemoteModule
+
+__all__ = ["RemoteModule"]
+
+__getattr__ = _explain_absence(__name__)

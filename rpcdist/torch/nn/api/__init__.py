@@ -1,0 +1,1 @@
+"""Here because torch documents RemoteModule under this path too."""

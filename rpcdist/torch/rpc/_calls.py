@@ -1,0 +1,47 @@
+"""Calls with torch's signatures. A `timeout` is in seconds: 0 is no limit, and the default is the job's."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rpcdist._api import current
+from rpcdist._runtime.blocking import forbid_on_handler_loop
+from rpcdist.torch._errors import as_torch_raises
+from rpcdist.torch.rpc._futures import Future
+from rpcdist.torch.rpc._routing import UNSET, checked, escorted, rank_of, seconds
+from rpcdist.torch.rpc._rref import RRef
+
+
+def rpc_sync(to: Any, func: Callable[..., Any], args: Any = None, kwargs: Any = None, timeout: float = UNSET) -> Any:
+    """Run `func(*args, **kwargs)` on the worker `to`, and return its result or raise its exception."""
+    forbid_on_handler_loop("rpc_sync()", "rpc_async(...)")
+    worker = current.get()
+    rank = rank_of(worker, to)
+    try:
+        return worker.caller.call(rank, escorted(rank, checked(func)), args, kwargs, seconds(timeout))
+    except Exception as error:
+        raise as_torch_raises(error)  # noqa: B904
+
+
+def rpc_async(
+    to: Any, func: Callable[..., Any], args: Any = None, kwargs: Any = None, timeout: float = UNSET
+) -> Future:
+    """Like `rpc_sync`, but returns a `torch.futures.Future` at once, which can also be awaited.
+
+    Leave the tensors among the arguments unchanged until it is done.
+    """
+    worker = current.get()
+    rank = rank_of(worker, to)
+    return Future(worker.caller.start(rank, escorted(rank, checked(func)), args, kwargs, seconds(timeout)))
+
+
+def remote(
+    to: Any, func: Callable[..., Any], args: Any = None, kwargs: Any = None, timeout: float = UNSET
+) -> RRef[Any]:
+    """Like `rpc_async`, but the result stays on `to`, and a reference to it is returned at once.
+
+    Leave the tensors among the arguments unchanged until `confirmed_by_owner()` is true.
+    """
+    worker = current.get()
+    rank = rank_of(worker, to)
+    func = escorted(rank, checked(func), replies=False)
+    return RRef._around(worker.caller.create(rank, func, args, kwargs, seconds(timeout)))

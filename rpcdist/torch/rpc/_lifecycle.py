@@ -1,0 +1,106 @@
+"""Joining and leaving a job as torch does it."""
+
+import math
+import re
+import socket
+import threading
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+import rpcdist
+from rpcdist._api import current
+from rpcdist._base.config import Address, Config, load_config
+from rpcdist._base.errors import ConfigError
+from rpcdist._rendezvous import TorchBoard
+from rpcdist.torch.rpc import _routing
+from rpcdist.torch.rpc._options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions, check_devices
+
+_NAME = re.compile(r"[A-Za-z0-9_:-]{1,127}")
+_JOIN_SECONDS = 1800.0  # as long as torch waits
+_CONNECT_SECONDS = 10.0
+
+# Rank 0's store stays open for the whole job, since `init_process_group` may come to share it at any time.
+_boards: list[TorchBoard] = []
+
+
+def is_available() -> bool:
+    """True: rpcdist brings its own transport."""
+    return True
+
+
+def init_rpc(
+    name: str,
+    backend: BackendType | None = None,
+    rank: int = -1,
+    world_size: int | None = None,
+    rpc_backend_options: RpcBackendOptions | None = None,
+) -> None:
+    """Join a job, and wait until all its workers have.
+
+    `name` has up to 127 letters, digits, `_`, `-` and `:`. `rank` and `world_size` come from the environment if
+    they are left out. `init_process_group` may use the same port or file, before or after.
+    """
+    if backend is not None and not isinstance(backend, BackendType):
+        raise TypeError(f"backend must be BackendType.TENSORPIPE or None, not {backend!r}")
+    options = TensorPipeRpcBackendOptions() if rpc_backend_options is None else rpc_backend_options
+    if not isinstance(options, TensorPipeRpcBackendOptions):
+        raise TypeError(f"rpc_backend_options must be a TensorPipeRpcBackendOptions, not {options!r}")
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ConfigError(f"name must be 1 to 127 letters, digits, '_', '-' or ':', not {name!r}", variables=["name"])
+    check_devices(options)
+    try:
+        config = load_config(
+            name=name,
+            rank=rank,
+            world_size=world_size,
+            init_method=options.init_method,
+            rpc_timeout=options.rpc_timeout or math.inf,
+            join_timeout=_JOIN_SECONDS,
+        )
+    except ConfigError as error:
+        if "WORLD_SIZE" in error.variables and world_size is None:
+            error.add_note("rpcdist has no dynamic groups, which workers join and leave at any time.")
+        raise
+    board = _board_for(config)
+    if not rpcdist.is_initialized():  # before the join, since a handler may make calls at once
+        _routing.set_device_maps(config, options.device_maps)
+    worker = current.join(config, None, threading.Event(), board)
+    _boards[:] = [board] if board else []
+    if strangers := options.device_maps.keys() - {info.name for info in worker.peers.infos}:
+        shutdown(graceful=False)
+        raise ConfigError(f"device_maps names workers that are not in the job: {sorted(strangers)}")
+
+
+def _board_for(config: Config) -> TorchBoard | None:
+    """The core itself leaves the port or file to torch under torchrun, with file://, and with a daemon."""
+    address = config.coordinator
+    if address is None or config.torchrun or not config.may_embed:
+        return None
+    return TorchBoard(lambda: _open_store(address, serve=config.rank == 0), config.job, address)
+
+
+def _open_store(address: Address, serve: bool) -> Any:
+    if not serve:  # torch would log each failed attempt
+        socket.create_connection((address.host, address.port), _CONNECT_SECONDS).close()
+    timeout = timedelta(seconds=_CONNECT_SECONDS)
+    return torch.distributed.TCPStore(address.host, address.port, is_master=serve, timeout=timeout, multi_tenant=True)
+
+
+def shutdown(graceful: bool = True, timeout: float = 0) -> None:
+    """Leave the job: if `graceful`, once every worker has called this and all calls are done. 0 is no time limit."""
+    current.get()
+    _boards.clear()  # before the others are let go, so that none finds the old store when it joins its next job
+    rpcdist.shutdown(graceful, timeout or None)
+
+
+def get_worker_info(worker_name: Any = None) -> rpcdist.WorkerInfo:
+    """The worker with this name; by default this one."""
+    return rpcdist.get_worker_info(None if worker_name is None else _routing.rank_of(current.get(), worker_name))
+
+
+def get_rpc_timeout() -> float:
+    """The default time limit of a call in seconds, or 0 for none."""
+    seconds = current.get().config.rpc_timeout
+    return 0.0 if seconds == math.inf else seconds

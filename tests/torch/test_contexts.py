@@ -1,0 +1,197 @@
+"""The life of a context, and backward passes that fail."""
+
+import gc
+import os
+import signal
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rpcdist
+from rpcdist.testing import Ranks
+from rpcdist.torch import autograd, rpc
+from rpcdist.torch._autograd.contexts import News, contexts
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def open_contexts():
+    return list(contexts().open)
+
+
+def all_freed():
+    return not any(rpcdist.run_on_all(open_contexts).values())
+
+
+def leaf():
+    return torch.ones(2, requires_grad=True)
+
+
+def relay(function, *args):
+    return rpc.rpc_sync(2, function, args)
+
+
+saved = weakref.WeakSet()
+
+
+def times_a_constant(x):
+    constant = torch.full((2,), 3.0)
+    saved.add(constant)
+    return x * constant
+
+
+def test_leaving_frees_the_graph_on_every_worker_and_only_that_context(on_rank0):
+    def check():
+        other = autograd.context()
+        other_id = rpcdist.wait_all([in_thread(lambda: (other.__enter__(), relay(abs, 1))[0])])[0]
+        with autograd.context() as context_id:
+            rpc.rpc_sync(1, relay, (times_a_constant, leaf()))
+            assert rpcdist.rpc_sync(2, lambda: (open_contexts(), len(saved))) == ([other_id, context_id], 1)
+        eventually(lambda: rpcdist.run_on_all(open_contexts) == {0: [other_id], 1: [], 2: [other_id]})
+        eventually(lambda: not rpcdist.rpc_sync(2, lambda: len(saved)))
+        other.__exit__()
+        eventually(all_freed)
+
+    on_rank0(check)
+
+
+def in_thread(function):
+    future = rpcdist.Future()
+    threading.Thread(target=future._settle_with, args=(function,)).start()
+    return future
+
+
+closed = threading.Event()
+
+
+def late(x):
+    assert closed.wait(30)
+    closed.clear()
+    return relay(torch.neg, x)
+
+
+def test_a_call_that_outlives_its_context_does_not_bring_it_back(on_rank0):
+    def check():
+        with autograd.context() as context_id:
+            pending = rpc.rpc_async(1, late, (leaf(),))
+        eventually(all_freed)
+        rpcdist.rpc_sync(1, lambda: closed.set())
+        assert pending.wait().tolist() == [-1, -1]
+        assert rpcdist.rpc_sync(1, lambda: contexts().enter(context_id)) is None
+        assert all_freed()
+
+    on_rank0(check)
+
+
+@given(st.lists(st.integers(0, 9), max_size=30), st.randoms())
+def test_news_in_any_order_gives_the_latest(events, rng):
+    opened, live, sent = 0, set(), [News(0, frozenset())]
+    for event in events:
+        if event < 5 or not live:
+            live.add(opened)
+            opened += 1
+        else:
+            live.remove(sorted(live)[event % len(live)])
+            sent.append(News(opened, frozenset(live)))
+    heard = sent[0]
+    for news in rng.sample(sent, len(sent)):
+        heard = heard.merged(news)
+    assert heard == sent[-1]
+
+
+class Failing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor, fatal):
+        ctx.fatal = fatal
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise ArithmeticError("no gradient today")
+
+
+def fail_on(rank, x, fatal=False):
+    return Failing.apply(x, fatal) if rpc.get_worker_info().id == rank else x * 2
+
+
+def tour(failing_rank, fatal=False):
+    x = leaf()
+    for rank in (2, 1, 0, 1, 2):
+        x = rpc.rpc_sync(rank, fail_on, (failing_rank, x, fatal))
+    return x.sum()
+
+
+def idle():
+    return rpcdist.stats()["calls_being_served"] == 1 and not any(c.parts for c in list(contexts().open.values()))
+
+
+@pytest.mark.parametrize("rank", range(3))
+def test_an_error_anywhere_reaches_the_caller_and_stops_the_others(on_rank0, rank):
+    def check():
+        with autograd.context() as context_id:
+            with pytest.raises(ArithmeticError, match="no gradient today"):
+                autograd.backward(context_id, [tour(rank)])
+            eventually(lambda: all(rpcdist.run_on_all(idle).values()))
+            autograd.backward(context_id, [tour(None)])
+            assert [gradient.tolist() for gradient in autograd.get_gradients(context_id).values()] == [[32, 32]]
+
+    on_rank0(check)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_death_in_the_backward_pass_leaves_nobody_waiting(victim):
+    def lead():
+        with autograd.context() as context_id, pytest.raises(rpcdist.WorkerLostError, match="worker1"):
+            autograd.backward(context_id, [tour(victim, fatal=True)])
+
+    with Ranks(3) as ranks:
+        ranks.run(open_contexts)
+        ranks.run(lead, on=[0], dying=[victim])
+        ranks.run(lambda: eventually(lambda: not open_contexts() and not rpcdist.stats()["calls_being_served"]), on=[2])
+
+
+def test_graphs_that_cannot_be_followed_say_why(on_rank0):
+    def check():
+        with autograd.context():
+            old = rpc.rpc_sync(1, torch.neg, (leaf(),))
+            with pytest.raises(RuntimeError, match=r"Use rpcdist\.torch\.autograd\.backward"):
+                old.sum().backward()
+        with autograd.context() as context_id:
+            with pytest.raises(RuntimeError, match="in another autograd context"):
+                autograd.backward(context_id, [rpc.rpc_sync(2, torch.sum, (old,))])
+            jagged = torch.nested.as_nested_tensor([leaf() * 2])
+            with pytest.raises(RuntimeError, match="Gradients cannot flow back"):
+                rpc.rpc_sync(1, type, (jagged,))
+
+    on_rank0(check)
+
+
+def test_training_steps_leave_no_garbage_for_the_collector(on_rank0):
+    def check():
+        def step():
+            x = leaf()
+            with autograd.context() as context_id:
+                autograd.backward(context_id, [rpc.rpc_async(1, relay, (torch.sin, x)).wait().sum()])
+            return weakref.ref(x)
+
+        gc.disable()
+        try:
+            left = step()
+            eventually(lambda: left() is None)
+        finally:
+            gc.enable()
+
+    on_rank0(check)
