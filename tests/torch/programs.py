@@ -577,7 +577,14 @@ def remote_modules():
     twin = RemoteModule.init_from_module_rref(f"{ONE}/cpu", module.get_module_rref())
     results = [
         isinstance(module, nn.Module),
-        [module(x), module.forward(x, shift=1), module.forward_async(x, 2).wait(), twin.forward(x), by_rank(x), bare(x)],
+        [
+            module(x),
+            module.forward(x, shift=1),
+            module.forward_async(x, 2).wait(),
+            twin.forward(x),
+            by_rank(x),
+            bare(x),
+        ],
         [(each.on, each.device, each.get_module_rref().owner_name()) for each in (module, by_rank, bare)],
         [len(module.remote_parameters()), len(module.remote_parameters(recurse=False)), bare.remote_parameters()],
         rpc.rpc_sync(TWO, run_module, args=(module, x)),
