@@ -59,6 +59,7 @@ def test_a_death_ends_every_wait_and_the_rest_go_on(carrier, size, victim, midwa
         ranks.run(lose, victim, signal.SIGKILL, midway, dying=[victim])
 
 
+@pytest.mark.slow
 def test_a_frozen_member_is_lost_after_the_peer_timeout():
     with ranks_over("shm", 3, RPCDIST_CHUNK_BYTES=CHUNK, RPCDIST_PEER_TIMEOUT=3) as ranks:
         ranks.run(lose, 2, signal.SIGSTOP, True, dying=[2])

@@ -18,8 +18,8 @@ def ranks():
 def assert_equal(got, expected):
     import torch
 
-    assert type(got) is torch.Tensor
-    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    assert (type(got), got.dtype) == (torch.Tensor, expected.dtype)
+    assert torch.equal(got, expected)
 
 
 @pytest.mark.parametrize(
