@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rpcdist._runtime.loops import call_on
-from rpcdist._transport.tls import Connection
+from rpcdist._transport.tls import Connection, TlsSocket
 from rpcdist._wire.frames import MALFORMED, for_link, link_splitter, unpack
 
 _READ_BYTES = 64 * 1024
@@ -32,20 +32,39 @@ class Link:
         self._lock = threading.Lock()
         self._sock: Connection | None = None
         self._outbox: deque[bytes] = deque()
+        self._send_now: Callable[[bytes], int] | None = None  # not with TLS, whose sends have several steps
+        self._attempt: list[Any] | None = None  # a frame ahead of the outbox, and how much of it went, if any
         self._due = True  # the I/O thread will flush without being asked: on attach, when writable, or soon
         self._closed = False
 
     def post(self, data: bytes, alone: bool = False) -> None:
         """Queue a frame. If the caller expects no more soon (`alone`), it saves the hand-off and sends."""
         data = for_link(data)
-        with self._lock:
-            if self._closed:
-                return
-            self._outbox.append(data)
-            if self._due or (alone and self._send()):
-                return
-            self._due = True
-        call_on(self._loop, self._flush)
+        try:
+            with self._lock:
+                if self._closed:
+                    return
+                if self._due:
+                    self._outbox.append(data)
+                    return
+                if alone and self._send_now and not self._attempt and not self._outbox:
+                    # Ctrl-C can strike between any two steps. It cannot strike inside `extend`, so the count is kept.
+                    attempt = self._attempt = [data]
+                    try:
+                        attempt.extend(map(self._send_now, (data,)))
+                    except OSError:
+                        pass
+                    if attempt[-1] == len(data):
+                        self._attempt = None
+                        self.bytes_sent += len(data)
+                        return
+                else:
+                    self._outbox.append(data)
+                self._due = True
+            call_on(self._loop, self._flush)
+        except BaseException:
+            call_on(self._loop, self._flush)
+            raise
 
     def attach(self, sock: Connection, unread: bytes) -> None:
         if self._closed:
@@ -55,6 +74,7 @@ class Link:
         self._loop.add_reader(sock.fileno(), self._read, sock)
         if self._sock is None:
             self._sock = sock
+            self._send_now = None if isinstance(sock, TlsSocket) else sock.send
             self._flush()
         if not self._feed(sock, unread):
             self._broken()
@@ -82,6 +102,11 @@ class Link:
         """With the lock held, send what fits. True if that was everything."""
         assert self._sock
         outbox = self._outbox
+        if self._attempt:
+            data, *counts = self._attempt
+            outbox.appendleft(data[sum(counts) :])
+            self.bytes_sent += sum(counts)
+            self._attempt = None
         while outbox:
             if len(outbox) > 1 and len(outbox[0]) < _READ_BYTES:  # not the rest of a batch: that would grow
                 outbox.appendleft(b"".join([outbox.popleft() for _ in range(min(len(outbox), _BATCH_FRAMES))]))
@@ -101,10 +126,9 @@ class Link:
 
     def _flush(self, waited: bool = False) -> None:
         with self._lock:
-            if self._closed:
+            if self._closed or self._sock is None:
                 return
             blocked = self._due = not self._send()
-        assert self._sock
         if blocked and not waited:
             self._loop.add_writer(self._sock.fileno(), self._flush, True)
         elif waited and not blocked:
