@@ -103,15 +103,20 @@ class Team:
             if not cancelled:
                 future._settle(outcome)
 
+        def give_up(reason: str) -> None:
+            # What this member has finished is spared: a slower one can still finish it too.
+            running = self.running
+            self.abandon(number if running is None else min(running, number), reason)
+
         def abort() -> None:
             nonlocal cancelled
             cancelled = True
-            self.abandon(0, f"{self.peers.infos[self.peers.rank]} cancelled a collective")
+            give_up(f"{self.peers.infos[self.peers.rank]} cancelled a collective")
             ended.wait(1.0)  # it ends at its next piece; after that, the user may reuse the arrays
 
         def expire() -> None:
             if self.running is not None and self.running < number:  # a running job minds its own deadline
-                self.abandon(0, f"a queued collective timed out on {self.peers.infos[self.peers.rank]}")
+                give_up(f"a queued collective timed out on {self.peers.infos[self.peers.rank]}")
 
         future._abort = abort
         with self._lock:

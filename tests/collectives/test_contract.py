@@ -102,6 +102,7 @@ def test_rule(job, check):
         mistakes.timeouts_and_cancellations,
         mistakes.an_interruption_in_mid_transfer_leaves_no_stale_bytes,
         mistakes.giving_up_at_any_moment_never_gives_wrong_data,
+        mistakes.a_cancellation_spares_what_its_member_had_finished,
     ],
     ids=name_of,
 )

@@ -182,3 +182,16 @@ def giving_up_at_any_moment_never_gives_wrong_data(g):
                     assert_same(attempt(group, name, inputs[g.rank]), expected)
             assert group.shrink() is group
             assert_same(group.all_reduce(inputs[g.rank]), cases[0][1])
+
+
+def a_cancellation_spares_what_its_member_had_finished(g):
+    def linger(done, total):
+        if g.rank == g.size - 1 and not done:
+            g.recv(0)
+
+    with g.split(0) as group:
+        assert_same(group.broadcast(data(g.rank, CHUNK + 1), progress=linger), data(0, CHUNK + 1))
+        if g.rank == 0:
+            assert group.aio.barrier().cancel()
+            g.send("cancelled", g.size - 1)
+        g.barrier()
