@@ -1,5 +1,6 @@
 """What every test gets: a clean environment, a check for leaks, and the rules for skipping."""
 
+import asyncio
 import contextlib
 import gc
 import os
@@ -110,6 +111,7 @@ def lasting_descriptors():
     import uvloop
 
     uvloop.new_event_loop().close()
+    asyncio.set_event_loop(None)  # or pytest-asyncio before 1.4 makes a default loop, and leaves it open
 
 
 @pytest.fixture(scope="module", autouse=True)

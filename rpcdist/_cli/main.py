@@ -41,7 +41,7 @@ class _Parser(argparse.ArgumentParser):
 def _build_parser() -> argparse.ArgumentParser:
     # Abbreviations would stop working whenever an option is added.
     parser = _Parser(prog="rpcdist", description="Start, coordinate and inspect rpcdist jobs.", allow_abbrev=False)
-    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    parser.add_argument("-V", "--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     for name, (command, summary) in COMMANDS.items():
         command.configure(commands.add_parser(name, help=summary, allow_abbrev=False))

@@ -21,9 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Example: rpcdist run -n 4 train.py --epochs 10"
     parser.add_argument("-n", type=_number_up_to(MAX_WORLD_SIZE), required=True, help="the number of ranks")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
-    parser.add_argument(
-        "--port", type=_number_up_to(65535), help="the coordinator's port, for `rpcdist status` (default: a free one)"
-    )
+    parser.add_argument("--port", type=_number_up_to(65535), help="the coordinator's port (default: a free one)")
     parser.add_argument(
         "--keep-going", action="store_true", help="let the others carry on when a rank fails; the status is still its"
     )

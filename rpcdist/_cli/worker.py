@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -46,6 +47,8 @@ def _terminate(number: int, frame: object) -> NoReturn:
 def run(args: argparse.Namespace) -> int:
     if os.getcwd() not in sys.path and not sys.flags.safe_path:  # as under `python -m rpcdist`
         sys.path.insert(0, os.getcwd())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # in a log file too, what a call prints shows when it happens
     for name in args.modules:
         try:
             importlib.import_module(name)

@@ -23,8 +23,9 @@ def test_a_worker_serves_until_the_job_ends(tmp_path):
     (tmp_path / "model.py").write_text("print('loaded')")
     with job_with_a_worker("--name", "helper", "--import", "model", cwd=tmp_path) as worker:
         assert rpcdist.rpc_sync("helper", divmod, args=(17, 5)) == (3, 2)
+        assert worker.stdout.readline() == "loaded\n"
         rpcdist.shutdown()
-        assert worker.communicate(timeout=30) == ("loaded\n", "")
+        assert worker.communicate(timeout=30) == ("", "")
     assert worker.returncode == 0
 
 
