@@ -14,7 +14,7 @@ from rpcdist._collectives.roll_call import Standing
 from rpcdist._collectives.services import Services
 from rpcdist._collectives.timers import unless_done
 from rpcdist._runtime.blocking import wait_until
-from rpcdist._runtime.future import Future, failure
+from rpcdist._runtime.future import Failure, Future, failure
 from rpcdist._runtime.pool import background
 from rpcdist._transport.lane import Lane, LaneClosed, LaneTimeout
 from rpcdist._wire import kinds
@@ -97,11 +97,11 @@ class Team:
             try:
                 outcome: Any = job(number)
             except BaseException as error:
-                outcome = None if cancelled else failure(error)
+                outcome = failure(error)
             self._pass_turn()
             ended.set()
-            if not cancelled:
-                future._settle(outcome)
+            if (cancelled or not future._settle(outcome)) and isinstance(outcome, Failure):
+                outcome.unseen = None  # whoever cancels does not want to hear of it
 
         def give_up(reason: str) -> None:
             # What this member has finished is spared: a slower one can still finish it too.
