@@ -118,6 +118,7 @@ class CoordinatorServer:
                 _stubs.add_CoordinatorServicer_to_server(Service(self._gate, registry, lasting_port=port), door)
                 await door.start()
                 feed.before_start = functools.cache(lambda: asyncio.ensure_future(door.stop(None)))
+                stack.callback(setattr, feed, "before_start", None)  # even a stopped server holds gRPC's sockets
             _stubs.add_CoordinatorServicer_to_server(Service(self._gate, registry), server)
             _stubs.add_StoreServicer_to_server(StoreService(self._gate, registry), server)
             stack.callback(registry.stop)

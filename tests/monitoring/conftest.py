@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from rpcdist._cli.main import main
@@ -8,15 +6,14 @@ from tests.rendezvous.processes import TOKEN
 
 
 @pytest.fixture
-def command(capsys, monkeypatch):
+def command(capsys):
     """Runs a command in this process, and gives its status and all that it printed."""
 
     def command(*arguments, **variables):
-        monkeypatch.setattr(os, "environ", {**os.environ, "RPCDIST_TOKEN": TOKEN, **variables})
-        try:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in {"RPCDIST_TOKEN": TOKEN, **variables}.items():
+                patch.setenv(name, value)
             status = main(arguments)
-        finally:
-            monkeypatch.undo()
         return status, "".join(capsys.readouterr())
 
     return command

@@ -54,7 +54,7 @@ def test_a_worker(port):
         (stats,) = ranks.run(work)
         seen = scrape(port)
     assert seen["rpcdist_calls_made_total",] == seen["rpcdist_calls_received_total",] == 7
-    assert (seen["rpcdist_call_seconds_count",], seen["rpcdist_call_errors_total",]) == (7, 3)
+    assert (seen["rpcdist_call_seconds_count",], seen["rpcdist_call_errors_total",]) == (7, 2)  # remote()'s is kept
     assert seen["rpcdist_call_seconds_sum",] > 0.09
     assert seen["rpcdist_sent_bytes_total",] >= stats["bytes_sent"] > 300_000
     assert (seen["rpcdist_members", "live"], seen["rpcdist_members", "lost"]) == (1, 0)

@@ -4,6 +4,8 @@ import socket
 
 import pytest
 
+from rpcdist._rendezvous import applicant
+
 from .processes import Cluster, Inbox
 from .threads import Threads
 
@@ -25,7 +27,8 @@ def cluster(port, tmp_path):
 
 
 @pytest.fixture
-def threads(port):
+def threads(port, monkeypatch):
+    monkeypatch.setattr(applicant, "torch_may_want_port", lambda: False)  # other tests import torch
     with contextlib.closing(Threads(port)) as threads:
         yield threads
 

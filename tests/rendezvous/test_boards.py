@@ -48,6 +48,16 @@ def test_a_post_that_a_killed_job_left_is_passed_over(join, threads, tmp_path, p
     assert join(0).result().roster == early.result().roster
 
 
+def test_the_coordinator_keeps_to_the_port_range(threads, tmp_path, port):
+    def join():
+        settings = {**LOOPBACK, "RPCDIST_PORT_RANGE": str(port)}
+        return threads.join(0, 1, settings, init_method=f"file://{tmp_path}/meet").result()
+
+    with socket.create_server(("127.0.0.1", port)), pytest.raises(RendezvousError, match="RPCDIST_PORT_RANGE"):
+        join()
+    assert join().embedded_port == port
+
+
 def test_a_second_rank_0_does_not_replace_the_post(join, log):
     first = join(0)
     seated(log, 1, 2)

@@ -3,6 +3,7 @@ import signal
 import socket
 import threading
 import time
+from concurrent.futures import FIRST_COMPLETED, wait
 
 import pytest
 
@@ -13,6 +14,7 @@ from rpcdist._coordinator import network
 from rpcdist._rendezvous import applicant, join
 
 from .processes import Inbox
+from .worker import shut_down
 
 
 def seated(log, count, size):
@@ -152,6 +154,17 @@ def test_the_successor_of_a_lost_worker_waits_for_the_next_run(threads):
     restarted = threads.join(1, 2)
     threads.shut_down(host)
     assert threads.join(0, 2).result().roster == restarted.result().roster != host.session.roster
+
+
+def test_the_port_is_free_for_torch_once_any_worker_has_joined(threads, port, monkeypatch):
+    monkeypatch.setattr(applicant, "torch_may_want_port", lambda: True)
+    for _ in range(2):
+        joins = [threads.join(rank, 3) for rank in range(3)]
+        wait(joins, return_when=FIRST_COMPLETED)
+        network.check_bindable(Address("127.0.0.1", port))
+        sessions = [joining.result() for joining in joins]
+        assert sessions[2].store.add("key", 1).wait() == 1
+        list(threads.pool.map(shut_down, sessions))
 
 
 def test_cancelling_frees_the_port(threads, log, port):
