@@ -113,6 +113,7 @@ def test_the_cause_is_blamed_though_its_victim_exits_first(job):
     assert outcome.stderr.endswith("rpcdist run: rank 1 exited with status 3.\n")
 
 
+@pytest.mark.slow
 def test_keep_going_lets_the_others_finish(job):
     source = "sys.exit(4) if rank else time.sleep(1.5); print('finished')"
     assert finished(*job(2, source, "--keep-going"), status=4).stdout == "[rank 0] finished\n"

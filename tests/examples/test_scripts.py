@@ -40,7 +40,7 @@ def test_digits_learns_the_weights_that_one_process_would(tmp_path):
     assert outcome.stderr == ""
 
 
-@pytest.mark.parametrize("size", [0, 3_000_017])
+@pytest.mark.parametrize("size", [pytest.param(0, marks=pytest.mark.slow), 3_000_017])
 def test_broadcast_file_gives_every_rank_the_checksum(tmp_path, size):
     content = np.random.default_rng(0).bytes(size)
     (tmp_path / "file").write_bytes(content)

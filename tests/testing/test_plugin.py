@@ -90,6 +90,7 @@ def test_it_loads_only_in_runs_that_ask_for_it():
     finished(sys.executable, "-c", "import sys, rpcdist; sys.exit('pytest' in sys.modules)")
 
 
+@pytest.mark.slow
 def test_no_skips_fails_every_kind_of_skip_but_those_for_hardware(tmp_path):
     (tmp_path / "test_module.py").write_text("import pytest\npytest.importorskip('absent_module')")
     (tmp_path / "test_functions.py").write_text(
