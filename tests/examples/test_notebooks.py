@@ -15,7 +15,7 @@ EXPECTED = {
         0,
         r"\[rank 1\] greeting Ada",
         r"Good evening, Ada, from worker2",
-        r"KeyError: 'coffee'\s+Raised on worker2",
+        r"KeyError: 'coffee'\s+Raised on worker2.*\n.*\n.*in price\n +return",
         r"1000 calls in",
         r"\(\{'count': 3\}, \{'count': 1, 'total': 10\}\)",
         r"sum 10,000,000; this kernel has received \d{1,3},\d{3} bytes",
