@@ -12,8 +12,8 @@ from rpcdist._wire import tensors
 from rpcdist._wire.payload import check_size
 from rpcdist._wire.spans import Array
 
-# What the user passed, and so gets back.
-ARRAY, TENSOR, SCALAR, NUMBER = range(4)
+# What the user passed, and so gets back. A tensor on GPU n is ON_GPU + n.
+ARRAY, TENSOR, SCALAR, NUMBER, ON_GPU = range(5)
 
 
 def take(x: Any, argument: str = "x") -> tuple[Array, int]:
@@ -27,6 +27,8 @@ def take(x: Any, argument: str = "x") -> tuple[Array, int]:
         array, kind = np.asarray(x, np.int64), NUMBER
     elif isinstance(x, bool | float | complex):
         array, kind = np.asarray(x), NUMBER
+    elif tensors.is_tensor(x) and x.is_cuda:
+        array, kind = tensors.array_of(x.detach().cpu()), ON_GPU + x.device.index
     elif tensors.is_tensor(x):
         array, kind = tensors.array_of(x), TENSOR
     else:
@@ -41,6 +43,8 @@ def give(array: Array, kind: int) -> Any:
         return array
     if kind == TENSOR:
         return tensors.tensor_of(array)
+    if kind >= ON_GPU:
+        return tensors.tensor_of(array).cuda(kind - ON_GPU)
     if array.ndim:
         return array
     return array[()] if kind == SCALAR else array.item()
