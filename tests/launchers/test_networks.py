@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from rpcdist.testing import requires
 from tests.hosts import Hosts, obstacle, run
 
 pytestmark = pytest.mark.slow
@@ -55,6 +56,7 @@ def test_a_file_when_no_host_knows_anothers_name(start, launches, tmp_path):
     assert not list(tmp_path.glob("meet*"))
 
 
+@requires("ipv6")
 @pytest.mark.parametrize("master", ["fd77::1", "node0"])
 def test_ipv6_only(hosts, start, launches, master):
     for host in range(2):

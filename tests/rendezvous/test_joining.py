@@ -12,6 +12,7 @@ from rpcdist._base.errors import AuthenticationError, RendezvousError
 from rpcdist._base.members import Endpoint, WorkerInfo
 from rpcdist._coordinator import network
 from rpcdist._rendezvous import applicant, join
+from rpcdist.testing import requires
 
 from .processes import Inbox
 from .worker import shut_down
@@ -36,11 +37,8 @@ def test_all_get_the_same_roster(threads):
     assert (member.pid, member.script, roster.chunk_bytes) == (os.getpid(), b"script", 7)
 
 
+@requires("ipv6")
 def test_ipv6(threads):
-    try:
-        network.check_bindable(Address("::1", 0))
-    except OSError:
-        pytest.skip("this host has no IPv6 loopback")
     workers = threads.start(2, {"MASTER_ADDR": "[::1]"})
     assert workers[0].session.roster.members[1].endpoint.host == "::1"
     threads.shut_down(*workers)

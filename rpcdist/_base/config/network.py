@@ -2,14 +2,14 @@
 
 import re
 
-import ifaddr
-
 from rpcdist._base.config.addresses import is_wildcard, parse_host
 from rpcdist._base.config.environment import Environment
 
 
 def host_addresses() -> dict[str, tuple[str, ...]]:
     """This host's addresses by interface, IPv4 first. Link-local ones, which no other host can name, are left out."""
+    import ifaddr  # which runs ldconfig to find libc, and most jobs never ask
+
     return {
         adapter.nice_name: (
             *(ip.ip for ip in adapter.ips if isinstance(ip.ip, str)),
