@@ -107,6 +107,8 @@ def _name_of(constant: Any) -> str:
 
 
 def _make_dense(memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Any:
+    if torch.is_inference_mode_enabled():
+        return _outside_inference(_make_dense, memory, dtype, shape, strides)
     if type(memory) is bytes:
         tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=_CPU)
         ctypes.memmove(tensor.data_ptr(), memory, len(memory))
@@ -128,6 +130,8 @@ def _make_sparse(parts: list[Any], layout: str, shape: tuple[int, ...], coalesce
 def _make_tensor(
     make: Callable[..., Any], parts: tuple[Any, ...], kind: Any, device: str | None, requires_grad: bool, tracking: Any
 ) -> Any:
+    if torch.is_inference_mode_enabled():
+        return _outside_inference(_make_tensor, make, parts, kind, device, requires_grad, tracking)
     tensor = make(*parts)
     if device is not None:
         try:
@@ -141,6 +145,12 @@ def _make_tensor(
     if tracking is not None:
         return tracking[0](tensor, *tracking[1:])
     return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _outside_inference(make: Callable[..., Any], *args: Any) -> Any:
+    """What arrives must not depend on the mode of the thread that happens to unpickle it."""
+    with torch.inference_mode(False):
+        return make(*args)
 
 
 def _fill_attributes(tensor: Any, attributes: dict[str, Any]) -> None:

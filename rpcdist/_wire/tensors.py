@@ -66,7 +66,7 @@ def is_dense(tensor: Any) -> bool:
 
 def _obstacle(tensor: Any) -> str | None:
     if not tensor.is_cpu:
-        return f"the tensor is on {tensor.device}; pass tensor.cpu()"
+        return f"the tensor is on {tensor.device}, where rpcdist cannot read or write it in place; use a CPU tensor"
     if not is_dense(tensor):
         return "the tensor is not dense"
     try:
@@ -93,8 +93,10 @@ class _Memory:
 
 def address_of(tensor: Any) -> int:
     """Where a dense CPU tensor's first element is. The tensor must have one."""
-    if not tensor.untyped_storage().nbytes():  # sharded training frees storages under their tensors
-        raise TypeError(f"a tensor of shape {tuple(tensor.shape)} has no memory: its storage was freed")
+    if not tensor.untyped_storage().data_ptr():
+        raise TypeError(
+            f"a tensor of shape {tuple(tensor.shape)} has no memory: its storage was freed, or it wraps other tensors"
+        )
     address: int = tensor.data_ptr()
     return address
 

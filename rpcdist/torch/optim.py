@@ -58,10 +58,8 @@ class _Shard:
         self._parameters = parameters
 
     def step(self, context_id: int) -> None:
-        context = contexts().open.get(context_id)
-        if context is None:  # the forward pass never came here
-            return
-        gradients = autograd.get_gradients(context_id)
+        reached = context_id in contexts().open  # a forward pass need not use every worker
+        gradients = autograd.get_gradients(context_id) if reached else {}
         with _stepping:
             saved = [parameter.grad for parameter in self._parameters]
             try:

@@ -4,7 +4,6 @@ import gc
 import os
 import signal
 import threading
-import time
 import weakref
 
 import pytest
@@ -16,13 +15,7 @@ import rpcdist
 from rpcdist.testing import Ranks
 from rpcdist.torch import autograd, rpc
 from rpcdist.torch._autograd.contexts import News, contexts
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+from tests.torch.programs import soon
 
 
 def open_contexts():
@@ -57,10 +50,10 @@ def test_leaving_frees_the_graph_on_every_worker_and_only_that_context(on_rank0)
         with autograd.context() as context_id:
             rpc.rpc_sync(1, relay, (times_a_constant, leaf()))
             assert rpcdist.rpc_sync(2, lambda: (open_contexts(), len(saved))) == ([other_id, context_id], 1)
-        eventually(lambda: rpcdist.run_on_all(open_contexts) == {0: [other_id], 1: [], 2: [other_id]})
-        eventually(lambda: not rpcdist.rpc_sync(2, lambda: len(saved)))
+        assert soon(lambda: rpcdist.run_on_all(open_contexts) == {0: [other_id], 1: [], 2: [other_id]})
+        assert soon(lambda: not rpcdist.rpc_sync(2, lambda: len(saved)))
         other.__exit__()
-        eventually(all_freed)
+        assert soon(all_freed)
 
     on_rank0(check)
 
@@ -84,7 +77,7 @@ def test_a_call_that_outlives_its_context_does_not_bring_it_back(on_rank0):
     def check():
         with autograd.context() as context_id:
             pending = rpc.rpc_async(1, late, (leaf(),))
-        eventually(all_freed)
+        assert soon(all_freed)
         rpcdist.rpc_sync(1, lambda: closed.set())
         assert pending.wait().tolist() == [-1, -1]
         assert rpcdist.rpc_sync(1, lambda: contexts().enter(context_id)) is None
@@ -143,7 +136,7 @@ def test_an_error_anywhere_reaches_the_caller_and_stops_the_others(on_rank0, ran
         with autograd.context() as context_id:
             with pytest.raises(ArithmeticError, match="no gradient today"):
                 autograd.backward(context_id, [tour(rank)])
-            eventually(lambda: all(rpcdist.run_on_all(idle).values()))
+            assert soon(lambda: all(rpcdist.run_on_all(idle).values()))
             autograd.backward(context_id, [tour(None)])
             assert [gradient.tolist() for gradient in autograd.get_gradients(context_id).values()] == [[32, 32]]
 
@@ -160,7 +153,7 @@ def test_a_death_in_the_backward_pass_leaves_nobody_waiting(victim):
     with Ranks(3) as ranks:
         ranks.run(open_contexts)
         ranks.run(lead, on=[0], dying=[victim])
-        ranks.run(lambda: eventually(lambda: not open_contexts() and not rpcdist.stats()["calls_being_served"]), on=[2])
+        assert ranks.run(soon, lambda: not open_contexts() and not rpcdist.stats()["calls_being_served"], on=[2])[0]
 
 
 def test_graphs_that_cannot_be_followed_say_why(on_rank0):
@@ -190,7 +183,7 @@ def test_training_steps_leave_no_garbage_for_the_collector(on_rank0):
         gc.disable()
         try:
             left = step()
-            eventually(lambda: left() is None)
+            assert soon(lambda: left() is None)
         finally:
             gc.enable()
 

@@ -100,11 +100,12 @@ def test_a_tensor_whose_storage_was_freed_is_refused(count):
         dumps(tensor, True)
 
 
-def test_the_default_device_does_not_move_a_tensor():
+def test_the_modes_of_the_thread_do_not_change_a_tensor():
     sent = [torch.ones(3), torch.ones(3000), torch.eye(3).to_sparse()]
-    with torch.device("meta"):
+    with torch.device("meta"), torch.inference_mode():
         got = copied(sent)
     torch.testing.assert_close(got, sent)
+    assert not any(tensor.is_inference() for tensor in got)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
@@ -231,6 +232,7 @@ def test_a_cuda_tensor_arrives_on_the_same_device(on_rank0):
     def check():
         sent = torch.rand(300, 300, device="cuda:0")[::2]
         torch.testing.assert_close(rpcdist.rpc_sync(1, same, (sent,)), sent, rtol=0, atol=0)
+        torch.testing.assert_close(rpcdist.world().subgroup([0]).all_reduce(sent), sent, rtol=0, atol=0)
 
     on_rank0(check)
 

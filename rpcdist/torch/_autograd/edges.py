@@ -78,7 +78,5 @@ def arrive(tensor: Any, context_id: int, rank: int, gate: int) -> Any:
     if isinstance(tensor, torch.nn.Parameter):  # modules and optimizers need it to be a leaf
         context.borrowed[tensor] = origin
         return tensor.requires_grad_()
-    if tensor.is_inference():
-        return tensor
     with torch.enable_grad():  # a result is unpickled by whoever waits for it, in whatever mode
         return _Arrival.apply(ANCHOR, [tensor], origin)
