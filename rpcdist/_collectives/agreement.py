@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from rpcdist._base.errors import CollectiveMismatchError
 from rpcdist._base.members import WorkerInfo
 
-# An entry is (name, common, form, error, extra, wants_vote). `common` holds the arguments that all members
+# An entry is (name, common, form, error, wants_vote, extra). `common` holds the arguments that all members
 # must share, and `form` the facts about the data that its senders must; `extra` is the operation's own.
-NAME, COMMON, FORM, ERROR, EXTRA, WANTS_VOTE = range(6)
-Entry = tuple[str, dict[str, Any], dict[str, Any] | None, str | None, Any, bool]
+NAME, COMMON, FORM, ERROR, WANTS_VOTE, EXTRA = range(6)
+Entry = tuple[str, dict[str, Any], dict[str, Any] | None, str | None, bool, Any]
 
 
 class Step(NamedTuple):
@@ -68,7 +68,7 @@ def _fault(entries: Mapping[int, Entry], infos: Sequence[WorkerInfo]) -> Collect
 
 
 def failed_vote(name: str, errors: Mapping[int, str], infos: Sequence[WorkerInfo]) -> CollectiveMismatchError:
-    return _fault({rank: (name, {}, None, error, None, False) for rank, error in errors.items()}, infos)
+    return _fault({rank: (name, {}, None, error, False, None) for rank, error in errors.items()}, infos)
 
 
 def some(names: list[str]) -> str:

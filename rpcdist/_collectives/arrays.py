@@ -27,7 +27,7 @@ def take(x: Any, argument: str = "x") -> tuple[Array, int]:
         array, kind = np.asarray(x, np.int64), NUMBER
     elif isinstance(x, bool | float | complex):
         array, kind = np.asarray(x), NUMBER
-    elif tensors.is_tensor(x) and x.is_cuda:
+    elif is_on_gpu(x):
         array, kind = tensors.array_of(x.detach().cpu()), ON_GPU + x.device.index
     elif tensors.is_tensor(x):
         array, kind = tensors.array_of(x), TENSOR
@@ -36,6 +36,10 @@ def take(x: Any, argument: str = "x") -> tuple[Array, int]:
     if array.dtype.hasobject:
         raise TypeError(f"{argument} holds Python objects, which only broadcast, gather and their kin can move")
     return array, kind
+
+
+def is_on_gpu(x: Any) -> bool:
+    return type(x) is not np.ndarray and tensors.is_tensor(x) and x.is_cuda
 
 
 def give(array: Array, kind: int) -> Any:
@@ -51,6 +55,8 @@ def give(array: Array, kind: int) -> Any:
 
 
 def take_out(out: Any) -> Array:
+    if type(out) is np.ndarray and out.flags.carray and not out.dtype.hasobject:
+        return out
     if tensors.is_tensor(out):
         array = tensors.array_of(out, to_write=True)
     elif isinstance(out, np.ndarray):

@@ -1,6 +1,5 @@
 """One run of a collective: the agreement, the votes, and what a failure means at each stage."""
 
-import enum
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any, TypeVar
@@ -17,10 +16,10 @@ from rpcdist._wire.frames import pack, unpack
 T = TypeVar("T")
 
 
-class _Stage(enum.Enum):
-    PREPARING = enum.auto()  # an error is a bad argument, which the agreement round tells the others
-    MOVING = enum.auto()  # an error leaves the members out of step, and breaks the team
-    OVER = enum.auto()  # an error concerns this member alone
+# The stages of an operation. Plain ints, since an enum's members are slow to look up.
+_PREPARING = 0  # an error is a bad argument, which the agreement round tells the others
+_MOVING = 1  # an error leaves the members out of step, and breaks the team
+_OVER = 2  # an error concerns this member alone
 
 
 class Operation:
@@ -54,7 +53,7 @@ class Operation:
         self._arguments = arguments
         self._seconds = seconds
         self._progress_argument = progress
-        self._stage = _Stage.PREPARING
+        self._stage = _PREPARING
 
     def run(self, number: int) -> Any:
         self.number = number
@@ -76,7 +75,7 @@ class Operation:
             team.abandon(number, f"its connection to {team.peers.infos[closed.peer]} broke")
             raise team.error(self.name) from None
         except BaseException as error:
-            if self._stage is not _Stage.OVER:
+            if self._stage != _OVER:
                 team.abandon(number, f"{self.name} was interrupted on {team.peers.infos[self.rank]} by {error!r}")
             raise
         finally:
@@ -89,9 +88,9 @@ class Operation:
                 self.progress = Progress(self._progress_argument, self.name)
             return self._algorithm(self, *self._arguments)
         except Exception as error:
-            if self._stage is not _Stage.PREPARING:
+            if self._stage != _PREPARING:
                 raise
-            self._agree((self.name, {}, None, _text(error), None, False), (), error)
+            self._agree((self.name, {}, None, _text(error), False, None), (), error)
             raise
 
     def _timed_out(self) -> RpcTimeoutError:
@@ -113,12 +112,32 @@ class Operation:
         wants_vote: bool = False,
     ) -> None:
         """Raises on every member unless all passed the same `common`, and each set of `alike` the same `form`."""
-        self._agree((self.name, common, form, None, extra, wants_vote), alike, None)
+        self._agree((self.name, common, form, None, wants_vote, extra), alike, None)
+
+    def agree_packed(self, head: bytes, tail: bytes) -> list[Any]:
+        """`agree` and `finish` in one, for an entry that is packed already and whose `extra` ends with `tail`.
+
+        Returns the members' tails in the group's order. Entries that start with the same bytes need no unpacking.
+        """
+        packed = self._exchange(head + tail)
+        size, tails = len(head), []
+        for rank in self.sides.local:
+            entry = packed[rank]
+            if entry[:size] != head or self.progress:
+                self._judge({rank: unpack(entry) for rank, entry in packed.items()}, self.sides.each, None)
+                self.finish()
+                return [self.extra(rank)[-1] for rank in self.sides.local]
+            tails.append(entry[size:])
+        self._stage = _OVER
+        return tails
 
     def _agree(self, entry: Entry, alike: Iterable[Sequence[int]], cause: Exception | None) -> None:
-        self.entries: dict[int, Entry] = self._all_gather(entry)
+        self._judge(self._all_gather(entry), alike, cause)
+
+    def _judge(self, entries: dict[int, Entry], alike: Iterable[Sequence[int]], cause: Exception | None) -> None:
+        self.entries = entries
         if fault := agreement.find_fault(self.entries, alike, self.team.peers.infos):
-            self._stage = _Stage.OVER
+            self._stage = _OVER
             raise fault from cause
 
     def extra(self, rank: int) -> Any:
@@ -145,7 +164,7 @@ class Operation:
         votes = self._all_gather(None if error is None else (_text(error), too_large))
         errors = {rank: vote[0] for rank, vote in votes.items() if vote}
         if errors:
-            self._stage = _Stage.OVER
+            self._stage = _OVER
             fault = agreement.failed_vote(self.name, errors, self.team.peers.infos)
             if any(vote and vote[1] for vote in votes.values()):
                 facts = vars(error) if isinstance(error, PayloadTooLargeError) else {}
@@ -154,22 +173,29 @@ class Operation:
 
     def finish(self) -> None:
         self.team.carrier.flush()
-        self._stage = _Stage.OVER
+        self._stage = _OVER
         if self.progress:
             self.progress.finish(len(pack(list(self.entries.values()))))
 
     def _all_gather(self, mine: Any) -> dict[int, Any]:
+        packed = self._exchange(pack(mine))  # an argument that cannot be packed is just a bad argument
+        return {rank: mine if rank == self.rank else unpack(data) for rank, data in packed.items()}
+
+    def _exchange(self, mine: bytes) -> dict[int, Any]:
         team = self.team
-        data = pack((mine,))  # first, since an argument that cannot be packed is just a bad argument
-        self._stage = _Stage.MOVING
+        self._stage = _MOVING
         carrier = team.carrier
         carrier.begin(team.partners, self.deadline)
-        known = [mine]
+        known: dict[int, Any] = {self.rank: mine}
         for to, source, count in team.steps:
-            carrier.send_frame(to, data if count == 1 else pack(known[:count]))
-            known += unpack(carrier.receive_frame(source))
+            if count == 1:
+                carrier.send_frame(to, mine)
+                known[source] = carrier.receive_frame(source)
+            else:
+                carrier.send_frame(to, pack(list(known.values())[:count]))
+                known.update(zip(team.rotated[len(known) :], unpack(carrier.receive_frame(source)), strict=False))
         carrier.flush()
-        return dict(zip(team.rotated, known, strict=True))
+        return known
 
 
 def _text(error: Exception) -> str:

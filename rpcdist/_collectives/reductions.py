@@ -5,6 +5,7 @@ A large one is streamed: see `folding.py`.
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,44 @@ import numpy as np
 from rpcdist._collectives import arrays
 from rpcdist._collectives.folding import Folding
 from rpcdist._collectives.operation import Operation
-from rpcdist._collectives.reducers import reducer_for
+from rpcdist._collectives.reducers import Reducer, reducer_for
 from rpcdist._collectives.schedules import Fold, Segment, bounds, check_counts, share_out
+from rpcdist._wire.frames import pack
 from rpcdist._wire.spans import Array
 
 
 def all_reduce(op: Operation, x: Any, how: Any, out: Any) -> Any:
     sides = op.sides
+    if (out is None or out is x) and type(how) is str and len(sides.each) == 1 and not arrays.is_on_gpu(x):
+        source, kind = arrays.take(x)
+        if 0 < source.nbytes <= op.team.inline_bytes and (plan := _plan(how, source.dtype, source.shape, kind)):
+            head, reducer = plan
+            target = np.empty(source.shape, source.dtype) if out is None else arrays.take_out(out)
+            if target.flags.c_contiguous:
+                pieces = [np.frombuffer(tail, source.dtype) for tail in op.agree_packed(head, source.tobytes())]
+                reducer.fold(pieces, {len(pieces): target.ravel()})
+                return arrays.give(target, kind) if out is None else out
     folds = [Fold(side, {len(side): sides.facing(side[0])}) for side in sides.each]
     return _Reduction(op, x, how, out).of_whole({}, op.team.members, folds, sides.remote)
+
+
+@lru_cache(maxsize=256)
+def _plan(how: str, dtype: np.dtype[Any], shape: tuple[int, ...], kind: int) -> tuple[bytes, Reducer] | None:
+    """What is the same in each small all_reduce of a kind: its entry up to the data, as `_Reduction` would make it."""
+    reducer = reducer_for(how, dtype)
+    if reducer.result != dtype:
+        return None
+    data = bytes(math.prod(shape) * dtype.itemsize)
+
+    def head(padding: int) -> bytes:
+        extra = arrays.encode_dtype(dtype), kind, bytes(padding), data
+        return pack((all_reduce.__name__, {"op": how}, _form(dtype, shape), None, False, extra))[: -len(data)]
+
+    return head(-len(head(0)) % 8), reducer  # numpy is slow on data that is not aligned
+
+
+def _form(dtype: np.dtype[Any], shape: tuple[int, ...]) -> dict[str, Any]:
+    return {"dtype": arrays.label(dtype), "shape": shape}
 
 
 def reduce(op: Operation, x: Any, how: Any, root: Any, out: Any) -> Any:
@@ -75,7 +105,7 @@ class _Reduction:
         self._agree(common, givers, None)
         shape = op.form(givers[0])["shape"]
         if source is None:
-            code, self._kind, _ = op.extra(givers[0])
+            code, self._kind, *_ = op.extra(givers[0])
             self._reducer = reducer_for(self._how, arrays.decode_dtype(code))
         size = math.prod(shape)
         segments = () if self._is_inline(givers) else share_out(size, givers, folds)
@@ -107,7 +137,7 @@ class _Reduction:
         if source is None:
             op.agree(common, None, [givers], wants_vote=self._out is not None)
             return
-        form: dict[str, Any] = {"dtype": arrays.label(source.dtype), "shape": source.shape}
+        form = _form(source.dtype, source.shape)
         alike: Sequence[Sequence[int]] = [givers]
         if counts is not None:  # each side of an intergroup has its own
             common |= form
@@ -120,7 +150,7 @@ class _Reduction:
         op.agree(common, form, alike, extra, wants_vote=inline is None and self._target is None)
 
     def _is_inline(self, givers: Sequence[int]) -> bool:
-        return self._op.extra(givers[0])[2] is not None
+        return self._op.extra(givers[0])[-1] is not None
 
     def _run(
         self,
@@ -159,7 +189,7 @@ class _Reduction:
     def _fold_inline(self, senders: Sequence[int], target: Array, origin: int) -> Exception | None:
         op, reducer = self._op, self._reducer
         offset = origin * reducer.dtype.itemsize
-        pieces = [np.frombuffer(op.extra(rank)[2], reducer.dtype, target.size, offset) for rank in senders]
+        pieces = [np.frombuffer(op.extra(rank)[-1], reducer.dtype, target.size, offset) for rank in senders]
         direct = target.flags.c_contiguous
         result = target.reshape(-1) if direct else np.empty(target.size, reducer.result)
         try:
