@@ -77,7 +77,7 @@ def test_parameters_scalars_and_lazy_views(ranks):
         assert_equal(g.all_reduce(torch.tensor([g.rank == 1, False]), "or"), torch.tensor([True, False]))
         assert_equal(g.all_reduce(torch.tensor([1 + 2j]).conj()), torch.tensor([3 - 6j]))
         assert_equal(g.all_reduce(torch.empty(0, 2)), torch.empty(0, 2))
-        for x, text in [(torch.eye(2).to_sparse(), "not dense"), (torch.empty(2, device="meta"), r"tensor.cpu\(\)")]:
+        for x, text in [(torch.eye(2).to_sparse(), "not dense"), (torch.empty(2, device="meta"), "use a CPU tensor")]:
             with pytest.raises(rpcdist.CollectiveMismatchError, match=text):
                 g.all_reduce(x)
 
