@@ -442,7 +442,7 @@ def references():
         (mine.local_value() is value, mine.to_here() is value, to_myself.local_value() is value),
         [rpc.rpc_sync(to, fetch, args=(ref,)) for to in NAMES for ref in (mine, theirs, returned)],
         [isinstance(ref, rpc.PyRRef) for ref in (mine, theirs, returned)],
-        (mine.confirmed_by_owner(), is_confirmed(theirs)),
+        (mine.confirmed_by_owner(), is_confirmed(theirs), is_confirmed(failed)),
         rpc.rpc_sync(TWO, is_confirmed, args=(rpc.remote(ONE, same, args=(1,)),)),
         rpc.remote(ONE, own, args=(7,)).to_here().to_here(),
         outcome(rpc.RRef, 3, int),

@@ -119,6 +119,11 @@ def test_sparse(layout):
     assert payload.nbytes < 20_000
 
 
+def test_a_sparse_parameter():
+    got = copied(torch.nn.Parameter(torch.eye(3).to_sparse()))
+    assert type(got) is torch.nn.Parameter and got.requires_grad and torch.equal(got.to_dense(), torch.eye(3))
+
+
 def test_sparse_stays_coalesced_or_not():
     sent = torch.sparse_coo_tensor([[1, 1, 0]], [1.0, 2.0, 4.0], (3,), check_invariants=True)
     assert not copied(sent).is_coalesced() and copied(sent)._values().tolist() == [1, 2, 4]

@@ -74,25 +74,32 @@ def test_jobs_follow_each_other_on_one_port(processes):
 @pytest.mark.parametrize("entry", ["__call__", "forward"])
 def test_ddp_averages_the_gradients_of_a_distributed_backward_pass(processes, tmp_path, entry):
     def loss(front, back, rank, step):
-        return back(front(ramp(4, 2) * (rank + step + 1))[0])[0].square().sum()
+        hidden, _ = front(ramp(4, 2) * (rank + step + 1))
+        for layer in back:
+            hidden, _ = layer(hidden)
+        return hidden.square().sum()
+
+    def layers():
+        made = torch.nn.ModuleList(Scaler(2, scale) for scale in (1.0, 2.0, 3.0, 4.0))
+        made[0].scale.register_hook(lambda gradient: gradient * 10)
+        return made
 
     def check():
         join(f"file://{tmp_path}/job", ["rpc", "group"], 2)
         if dist.is_initialized():
-            front, replica = RemoteModule("worker2", Scaler, (2,)), DistributedDataParallel(Scaler(2))
-            replica.module.scale.register_hook(lambda gradient: gradient * 10)
+            front, back = RemoteModule("worker2", Scaler, (2,)), layers()
+            replicas = [getattr(DistributedDataParallel(layer), entry) for layer in back]
             for step in range(3):  # DDP regroups its buckets after the first
-                plain_front, plain_back = Scaler(2), Scaler(2)
-                plain_back.scale.register_hook(lambda gradient: gradient * 10)
+                plain_front, plain_back = Scaler(2), layers()
                 losses = [loss(plain_front, plain_back, rank, step) for rank in range(2)]
                 own = torch.autograd.grad(losses[dist.get_rank()], plain_front.parameters(), retain_graph=True)
                 averaged = torch.autograd.grad(sum(losses) / 2, plain_back.parameters())
                 with autograd.context() as context_id:
-                    autograd.backward(context_id, [loss(front, getattr(replica, entry), dist.get_rank(), step)])
+                    autograd.backward(context_id, [loss(front, replicas, dist.get_rank(), step)])
                     found = autograd.get_gradients(context_id)
-                    torch.testing.assert_close([found[p] for p in replica.parameters()], averaged)
+                    torch.testing.assert_close([found[p] for p in back.parameters()], averaged)
                     torch.testing.assert_close(gradients_at_owners(context_id, front.remote_parameters()), own)
-                assert all(parameter.grad is None for parameter in replica.parameters())
+                assert all(parameter.grad is None for parameter in back.parameters())
         leave()
         assert not torch.nn.modules.module._global_forward_pre_hooks
 

@@ -30,7 +30,7 @@ class Context:
         self.callees: set[int] = set()
         self.gates: list[Any] = []  # for each tensor that was sent, oldest first
         self.borrowed: dict[Any, Any] = {}  # the origin of each Parameter that was received
-        self.replicas: set[Any] = set()  # the DistributedDataParallel modules that ran
+        self.replicas: dict[Any, None] = {}  # the DDP modules that ran, in an order that all their ranks share
         self.gradients: dict[Any, Any] = {}
         self.parts: dict[Any, Any] = {}  # of the backward passes under way
 
@@ -43,7 +43,7 @@ class Context:
     def close(self) -> set[int]:
         with self.lock:
             self.closed = True
-            self.gates, self.borrowed, self.replicas, self.gradients = [], {}, set(), {}
+            self.gates, self.borrowed, self.replicas, self.gradients = [], {}, {}, {}
             self.parts = {}
             return set(self.callees)
 
@@ -142,7 +142,7 @@ def _creator_of(context_id: int) -> int:
 
 def _note_replica(module: Any) -> None:
     if context := active.get():
-        context.replicas.add(module)
+        context.replicas[module] = None
 
 
 def _hear(sender: int, creator: int, below: int, still_open: frozenset[int]) -> None:

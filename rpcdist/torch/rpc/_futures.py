@@ -29,12 +29,15 @@ class Future(torch.futures.Future):  # type: ignore[misc]
     filled in by a thread that waits anyway, or else in the background, since that means unpickling.
     """
 
+    __slots__ = ("_source", "_unfilled", "_has_waiter", "_seen", "_failure")
+
     def __init__(self, source: rpcdist.Future[Any]) -> None:
         _Native.__init__(self, _NO_DEVICES)
         self._source = source
-        self._unfilled = [True]  # whoever pops it fills the native state
+        self._unfilled = True  # whoever deletes it fills the native state
         self._has_waiter = False
-        self._seen: list[bool] = []  # whether anyone has looked at the outcome
+        self._seen = False
+        self._failure: _Failure | None = None
         source._listen(self._on_done)
 
     def done(self) -> bool:
@@ -56,8 +59,8 @@ class Future(torch.futures.Future):  # type: ignore[misc]
 
     def value(self) -> Any:
         try:
-            if self._source.done() and not self._seen:
-                self._seen.append(True)
+            if not self._seen and self._source.done():
+                self._see()
                 self._fill()
             return self._source.value()
         except Exception as error:
@@ -66,7 +69,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
             del self
 
     def __await__(self) -> Generator[Any, None, Any]:
-        self._seen.append(True)
+        self._see()
         return self._source.__await__()
 
     def then(self, callback: Callable[["Future"], Any]) -> "Future":
@@ -97,19 +100,26 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         except Exception as error:  # torch's `then` does not keep the class either
             raise rpcdist.RpcdistError(f"The callback of then() raised {type(error).__name__}: {error}") from error
 
+    def _see(self) -> None:
+        self._seen = True
+        if self._failure is not None:
+            self._failure.seen = True
+
     def _on_done(self) -> None:
         if not self._has_waiter:
             background.submit(self._fill)
 
     def _fill(self) -> None:
         try:
-            self._unfilled.pop()
-        except IndexError:
+            del self._unfilled
+        except AttributeError:
             return
         try:
             result = self._source.value()
         except BaseException as error:
-            result = _Failure(error, self._seen)
+            result = self._failure = _Failure(error)
+            if self._seen:
+                result.seen = True
             self._set_unwrap_func(_Failure.throw)
         _Native.set_result(self, result)
 
@@ -121,16 +131,16 @@ class _Failure:
     whose traceback would keep the future, and all else in those frames, for good.
     """
 
-    def __init__(self, error: BaseException, seen: list[bool]) -> None:
+    def __init__(self, error: BaseException) -> None:
         self._error = _fresh_copy(error)
-        self._seen = seen
+        self.seen = False
 
     def throw(self) -> None:
-        self._seen.append(True)
+        self.seen = True
         raise as_torch_raises(_fresh_copy(self._error))
 
     def __del__(self) -> None:
-        if not self._seen:
+        if not self.seen:
             text = "".join(traceback.format_exception_only(self._error)).rstrip()
             logger.error("Nobody waited for a future that failed: %s", text)
 

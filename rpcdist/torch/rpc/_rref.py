@@ -1,5 +1,6 @@
 """Remote references with torch's signatures, which take part in autograd."""
 
+import math
 from typing import Any, TypeVar
 
 import torch
@@ -21,7 +22,7 @@ class RRef(rpcdist.RRef[T]):
     A `timeout` is in seconds: 0 is no limit, and the default is the job's `rpc_timeout`.
     """
 
-    __slots__ = ()
+    __slots__ = ("_asked",)
 
     def __init__(self, value: T, type_hint: object = None) -> None:
         if type_hint is not None:
@@ -37,13 +38,14 @@ class RRef(rpcdist.RRef[T]):
         return value
 
     def confirmed_by_owner(self) -> bool:
-        """Whether the owner is known to have made the value, so that the arguments of `remote` may be changed."""
+        """Whether the value, or the error in its place, is known to exist: `remote`'s arguments may then change."""
         holding = self._holding
-        if not (holding.ready or self.is_owner() or holding.value[0] == holding.references.peers.rank):
-            # Only the creator hears from the owner unasked.
-            asked = self._worker().caller.start(holding.owner, _nothing, (), None, None, holding)
+        if holding.ready or self.is_owner():
+            return True
+        if not hasattr(self, "_asked"):  # unasked, the owner tells only the creator, and only of success
+            asked = self._asked = self._worker().caller.start(holding.owner, _nothing, (), None, math.inf, holding)
             asked._listen(asked._overlook)
-        return holding.ready or self.is_owner()
+        return self._asked.done()
 
     def backward(self, dist_autograd_ctx_id: int | None = -1, retain_graph: bool = False) -> None:
         """Run a backward pass from the value, a scalar tensor: across workers in a context, else on the owner alone."""
