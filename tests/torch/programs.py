@@ -117,6 +117,10 @@ def permit():
     permits.release()
 
 
+def pass_through(gate):
+    return gate.local_value().wait(60)
+
+
 def fetch(reference):
     return reference.is_owner(), reference.owner_name(), reference.to_here()
 
@@ -169,9 +173,6 @@ class Counter:
 
     def refuse(self):
         raise Refused("no")
-
-    def hold(self):
-        return held(self.count)
 
     def add_later(self, step):
         return rpc.rpc_async(TWO, same, args=(self.count + step,))
@@ -342,26 +343,24 @@ def call_errors():
 
 @program
 def timeouts():
-    counter = rpc.remote(ONE, Counter)
-    counter.to_here()
-    slow = rpc.remote(ONE, held, args=(1,))
+    gate = rpc.remote(ONE, threading.Event)
+    gate.rpc_sync().clear()
+    slow = rpc.remote(ONE, pass_through, args=(gate,))
     results = [
-        outcome(rpc.rpc_sync, ONE, held, args=(1,), timeout=0.05),
-        outcome(rpc.rpc_async(ONE, held, args=(1,), timeout=0.05).wait),
+        outcome(rpc.rpc_sync, ONE, pass_through, args=(gate,), timeout=0.05),
+        outcome(rpc.rpc_async(ONE, pass_through, args=(gate,), timeout=0.05).wait),
         outcome(slow.to_here, timeout=0.05),
-        outcome(counter.rpc_sync(timeout=0.05).hold),
+        outcome(lambda: gate.rpc_sync(timeout=0.05).wait()),
     ]
-    unlimited = rpc.rpc_async(ONE, held, args=("waited",), timeout=0)
-    for _ in range(5):
-        rpc.rpc_sync(ONE, permit)
+    unlimited = rpc.rpc_async(ONE, pass_through, args=(gate,), timeout=0)
+    gate.rpc_sync().set()
     return results, unlimited.wait(), slow.to_here()
 
 
 @program
 def creation_timeout():
-    late = rpc.remote(TWO, time.sleep, args=(0.5,), timeout=0.05)
-    time.sleep(0.3)  # torch notices a timeout in the background, and has no way to wait for that
-    return outcome(late.to_here)
+    late = rpc.remote(TWO, time.sleep, args=(1.5,), timeout=0.05)
+    return soon(lambda: fails(late.to_here)), outcome(late.to_here)  # torch may miss it in the first use
 
 
 @program
