@@ -16,7 +16,7 @@ PROTOC_VENV = .venv-protoc
 TORCH = torch==2.13.0
 PYTHON_313 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python) python3.13)
 
-.PHONY: help demo lint stubs test test-big test-3.13 test-lowest chaos torch bench notebooks clean
+.PHONY: help demo lint stubs test test-big test-3.13 test-lowest chaos torch bench notebooks reference clean
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -57,6 +57,9 @@ bench: $(VENV)/has-tests $(VENV)/has-torch ## Time rpcdist beside torch RPC, Glo
 
 notebooks: $(VENV)/has-tests ## Run the example notebooks, and save their outputs
 	$(RUN) python -m tests.examples.notebooks
+
+reference: $(VENV)/has-tests ## Write docs/api.md from the docstrings
+	$(RUN) python -m tests.docs.reference
 
 clean: ## Remove the virtual environments
 	rm -rf .venv .venv-3.13 .venv-lowest $(PROTOC_VENV)

@@ -156,8 +156,8 @@ class InterGroup(_Face, InterGroupOperations[Any]):
     def __init__(self, membership: Membership) -> None:
         super().__init__(membership)
         side = membership.sides.local
-        #: This worker's own side, as a Group.
         self.local = Group(membership.child(derive_id(membership.id, side), Sides.plain(side)))
+        """This worker's own side, as a Group."""
 
     @property
     def remote_size(self) -> int:

@@ -12,7 +12,7 @@ from rpcdist.torch.rpc._escorts import DeviceMap
 
 
 class BackendType(enum.Enum):
-    """The values of `init_rpc`'s `backend`."""
+    """The values of `init_rpc`'s `backend`. `TENSORPIPE` is the only one."""
 
     TENSORPIPE = enum.auto()
 

@@ -84,6 +84,7 @@ class RemoteModule(torch.nn.Module):  # type: ignore[misc]
         return self
 
     def extra_repr(self) -> str:
+        """The worker and device, for `repr`."""
         return f"on={self.on!r}, device={self.device!r}"
 
 
