@@ -1,0 +1,38 @@
+"""The manual agrees with the code, and its links lead somewhere."""
+
+import re
+
+from rpcdist._base.proofs import PROTOCOL_VERSION
+from rpcdist._wire import kinds
+from tests.docs import reference
+from tests.programs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def without_code(page):
+    return re.sub(r"(?ms)^ *```.*?^ *```$", "", page.read_text())
+
+
+def links(page):
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", without_code(page))
+
+
+def test_the_readme_leads_to_every_page():
+    assert {ROOT / path for path, _ in links(PAGES[0])} >= set(PAGES[1:])
+
+
+def test_the_readme_shows_the_example_that_it_names():
+    _, program = (ROOT / "examples/hello.py").read_text().split("\n\n", 1)
+    assert f"```python\n{program}```" in PAGES[0].read_text()
+
+
+def test_the_api_reference_is_current():
+    assert reference.PAGE.read_text() == reference.render(), "run `make reference`"
+
+
+def test_the_design_has_the_protocol_as_it_is():
+    design = (ROOT / "docs/design.md").read_text()
+    listed = {name: int(number) for number, name in re.findall(r"[|,] (\d+) `([A-Z_]+)`", design)}
+    assert listed == {name: number for name, number in vars(kinds).items() if name.isupper()}
+    assert f"protocol version {PROTOCOL_VERSION}." in design
