@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from collections.abc import Mapping
 
 LOOPBACK = "127.0.0.1"
@@ -20,7 +21,8 @@ def hold_port() -> socket.socket:
     holder = socket.socket()
     try:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((LOOPBACK, 0))
+        # BSD and macOS let a second socket have the port only if its address differs.
+        holder.bind((LOOPBACK if sys.platform == "linux" else "", 0))
     except BaseException:
         holder.close()
         raise
