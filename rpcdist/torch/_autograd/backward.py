@@ -6,62 +6,60 @@ A remote result that the loss does not use is never traced, and so never waited 
 Then each worker *runs* torch's engine once, from its traced gates, so every node and hook runs once, on its whole
 gradient. A gate blocks the engine until its gradient comes. That cannot deadlock: gates have the lowest priority, the
 newest first, and a gate's gradient depends only on gates that were made after it.
+
+A worker's first gradients start its part, and the call that brought them lasts until that part, and those that it
+started, are done. So the end of the pass, or a failure, reaches the leader, which then tells the rest to give up.
 """
 
+import contextlib
 import itertools
-import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
-from time import monotonic
 from typing import Any, TypeAlias
 
 import torch
 
 import rpcdist
 from rpcdist._base.errors import RpcdistError
-from rpcdist._runtime.blocking import wait_until
-from rpcdist._runtime.future import first_failure
+from rpcdist._transport.peers import Peers
 from rpcdist.torch._autograd.contexts import Context, contexts
 from rpcdist.torch._autograd.edges import ANCHOR, Origin, running
+from rpcdist.torch._autograd.mail import Mail
 from rpcdist.torch._autograd.replicas import synchronize
 
 PassId: TypeAlias = tuple[int, int, int]  # the context's id, the rank that leads the pass, a serial
 
-_LOOK_AROUND_SECONDS = 0.25
+_FEW_NODES = 64
 _serials = itertools.count()
 
 
-class _Abandoned(RpcdistError):
-    """A part stopped because of another's failure, which is the one to report."""
-
-
 class _Part:
-    """One worker's part of a pass. One thread at a time traces or runs it; any may `deliver` and `abandon`."""
+    """One worker's part of a pass. One thread at a time traces or runs it; any may `receive`."""
 
-    def __init__(self, pass_id: PassId, context: Context) -> None:
-        self._id = pass_id
+    def __init__(self, pass_id: PassId, context: Context, retain_graph: bool) -> None:
+        self._retain_graph = retain_graph
         self._context = context
         self._peers = contexts().peers
+        self._me = self._peers.infos[self._peers.rank]
+        self.mail = Mail(partial(_receive, pass_id), partial(_check, context, self._peers, pass_id[1]))
+        self._started = threading.Lock()
         self._roots: list[Any] = []
         self._nodes: set[Any] = set()
         self._leaves: list[Any] = []
         self._borrowed: list[tuple[Any, Origin]] = []
         self._newest_gate = -1
-        self._delivered: dict[int, Any] = {}
-        self._changed = threading.Condition()
-        self._abandoned = False
 
     def trace_gates(self, numbers: Sequence[int]) -> list[Origin]:
         gates = self._context.gates
-        if self._context.closed:
-            raise self._closed_error()
+        _check(self._context, self._peers, self._peers.rank)
         self._newest_gate = max(self._newest_gate, *numbers)
         self._roots += (gates[number] for number in numbers)
         return self._trace(gates[number].grad_fn.next_functions[0][0] for number in numbers)
 
     def trace_roots(self, roots: Sequence[Any]) -> list[Origin]:
+        self._started.acquire()  # the leader needs no gradient to start it
         self._roots += roots
         return self._trace(root.grad_fn for root in roots)
 
@@ -90,25 +88,33 @@ class _Part:
             )
         return origins
 
-    def run(self, retain_graph: bool) -> None:
+    def receive(self, gradients: dict[int, Any]) -> bool:
+        """Whether these are the first, so that the caller must `run` the part."""
+        self.mail.deliver(gradients)
+        return self._started.acquire(blocking=False)
+
+    def run(self) -> None:
         # Nodes are numbered by thread, so one from a young thread could rank below a gate.
         for node in self._nodes:
             if node._sequence_nr() <= self._newest_gate:
                 node._set_sequence_nr(self._newest_gate + 1)
         hooks = [leaf.register_hook(partial(self._return_borrowed, origin)) for leaf, origin in self._borrowed]
+        self.mail.start_holding()
         outer, running.part = getattr(running, "part", None), self
         try:
             with torch.autograd.set_multithreading_enabled(False):  # a GPU's nodes too must follow the priorities
                 inputs = [*self._leaves, ANCHOR]
-                found = torch.autograd.grad(self._roots, inputs, retain_graph=retain_graph, allow_unused=True)
+                found = torch.autograd.grad(self._roots, inputs, retain_graph=self._retain_graph, allow_unused=True)
         finally:
             running.part = outer
             for hook in hooks:
                 hook.remove()
         gradients = {leaf: grad for leaf, grad in zip(self._leaves, found, strict=False) if grad is not None}
         for replica in list(self._context.replicas):
+            self.mail.flush()  # the other replicas may be waiting for these gradients
             synchronize(replica, gradients)
         _accumulate(self._context, gradients)
+        self.mail.finish()
 
     def _return_borrowed(self, origin: Origin, gradient: Any) -> None:
         if getattr(running, "part", None) is self:
@@ -118,39 +124,20 @@ class _Part:
         if gradient is not None:
             gradient = gradient.detach().cpu()
         if origin.rank == self._peers.rank:
-            self.deliver(origin.gate, gradient)
-        else:
-            rpcdist.rpc_sync(origin.rank, _deliver, (self._id, origin.gate, gradient), timeout=math.inf)
+            self.mail.deliver({origin.gate: gradient})
+            return
+        self.mail.send(origin.rank, origin.gate, gradient)
+        if len(self._nodes) > _FEW_NODES:  # the part may have a long way to go
+            self.mail.flush()
 
-    def deliver(self, gate: int, gradient: Any) -> None:
-        with self._changed:
-            self._delivered[gate] = gradient
-            self._changed.notify()
 
-    def await_gradient(self, gate: int) -> Any:
-        leader = self._id[1]
-        with self._changed:
-            while gate not in self._delivered:
-                if self._abandoned:
-                    raise _Abandoned("The backward pass failed on another worker.")
-                if self._peers.unreachable(leader):
-                    raise self._peers.error(leader)
-                if self._context.closed:
-                    raise self._closed_error()
-                wait_until(self._changed, monotonic() + _LOOK_AROUND_SECONDS)
-            return self._delivered.pop(gate)
-
-    def abandon(self) -> None:
-        with self._changed:
-            self._abandoned = True
-            self._changed.notify()
-
-    @property
-    def _me(self) -> rpcdist.WorkerInfo:
-        return self._peers.infos[self._peers.rank]
-
-    def _closed_error(self) -> RpcdistError:
-        return RpcdistError(f"The autograd context {self._context.id} closed on {self._me} during a backward pass.")
+def _check(context: Context, peers: Peers, leader: int) -> None:
+    if peers.unreachable(leader):
+        raise peers.error(leader)
+    if context.closed:
+        raise RpcdistError(
+            f"The autograd context {context.id} closed on {peers.infos[peers.rank]} during a backward pass."
+        )
 
 
 def _accumulate(context: Context, gradients: dict[Any, Any]) -> None:
@@ -173,28 +160,19 @@ def backward(context_id: int, roots: Sequence[Any], retain_graph: bool) -> None:
     context = contexts().find(context_id)
     me = contexts().peers.rank
     pass_id = context.id, me, next(_serials)
-    mine = context.parts[pass_id] = _Part(pass_id, context)
+    mine = context.parts[pass_id] = _Part(pass_id, context, retain_graph)
     others: set[int] = set()
-    runs: list[rpcdist.Future[None]] = []
     try:
-        _trace_everywhere(pass_id, mine.trace_roots(roots), others)
-        runs += (rpcdist.rpc_async(rank, _run, (pass_id, retain_graph), timeout=math.inf) for rank in others)
-        failed = first_failure(runs)
-        failed._listen(lambda: mine.abandon() if failed.value() else None)
-        try:
-            mine.run(retain_graph)
-        except _Abandoned:
-            pass
-        if run := failed.wait():
-            run.value()
+        _trace_everywhere(pass_id, retain_graph, mine.trace_roots(roots), others)
+        mine.run()
     except BaseException:
-        _abandon_everywhere(pass_id, others, runs)
+        _abandon_everywhere(pass_id, others)
         raise
     finally:
         context.parts.pop(pass_id, None)
 
 
-def _trace_everywhere(pass_id: PassId, origins: list[Origin], others: set[int]) -> None:
+def _trace_everywhere(pass_id: PassId, retain_graph: bool, origins: list[Origin], others: set[int]) -> None:
     """Adds each worker to `others` before it gets a part."""
     me = pass_id[1]
     while origins:
@@ -203,53 +181,50 @@ def _trace_everywhere(pass_id: PassId, origins: list[Origin], others: set[int]) 
             gates[origin.rank].append(origin.gate)
         own = gates.pop(me, None)
         others.update(gates)
-        origins = _trace(pass_id, own) if own else []
+        origins = _trace(pass_id, retain_graph, own) if own else []
         if len(gates) == 1:  # the usual case, and a blocking call is the quickest
             ((rank, numbers),) = gates.items()
-            origins += rpcdist.rpc_sync(rank, _trace, (pass_id, numbers))
+            origins += rpcdist.rpc_sync(rank, _trace, (pass_id, retain_graph, numbers))
         elif gates:
-            calls = [rpcdist.rpc_async(rank, _trace, (pass_id, numbers)) for rank, numbers in gates.items()]
+            calls = [
+                rpcdist.rpc_async(rank, _trace, (pass_id, retain_graph, numbers)) for rank, numbers in gates.items()
+            ]
             origins += itertools.chain.from_iterable(rpcdist.wait_all(calls))
 
 
-def _abandon_everywhere(pass_id: PassId, ranks: set[int], runs: list[rpcdist.Future[None]]) -> None:
-    if contexts().peers.closed:
-        return
-    for call in [*runs, *(rpcdist.rpc_async(rank, _abandon, (pass_id,)) for rank in ranks)]:
-        call._listen(call._overlook)
+def _abandon_everywhere(pass_id: PassId, ranks: set[int]) -> None:
+    with contextlib.suppress(RpcdistError):  # the job is over, which ends every part
+        for rank in ranks:
+            told = rpcdist.rpc_async(rank, _abandon, (pass_id,))
+            told._listen(told._overlook)
 
 
 # What the other workers are asked to do.
 
 
-def _find(pass_id: PassId) -> _Part | None:
-    context = contexts().open.get(pass_id[0])
-    return context.parts.get(pass_id) if context else None
-
-
-def _trace(pass_id: PassId, gates: list[int]) -> list[Origin]:
+def _trace(pass_id: PassId, retain_graph: bool, gates: list[int]) -> list[Origin]:
     context = contexts().find(pass_id[0])
     if pass_id not in context.parts:
-        context.parts[pass_id] = _Part(pass_id, context)
+        context.parts[pass_id] = _Part(pass_id, context, retain_graph)
     origins: list[Origin] = context.parts[pass_id].trace_gates(gates)
     return origins
 
 
-def _run(pass_id: PassId, retain_graph: bool) -> None:
+def _receive(pass_id: PassId, gradients: dict[int, Any]) -> None:
     context = contexts().find(pass_id[0])
-    if part := context.parts.get(pass_id):
+    part = context.parts.get(pass_id)
+    if part and part.receive(gradients):
         try:
-            part.run(retain_graph)
+            part.run()
         finally:
             context.parts.pop(pass_id, None)
 
 
-def _deliver(pass_id: PassId, gate: int, gradient: Any) -> None:
-    if part := _find(pass_id):
-        part.deliver(gate, gradient)
-
-
 def _abandon(pass_id: PassId) -> None:
-    if part := _find(pass_id):
-        part.abandon()
-        part._context.parts.pop(pass_id, None)
+    context = contexts().open.get(pass_id[0])
+    if context and (part := context.parts.pop(pass_id, None)):
+        part.mail.stop(_give_up)
+
+
+def _give_up() -> None:
+    raise RpcdistError("The backward pass failed on another worker.")

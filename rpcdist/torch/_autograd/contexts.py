@@ -112,16 +112,16 @@ class Contexts:
         me = self.peers.rank
         with self._lock:
             news = News(self._next_id, frozenset(i for i in self.open if _creator_of(i) == me and i != context.id))
-        self.hear(me, me, news)
+        self.hear({me}, me, news)
 
-    def hear(self, sender: int, creator: int, news: News) -> None:
+    def hear(self, informed: set[int], creator: int, news: News) -> None:
         with self._lock:
             news = self._news[creator] = self._news.get(creator, _NO_NEWS).merged(news)
             closed = [self.open.pop(i) for i in list(self.open) if _creator_of(i) == creator and news.closes(i)]
         callees = {rank for context in closed for rank in context.close()}
-        for rank in callees - {self.peers.rank, sender, creator}:
+        for rank in callees - informed:
             try:
-                told = rpcdist.rpc_async(rank, _hear, (self.peers.rank, creator, news.below, news.still_open))
+                told = rpcdist.rpc_async(rank, _hear, (informed | callees, creator, news.below, news.still_open))
             except rpcdist.RpcdistError:  # the job is over, which frees everything
                 return
             told._listen(told._overlook)  # a worker that is lost has nothing to free
@@ -145,8 +145,8 @@ def _note_replica(module: Any) -> None:
         context.replicas[module] = None
 
 
-def _hear(sender: int, creator: int, below: int, still_open: frozenset[int]) -> None:
-    contexts().hear(sender, creator, News(below, still_open))
+def _hear(informed: set[int], creator: int, below: int, still_open: frozenset[int]) -> None:
+    contexts().hear(informed, creator, News(below, still_open))
 
 
 _latest: Contexts | None = None

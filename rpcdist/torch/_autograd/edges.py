@@ -34,7 +34,7 @@ class _Gate(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(node: Any, _: Any) -> Any:
-        gradient = running.part.await_gradient(node.number)
+        gradient = running.part.mail.take(node.number)
         return None if gradient is None else gradient.to(node.device)
 
 

@@ -1,0 +1,97 @@
+"""The gradients that one part of a backward pass waits for, and those that it owes to other workers."""
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import rpcdist
+from rpcdist._runtime.blocking import wait_until
+
+_LOOK_AROUND_SECONDS = 0.25
+_HOLD_SECONDS = 0.002
+
+
+class Mail:
+    """Any thread may `deliver` and `stop`. The rest is for the thread that runs the part.
+
+    A call costs more than the backward pass of a small model. So outgoing gradients are held back, to travel together,
+    until the part must wait, or has computed long enough for the receivers to be missing the work.
+
+    Args:
+        receive: Runs on another worker, with gradients by gate. If it starts that worker's part, it lasts as long.
+        check: Raises if there is no point in waiting any longer.
+    """
+
+    def __init__(self, receive: Callable[[dict[int, Any]], None], check: Callable[[], None]) -> None:
+        self._receive = receive
+        self._check = check
+        self._changed = threading.Condition()
+        self._delivered: dict[int, Any] = {}
+        self._held: dict[int, dict[int, Any]] = defaultdict(dict)
+        self._calls: set[rpcdist.Future[None]] = set()  # the unfinished
+        self._stopped: Callable[[], object] | None = None
+        self._due = math.inf  # from then on, a gradient is not held
+
+    def deliver(self, gradients: dict[int, Any]) -> None:
+        with self._changed:
+            self._delivered.update(gradients)
+            self._changed.notify()
+
+    def stop(self, throw: Callable[[], object]) -> None:
+        """End each wait by calling `throw`."""
+        with self._changed:
+            self._stopped = self._stopped or throw
+            self._changed.notify()
+
+    def start_holding(self) -> None:
+        self._due = monotonic() + _HOLD_SECONDS
+
+    def send(self, rank: int, gate: int, gradient: Any) -> None:
+        self._held[rank][gate] = gradient
+        if monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        while self._held:
+            rank, gradients = self._held.popitem()
+            call = rpcdist.rpc_async(rank, self._receive, (gradients,), timeout=math.inf)
+            self._calls.add(call)
+            call._listen(partial(self._on_done, call))
+        self.start_holding()
+
+    def take(self, gate: int) -> Any:
+        if gate not in self._delivered:
+            self.flush()
+            self._wait(lambda: gate in self._delivered)
+            self.start_holding()
+        return self._delivered.pop(gate)
+
+    def finish(self) -> None:
+        """Send the rest, and wait for the parts that this one started."""
+        if len(self._held) == 1 and not self._calls:  # no other failure could go unnoticed meanwhile
+            rank, gradients = self._held.popitem()
+            rpcdist.rpc_sync(rank, self._receive, (gradients,), timeout=math.inf)
+        else:
+            self.flush()
+            self._wait(lambda: not self._calls)
+
+    def _on_done(self, call: rpcdist.Future[None]) -> None:
+        if call._failed():  # it stays in `_calls`, so that `finish` raises too
+            call._overlook()
+            self.stop(call.value)
+            return
+        with self._changed:
+            self._calls.discard(call)
+            self._changed.notify()
+
+    def _wait(self, ready: Callable[[], bool]) -> None:
+        with self._changed:
+            while not ready() and not self._stopped:
+                self._check()
+                wait_until(self._changed, monotonic() + _LOOK_AROUND_SECONDS)
+        if self._stopped:
+            self._stopped()
