@@ -17,6 +17,7 @@ from rpcdist._rpc.requests import is_coroutine_function, load_error, load_result
 from rpcdist._runtime.blocking import closed_gate, pass_gate
 from rpcdist._runtime.future import Deferred, Failure, Future
 from rpcdist._runtime.pool import background
+from rpcdist._transport.link import FEW_FRAMES
 from rpcdist._transport.parcels import Body, Parcels, Withdrawn
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import kinds
@@ -140,7 +141,7 @@ class LinkCalls:
         call.cost = cost
         self._windows[call.peer].free -= cost
         frame = (kinds.CALL, call.id, is_coroutine, target and target.value, created and created.value, body, copies)
-        self._transport.post(call.peer, frame, len(self.pending) == 1)
+        self._transport.post(call.peer, frame, len(self.pending) <= FEW_FRAMES)
 
     def expect(self, call: Call) -> None:
         self.pending[call.id] = call

@@ -16,6 +16,7 @@ from rpcdist._transport.transport import Transport
 from rpcdist._wire import kinds
 
 _DROPS_PER_FRAME = 1000
+_DROP_SECONDS = 0.002  # drops wait for company, since each batch wakes three threads
 
 
 def fail_value(value: Future[Any], make_error: Callable[[], Exception], unseen: str | None) -> bool:
@@ -162,7 +163,8 @@ class References:
         self._dropped.append(token)
         if not self._drops_due and not self.peers.closed:
             self._drops_due = True
-            call_on(self._transport.loop, self._send_drops)
+            loop = self._transport.loop
+            call_on(loop, loop.call_later, _DROP_SECONDS, self._send_drops)
 
     def _send_drops(self) -> None:
         self._drops_due = False

@@ -10,6 +10,7 @@ from rpcdist._rpc.references import References, fail_value
 from rpcdist._rpc.requests import load_error, name_of
 from rpcdist._runtime.future import Future
 from rpcdist._transport.lane import LaneClosed
+from rpcdist._transport.link import FEW_FRAMES
 from rpcdist._transport.parcels import Parcels, send_on_lane
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import kinds
@@ -93,7 +94,7 @@ class Replies:
         else:
             peer, call_id = call.key
             frame = (kinds.REPLY, call_id, report, self._parcels.wrap(peer, payload), copies)
-            self._transport.post(peer, frame, len(self.owed) == 1)
+            self._transport.post(peer, frame, len(self.owed) <= FEW_FRAMES)
 
     def _pickle(self, call: Incoming, obj: Any) -> tuple[Payload, Sequence[Any]]:
         peer = call.key[0]

@@ -10,6 +10,8 @@ from rpcdist._runtime.loops import call_on
 from rpcdist._transport.tls import Connection, TlsSocket
 from rpcdist._wire.frames import MALFORMED, for_link, link_splitter, unpack
 
+FEW_FRAMES = 4  # up to this many, a system call for each costs less than one hand-off to the I/O thread
+
 _READ_BYTES = 64 * 1024
 _BATCH_FRAMES = 256
 
@@ -38,7 +40,7 @@ class Link:
         self._closed = False
 
     def post(self, data: bytes, alone: bool = False) -> None:
-        """Queue a frame. If the caller expects no more soon (`alone`), it saves the hand-off and sends."""
+        """Queue a frame. If the caller expects few more soon (`alone`), it saves the hand-off and sends."""
         data = for_link(data)
         try:
             with self._lock:

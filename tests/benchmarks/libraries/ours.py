@@ -1,4 +1,4 @@
-import asyncio
+import uvloop
 
 import rpcdist
 from tests.benchmarks import timing
@@ -32,7 +32,7 @@ def many_calls(case):
 
 
 def awaited_call(case):
-    return asyncio.run(timing.time_awaited(case, lambda: rpcdist.rpc_async(1, timing.add_later, (1, 2)), 3))
+    return uvloop.run(timing.time_awaited(case, lambda: rpcdist.rpc_async(1, timing.add_later, (1, 2)), 3))
 
 
 def fetch(case):
