@@ -22,8 +22,9 @@ class NativeCarrier:
         self._busy: set[Lane] = set()
         self._borrowed: list[Lane] = []
         self._aborted = False
-        # In shared memory a deep window would only push the pieces out of the cache.
-        self.window = 1 if all(map(self._source.is_local, members)) else 4
+        # On one host a deep window would only push the pieces out of the cache.
+        machines = {transport.peers.members[rank].endpoint.machine for rank in members}
+        self.window = 1 if len(machines) == 1 and all(machines) else 4
 
     def begin(self, peers: Collection[int], deadline: float) -> None:
         lanes = self._lanes

@@ -13,6 +13,7 @@ from rpcdist._transport.handshake import MAX_HANDSHAKE_BYTES, Credentials, Diali
 from rpcdist._transport.lane import Lane, LaneClosed, LaneTimeout
 from rpcdist._transport.peers import Peers
 from rpcdist._transport.polling import sleep_on
+from rpcdist._transport.tcp import drop_pacing_on_loopback
 from rpcdist._transport.tls import TlsContexts, TlsSocket, is_refusal
 
 _RETRY_SECONDS = 0.005
@@ -72,7 +73,9 @@ class Dialer:
         if self._peers.is_local(peer):
             return socket.socket(socket.AF_UNIX), f"\0{endpoint.unix_name}"
         family, _, _, _, address = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)[0]
-        return socket.socket(family), address
+        sock = socket.socket(family)
+        drop_pacing_on_loopback(sock, str(address[0]))
+        return sock, address
 
     def _connect(self, lane: Lane, sock: socket.socket, address: Any) -> None:
         self.dialed.add(address)

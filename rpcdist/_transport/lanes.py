@@ -35,7 +35,6 @@ class Lanes:
         self._loop = loop
         self._peers = peers
         self._dialer = dialer
-        self.is_local = peers.is_local
         self._settings = settings
         self._lock = threading.Lock()
         self._open: set[Lane] = set()

@@ -16,6 +16,7 @@ from rpcdist._base.config import Tls
 from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
 from rpcdist._transport.handshake import MAX_HANDSHAKE_BYTES, Credentials, Listening
+from rpcdist._transport.tcp import drop_pacing_on_loopback
 from rpcdist._transport.tls import Connection, TlsContexts, TlsSocket, is_refusal
 from rpcdist._wire.frames import LENGTH, with_length
 
@@ -61,7 +62,8 @@ class Listener:
     def bind(self, host: str, shared_memory: bool) -> Endpoint:
         self.close()
         self._sockets.append(_listen_on_tcp(host, self._ports))
-        port = self._sockets[0].getsockname()[1]
+        address, port, *_ = self._sockets[0].getsockname()
+        drop_pacing_on_loopback(self._sockets[0], address)
         machine, unix_name = _machine(), ""
         if shared_memory and machine and capability("shm"):
             unix_name = f"rpcdist-{secrets.token_hex(12)}"
