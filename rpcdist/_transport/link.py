@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rpcdist._runtime.loops import call_on
+from rpcdist._transport.polling import Lingering
 from rpcdist._transport.tls import Connection, TlsSocket
 from rpcdist._wire.frames import MALFORMED, for_link, link_splitter, unpack
 
@@ -24,8 +25,13 @@ class Link:
     """
 
     def __init__(
-        self, loop: asyncio.AbstractEventLoop, deliver: Callable[[Any], None], broken: Callable[[], None]
+        self,
+        loop: asyncio.AbstractEventLoop,
+        deliver: Callable[[Any], None],
+        broken: Callable[[], None],
+        lingering: Lingering,
     ) -> None:
+        self._lingering = lingering
         self.bytes_sent = self.bytes_received = 0
         self._loop = loop
         self._deliver = deliver
@@ -160,4 +166,6 @@ class Link:
             return False
         for frame in frames:
             self._deliver(frame)
+        if 0 < len(frames) <= FEW_FRAMES:
+            self._lingering.renew()
         return True

@@ -1,23 +1,30 @@
-"""Waiting for sockets: a short poll where that pays, then sleep."""
+"""Waiting for sockets: a short poll where that pays, then sleep.
 
+Waking a thread on a core that has gone idle costs more than a small call.
+"""
+
+import asyncio
+import ctypes
 import math
-import os
 import select
 import threading
+from collections.abc import Callable
 from time import monotonic
 
 from rpcdist._runtime.blocking import parked
 
 _SPIN_SECONDS = 150e-6
+_LINGER_SECONDS = 600e-6
 _MOST_SKIPS = 64
 
+# Before Python 3.12, os.sched_yield keeps the GIL, so the thread that it yields to cannot run.
+_yield_core: Callable[[], int] = ctypes.CDLL(None).sched_yield
 
-class Waiter:
-    """Waking a sleeping thread costs more than a small call, so one thread at a time polls first.
 
-    Each poll that finds nothing doubles the number of waits that go straight to sleep. That stops the polling
-    when answers are slow, or when another thread wants the GIL. Any thread may touch it: the counters are
-    only hints.
+class _Backoff:
+    """Each poll that finds nothing doubles the number of chances that are skipped.
+
+    That stops the polling when answers are slow, or when another thread wants the GIL. The counters are only hints.
     """
 
     def __init__(self, may_spin: bool) -> None:
@@ -25,6 +32,13 @@ class Waiter:
         self._spinning = False
         self._skips = 0
         self._penalty = 0
+
+    def _missed(self) -> None:
+        self._skips = self._penalty = min(2 * self._penalty + 1, _MOST_SKIPS)
+
+
+class Waiter(_Backoff):
+    """Lets one thread at a time poll its lanes before it sleeps. Any thread may touch it."""
 
     def wait(self, poller: select.poll, deadline: float) -> bool:
         """False if the deadline passed with nothing ready."""
@@ -36,15 +50,50 @@ class Waiter:
                 end = monotonic() + _SPIN_SECONDS
                 while not poller.poll(0):
                     if monotonic() > end:
-                        self._skips = self._penalty = min(2 * self._penalty + 1, _MOST_SKIPS)
+                        self._missed()
                         break
-                    os.sched_yield()
+                    _yield_core()
                 else:
                     self._penalty = 0
                     return True
             finally:
                 self._spinning = False
         return sleep_on(poller, deadline)
+
+
+class Lingering(_Backoff):
+    """Keeps the I/O loop polling for a moment after a frame. Only the I/O thread may touch it.
+
+    The core stays awake, so the threads that the frame is for start sooner too.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, may_spin: bool) -> None:
+        super().__init__(may_spin)
+        self._loop = loop
+        self._end = 0.0
+        self._hits = 0
+
+    def renew(self) -> None:
+        if self._spinning:
+            self._hits += 1
+        elif self._skips > 0:
+            self._skips -= 1
+            return
+        elif self._may_spin:
+            self._spinning, self._hits = True, 0
+            self._loop.call_soon(self._turn)
+        self._end = monotonic() + _LINGER_SECONDS
+
+    def _turn(self) -> None:
+        if monotonic() < self._end:
+            _yield_core()
+            self._loop.call_soon(self._turn)
+            return
+        self._spinning = False
+        if self._hits > 2:  # a call brings up to three frames, so fewer prove no conversation
+            self._penalty = 0
+        else:
+            self._missed()
 
 
 def sleep_on(poller: select.poll, deadline: float) -> bool:

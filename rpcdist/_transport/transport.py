@@ -18,7 +18,7 @@ from rpcdist._transport.lanes import Lanes
 from rpcdist._transport.link import Link
 from rpcdist._transport.listener import Listener
 from rpcdist._transport.peers import Peers
-from rpcdist._transport.polling import Waiter
+from rpcdist._transport.polling import Lingering, Waiter
 from rpcdist._transport.ring import MAX_SLOT_BYTES
 from rpcdist._transport.tls import Connection
 from rpcdist._wire.frames import pack
@@ -52,7 +52,9 @@ class Transport:
         self._credentials = credentials
         self._io = LoopThread("rpcdist-io")
         self.loop = self._io.loop
-        settings = LaneSettings(self.chunk_bytes, Waiter(_has_a_core_each(peers)))
+        may_spin = _has_a_core_each(peers)
+        self._lingering = Lingering(self.loop, may_spin)
+        settings = LaneSettings(self.chunk_bytes, Waiter(may_spin))
         self._dialer = Dialer(peers, credentials, listener.tls, peer_timeout)
         self.lanes = Lanes(self.loop, peers, self._dialer, settings)
         self._links: dict[int, Link] = {}
@@ -69,7 +71,7 @@ class Transport:
         with self._lock:
             if link := self._links.get(peer):
                 return link
-            link = Link(self.loop, partial(self._deliver, peer), partial(self._on_broken, peer))
+            link = Link(self.loop, partial(self._deliver, peer), partial(self._on_broken, peer), self._lingering)
             self._links[peer] = link
             if self.peers.unreachable(peer):
                 link.close()

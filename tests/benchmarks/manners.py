@@ -47,7 +47,8 @@ async def beside_a_transfer(work):
 
 
 def allow_polling(allowed):
-    current.get()._transport.lanes._settings.waiter._may_spin = allowed
+    transport = current.get()._transport
+    transport.lanes._settings.waiter._may_spin = transport._lingering._may_spin = allowed
 
 
 def count_beside_calls():
@@ -57,6 +58,7 @@ def count_beside_calls():
     def call():
         while not stop.is_set():
             rpcdist.rpc_sync(1, add, (1, 2))
+            rpcdist.rpc_async(1, add, (1, 2)).wait()
 
     caller = threading.Thread(target=call)
     caller.start()

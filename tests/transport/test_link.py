@@ -5,6 +5,7 @@ import socket
 import sys
 
 from rpcdist._transport.link import Link
+from rpcdist._transport.polling import Lingering
 from rpcdist._wire.frames import link_splitter, pack, unpack
 
 
@@ -33,7 +34,7 @@ def test_an_interrupted_post_sends_its_frame_whole_and_at_most_once():
             with far, contextlib.closing(asyncio.SelectorEventLoop()) as loop:
                 near.setblocking(False)
                 far.setblocking(False)
-                link = Link(loop, print, print)
+                link = Link(loop, print, print, Lingering(loop, False))
                 link.attach(near, b"")
                 interrupted = post_with_an_interrupt(link, pack(("first", padding)), step)
                 link.post(pack(("second", b"")), alone=True)

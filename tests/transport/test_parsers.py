@@ -15,7 +15,7 @@ from rpcdist._base.proofs import PROTOCOL_VERSION
 from rpcdist._transport.handshake import LANE, MAX_HANDSHAKE_BYTES, Credentials, Dialing, Listening
 from rpcdist._transport.lane import Lane, LaneClosed, LaneSettings
 from rpcdist._transport.link import Link
-from rpcdist._transport.polling import Waiter
+from rpcdist._transport.polling import Lingering, Waiter
 from rpcdist._wire.frames import for_link, pack, with_length
 
 LISTENER = Credentials(b"secret", "job", b"generation", 0)
@@ -113,7 +113,7 @@ def test_a_link_gives_the_whole_frames_and_then_breaks(frames, rest):
     near.setblocking(False)
     seen, breaks = [], []
     with far, contextlib.closing(asyncio.SelectorEventLoop()) as loop, in_bounded_memory():
-        link = Link(loop, seen.append, lambda: breaks.append(True))
+        link = Link(loop, seen.append, lambda: breaks.append(True), Lingering(loop, False))
         link.attach(near, b"")
         for byte in b"".join(for_link(pack(frame)) for frame in frames):
             far.send(bytes([byte]))
