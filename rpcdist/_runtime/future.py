@@ -321,12 +321,17 @@ def in_background(fn: Callable[..., T], *args: Any) -> Future[T]:
     return future
 
 
-def collect_all(futures: Iterable[Future[T]]) -> Future[list[Future[T]]]:
-    """A future of the given futures, done when all are, failed or not. Cancelling it cancels them."""
+def _listed(futures: Iterable[Future[T]]) -> list[Future[T]]:
     parts = list(futures)
     for part in parts:
         if not isinstance(part, Future):
             raise TypeError(f"Expected rpcdist futures, got {type(part).__name__}")
+    return parts
+
+
+def collect_all(futures: Iterable[Future[T]]) -> Future[list[Future[T]]]:
+    """A future of the given futures, done when all are, failed or not. Cancelling it cancels them."""
+    parts = _listed(futures)
     whole: Future[list[Future[T]]] = Future()
     countdown = iter(range(len(parts), -1, -1))
 
@@ -365,7 +370,9 @@ def wait_all(futures: Iterable[Future[T]]) -> list[T]:
 
     It has no time limit but the calls' own. Ctrl-C ends the waiting and cancels nothing.
     """
-    whole = collect_all(futures)
-    if not whole.done():
-        forbid_on_handler_loop("wait_all()", "asyncio.gather(*futures)")
-    return [part.value() for part in whole.wait()]
+    parts = _listed(futures)
+    for part in reversed(parts):  # the last tends to end last, so this thread sleeps only once
+        if part._outcome is _PENDING:
+            forbid_on_handler_loop("wait_all()", "asyncio.gather(*futures)")
+            part._block(math.inf)
+    return [part.value() for part in parts]

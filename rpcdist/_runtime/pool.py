@@ -52,10 +52,11 @@ class Pool:
         self._retired: set[threading.Thread] = set()  # they end rather than rest
 
     def submit(self, task: Task) -> None:
-        with self._lock:
-            self._queue.append(task)
-            if not self._calling:
-                self._call_thread()
+        self._queue.append(task)
+        if not self._calling:  # else a thread will look at the queue, after it clears that
+            with self._lock:
+                if self._queue and not self._calling:
+                    self._call_thread()
 
     def run_here(self, task: Task) -> bool:
         """Run a task on this thread, which counts against the limit meanwhile. False if that is reached."""
@@ -169,7 +170,7 @@ class Pool:
                 if not self._calling:
                     self._call_thread()
                 if self._refuse and not self._calling and stalled_ticks >= _OVERLOAD_TICKS:
-                    refused, self._queue = list(self._queue), deque()
+                    refused = [self._queue.popleft() for _ in range(len(self._queue))]
             while refused and self._refuse:
                 self._refuse(refused.pop())
 

@@ -48,31 +48,39 @@ class Link:
     def post(self, data: bytes, alone: bool = False) -> None:
         """Queue a frame. If the caller expects few more soon (`alone`), it saves the hand-off and sends."""
         data = for_link(data)
+        if self._closed:
+            return
         try:
-            with self._lock:
-                if self._closed:
-                    return
+            if not alone or self._due or self._send_now is None:
+                # No lock, on which a flood of calls would queue up: `_flush` looks again after it clears `_due`.
+                self._outbox.append(data)
                 if self._due:
-                    self._outbox.append(data)
                     return
-                if alone and self._send_now and not self._attempt and not self._outbox:
-                    # Ctrl-C can strike between any two steps. It cannot strike inside `extend`, so the count is kept.
-                    attempt = self._attempt = [data]
-                    try:
-                        attempt.extend(map(self._send_now, (data,)))
-                    except OSError:
-                        pass
-                    if attempt[-1] == len(data):
-                        self._attempt = None
-                        self.bytes_sent += len(data)
-                        return
-                else:
-                    self._outbox.append(data)
-                self._due = True
+            elif self._send_at_once(data, self._send_now):
+                return
+            self._due = True
             call_on(self._loop, self._flush)
-        except BaseException:
+        except BaseException:  # Ctrl-C must not leave a frame, or a part of one, with nobody to send it
             call_on(self._loop, self._flush)
             raise
+
+    def _send_at_once(self, data: bytes, send: Callable[[bytes], int]) -> bool:
+        """False if the frame, or the rest of it, is left for `_flush`."""
+        with self._lock:
+            if self._attempt or self._outbox or self._closed:
+                self._outbox.append(data)
+                return False
+            # Ctrl-C can strike between any two steps, but not inside `extend`, so the count is never lost.
+            attempt = self._attempt = [data]
+            try:
+                attempt.extend(map(send, (data,)))
+            except OSError:
+                return False
+            if attempt[1] < len(data):
+                return False
+            self._attempt = None
+            self.bytes_sent += len(data)
+            return True
 
     def attach(self, sock: Connection, unread: bytes) -> None:
         if self._closed:
@@ -107,7 +115,7 @@ class Link:
             sock.close()
 
     def _send(self) -> bool:
-        """With the lock held, send what fits. True if that was everything."""
+        """With the lock held, send what is queued by now. False if that does not fit."""
         assert self._sock
         outbox = self._outbox
         if self._attempt:
@@ -115,9 +123,12 @@ class Link:
             outbox.appendleft(data[sum(counts) :])
             self.bytes_sent += sum(counts)
             self._attempt = None
-        while outbox:
-            if len(outbox) > 1 and len(outbox[0]) < _READ_BYTES:  # not the rest of a batch: that would grow
-                outbox.appendleft(b"".join([outbox.popleft() for _ in range(min(len(outbox), _BATCH_FRAMES))]))
+        left = len(outbox)
+        while left:
+            if left > 1 and len(outbox[0]) < _READ_BYTES:  # not the rest of a batch: that would grow
+                count = min(left, _BATCH_FRAMES)
+                outbox.appendleft(b"".join([outbox.popleft() for _ in range(count)]))
+                left -= count - 1
             try:
                 sent = self._sock.send(outbox[0])
             except BlockingIOError:
@@ -130,6 +141,7 @@ class Link:
                 outbox[0] = outbox[0][sent:]
                 return False
             outbox.popleft()
+            left -= 1
         return True
 
     def _flush(self, waited: bool = False) -> None:
@@ -137,10 +149,14 @@ class Link:
             if self._closed or self._sock is None:
                 return
             blocked = self._due = not self._send()
-        if blocked and not waited:
+        if blocked:
             self._loop.add_writer(self._sock.fileno(), self._flush, True)
-        elif waited and not blocked:
+            return
+        if waited:
             self._loop.remove_writer(self._sock.fileno())
+        if self._outbox:
+            self._due = True
+            self._loop.call_soon(self._flush)
 
     def _read(self, sock: Connection) -> bool:
         try:

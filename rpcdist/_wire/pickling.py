@@ -1,5 +1,6 @@
 """Pickling that copies no large buffer: arrays and tensors of every layout, and references, go beside the stream."""
 
+import pickle
 from functools import cache
 from pickle import PickleBuffer
 from types import CellType, CodeType, FunctionType
@@ -119,17 +120,21 @@ def _rebuild_reference(holding: Any, kind: type[Reference]) -> Reference:
     return kind._around(holding)
 
 
+_dump = pickle.Pickler.dump  # cloudpickle's own only rewords a RecursionError
+_SCALARS = frozenset((type(None), bool, int, float))
 _picklers: list[_Pickler] = []  # making one costs more than pickling a small call
 
 
 def dumps(obj: Any, same_script: bool) -> Payload:
     """Pickle `obj`. `same_script` says whether every receiver runs this `__main__` script."""
+    if type(obj) in _SCALARS:
+        return Payload([pickle.dumps(obj, 5)], [], [])
     try:
         pickler = _picklers.pop()
     except IndexError:
         pickler = _Pickler()
     pickler.same_script = same_script
-    pickler.dump(obj)
+    _dump(pickler, obj)
     parts = pickler.parts
     payload = Payload(parts.stream, parts.buffers, parts.references)
     if payload.nbytes < 4096:  # the memo never shrinks, and clearing a large one would slow every later call
