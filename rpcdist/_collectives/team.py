@@ -60,7 +60,7 @@ class Team:
         # The agreement round gives every member every entry, so what rides along shrinks as the team grows.
         # It needs no vote on memory, so it must fit every member's limit, even as the float64 mean of bytes.
         fits = min(self.peers.members[rank].max_message_bytes for rank in members) // (8 * len(members))
-        self.inline_bytes = min(self.services.transport.chunk_bytes, max(256, (64 << 10) // len(members)), fits)
+        self.inline_bytes = min(self.services.transport.chunk_bytes, max(256, (256 << 10) // len(members)), fits)
         self.carrier = self.services.open_carrier(self.id, members, self.await_arrival)
         self.members = members
         if any(map(self.peers.unreachable, members)):

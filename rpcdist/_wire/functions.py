@@ -28,7 +28,7 @@ def reduce_definition(obj: Any, same_script: bool) -> Any:
     in_main = module is sys.modules["__main__"]
     if module is None or (not same_script if in_main else _is_local(module)):
         return None
-    if module.__dict__.get(obj.__qualname__) is obj or _find(module, obj.__qualname__) is obj:
+    if _find(module, obj.__qualname__) is obj:
         return (_load_from_main, (obj.__qualname__,)) if in_main else NotImplemented
     if type(obj) is not FunctionType or obj.__globals__ is not _globals_of(module):
         return None

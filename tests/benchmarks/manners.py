@@ -72,9 +72,12 @@ def count_beside_calls():
 
 def seconds_in_child(program):
     times = []
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
     for _ in range(7):
         timed = f"import time; began = time.perf_counter(); {program}; print(time.perf_counter() - began)"
-        times.append(float(subprocess.run([sys.executable, "-c", timed], check=True, capture_output=True).stdout))
+        times.append(
+            float(subprocess.run([sys.executable, "-c", timed], env=env, check=True, capture_output=True).stdout)
+        )
     return statistics.median(times)
 
 

@@ -44,7 +44,7 @@ def run(ranks):
 
 def test_sizes_around_the_default_boundaries(run):
     def check(g):
-        for n in around((64 << 10) // 3, 512 << 10, 3 * (512 << 10)):
+        for n in around((256 << 10) // 3, 512 << 10, 3 * (512 << 10)):
             inputs = [data(rank, n) for rank in range(3)]
             assert_same(g.all_reduce(inputs[g.rank]), fold("sum", inputs))
             assert_same(g.broadcast(inputs[g.rank], 1), inputs[1])

@@ -38,7 +38,10 @@ class Node:
     def error(self, rank):
         return WorkerLostError(self.infos[rank], self.lost[rank])
 
-    def call_soon_threadsafe(self, callback):
+    def call_soon_threadsafe(self, callback, *args):
+        callback(*args)
+
+    def call_later(self, seconds, callback):
         self.due.append(callback)
 
     def post(self, peer, frame):
