@@ -61,27 +61,27 @@ def run_ranks(n):
 
 def join_daemon(n):
     """Each member is a thread with a connection of its own, and is in once it has the whole roster."""
-    from rpcdist._base.config import Address
+    from rpcdist._base.config import Access, Address
     from rpcdist._coordinator.client import CoordinatorClient
     from tests.coordinator.requests import joiner
 
     token = secrets.token_hex(16)
     command = [sys.executable, "-m", "rpcdist", "coordinator", "--bind", "127.0.0.1:0"]
-    with subprocess.Popen(command, env=os.environ | {"RPCDIST_TOKEN": token}, stderr=subprocess.PIPE) as daemon:
+    env = os.environ | {"RPCDIST_TOKEN": token}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as daemon:
         clients = []
 
         def join(rank):
-            client = CoordinatorClient(Address("127.0.0.1", port), 300, None)
+            client = CoordinatorClient(Address("127.0.0.1", port), Access(token=token.encode(), peer_timeout=300))
             client.hello()
             client.authenticate("scale", token.encode())
             updates = client.follow(joiner(rank, n))
             clients.append((client, updates))
             assert next(len(update.roster.members) for update in updates if update.roster.members) == n
 
-        with ThreadPoolExecutor(n + 1) as pool:
+        with ThreadPoolExecutor(n) as pool:
             try:
-                port = int(re.search(rb"127\.0\.0\.1:(\d+)", daemon.stderr.readline())[1])
-                pool.submit(daemon.stderr.read)
+                port = int(re.search(rb"127\.0\.0\.1:(\d+)", daemon.stdout.readline())[1])
                 process = psutil.Process(daemon.pid)
                 cpu, began = sum(process.cpu_times()[:2]), time.perf_counter()
                 list(pool.map(join, range(n), timeout=300))

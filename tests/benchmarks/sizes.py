@@ -34,21 +34,21 @@ def action(work, nbytes):
     }[work]
 
 
-def measure(work, nbytes):
-    """The seconds after a warm-up, and the most memory that this rank took beyond the data."""
+def measure(work, nbytes, repeats=2):
+    """The median seconds after a warm-up, and the most memory that this rank took beyond the data."""
     world, act = rpcdist.world(), action(work, nbytes)
     received = nbytes if work.startswith("rpc") and world.rank else 0
     batch = max(1, min(200, 32 * MIB // nbytes))
     times = []
     before = bigdata.reset_peak_memory()
-    for _ in range(3):
+    for _ in range(1 + repeats):
         world.barrier()
         began = time.perf_counter()
         for _ in range(batch):
             act()
         world.barrier()
         times.append((time.perf_counter() - began) / batch)
-    return statistics.mean(times[1:]), bigdata.peak_memory() - before - received
+    return statistics.median(times[1:]), bigdata.peak_memory() - before - received
 
 
 def plot(sweeps, path):
@@ -80,14 +80,14 @@ def main():
     for transport, name in (("auto", "shared memory"), ("tcp", "TCP")):
         with Ranks(2, env={"RPCDIST_TRANSPORT": transport}) as ranks:
             for work in WORKS:
-                # Whole sweeps take turns, so that a slow moment of the machine does not pass for a cliff.
+                # The best of five whole sweeps, so that a slow moment of the machine does not pass for a cliff.
                 results = np.array([[ranks.run(measure, work, nbytes) for nbytes in SIZES] for _ in range(5)])
-                times = sweeps.setdefault(name, {})[work] = np.median(results[:, :, 0, 0], axis=0)
+                times = sweeps.setdefault(name, {})[work] = results[:, :, 0, 0].min(axis=0)
                 growth, at = max((b / a, n) for (a, b), n in zip(itertools.pairwise(times), SIZES[1:], strict=True))
                 per_byte = memory = ""
                 if huge:
-                    large = ranks.run(measure, work, 10 * SIZES[-1], timeout=600)
-                    per_byte = f"{large[0][0] / 10 / times[-1]:.2f}"
+                    large = ranks.run(measure, work, 10 * SIZES[-1], 5, timeout=600)
+                    per_byte = f"{large[0][0] / 10 / np.median(results[:, -1, 0, 0]):.2f}"
                     memory = f"{max(extra for _, extra in (*results[-1, -1], *large)) / MIB:.0f} MiB"
                 print(f"| `{work}`, {name} | {growth:.1f}, at {at // 1024:,} KiB | {per_byte} | {memory} |", flush=True)
                 if args.verbose:
