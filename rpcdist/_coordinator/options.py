@@ -51,7 +51,7 @@ def _keepalive(peer_timeout: float) -> Options:
     # gRPC answers pings without the GIL, so they tell a busy process from a frozen one. In old releases
     # (1.71, but not 1.74) an answer can then take 5 s, which is too slow for a short peer timeout.
     return [
-        ("grpc.keepalive_time_ms", _milliseconds(peer_timeout / 5)),
+        ("grpc.keepalive_time_ms", _milliseconds(peer_timeout / 10)),
         ("grpc.keepalive_timeout_ms", _milliseconds(peer_timeout)),
         ("grpc.http2.ping_timeout_ms", _milliseconds(peer_timeout)),
         ("grpc.keepalive_permit_without_calls", 1),

@@ -3,6 +3,9 @@
 The lowest live rank embeds a successor and announces it. The others watch that rank, so that they move on to
 the next if it is dead too. Until a successor answers, each worker judges its own accusations, and brings the
 resulting losses along.
+
+A host that goes silent takes many of the lowest ranks with it. So that they do not cost a timeout each, a worker
+that has waited a while tells the others that it stands by, and those that do not are passed over together.
 """
 
 import itertools
@@ -37,6 +40,15 @@ class _Coordinator:
     address: Address
     instance: bytes
     host: int | None  # None for a daemon
+
+
+@dataclass(slots=True)
+class _Vacancy:
+    """One wait for a successor, whoever the heir turns out to be."""
+
+    patience: float
+    due: float  # when to stand by and, after that, when to give up on those that have not
+    stood_by: bool = False
 
 
 class Follower:
@@ -104,7 +116,7 @@ class Follower:
 
     def _resume_while_it_answers(self, coordinator: _Coordinator) -> None:
         # A broken stream may be this worker's own doing. If it was frozen, it now learns that it was dropped.
-        seconds = min(max(self._config.peer_timeout / 5, _SHORTEST_SECOND_CHANCE), _LONGEST_SECOND_CHANCE)
+        seconds = min(max(self._config.peer_timeout / 10, _SHORTEST_SECOND_CHANCE), _LONGEST_SECOND_CHANCE)
         while self._resume(coordinator, seconds):
             pass
 
@@ -132,13 +144,15 @@ class Follower:
             _log.warning("The coordinator at %s is gone. The job goes on with one of its own.", gone.address)
         else:
             self._lose(gone.host, "its process ended, or the coordinator in it stopped answering")
+        patience = failover_patience(self._config.peer_timeout)
+        vacancy = _Vacancy(patience, due=time.monotonic() + patience / 4)
         while True:
             self._judge_accusations()
             with view.changed:
                 if view.ended:
                     return None
                 heir = next(rank for rank in range(self._config.world_size) if rank not in view.lost)
-            successor = self._take_over() if heir == self._config.rank else self._await_successor(heir)
+            successor = self._take_over() if heir == self._config.rank else self._await_successor(heir, vacancy)
             if successor is not None:
                 coordinator = _Coordinator(self._address_of(heir, successor.port), successor.instance, heir)
                 self._resume(coordinator, self._config.peer_timeout)
@@ -172,18 +186,23 @@ class Follower:
             self._events.watch(other)
         return successor
 
-    def _await_successor(self, heir: int) -> pb.Successor | None:
-        view = self._view
+    def _await_successor(self, heir: int, vacancy: _Vacancy) -> pb.Successor | None:
+        view, began = self._view, time.monotonic()
         self._events.watch(heir)
-        deadline = time.monotonic() + failover_patience(self._config.peer_timeout)
         while True:
             self._judge_accusations()
+            if not vacancy.stood_by and time.monotonic() >= vacancy.due:
+                self._events.announce(pb.PeerNote(standby=True).SerializeToString())
+                vacancy.stood_by, vacancy.due = True, time.monotonic() + vacancy.patience * 3 / 4
             with view.changed:
                 if view.ended or heir in view.lost:
                     return None
                 if heir in view.successors:
                     return view.successors[heir]
-                if (left := deadline - time.monotonic()) <= 0:
+                deadline = vacancy.due
+                if vacancy.stood_by and heir in view.standing_by:  # it may still be waiting for a lower rank
+                    deadline = max(deadline, began) + vacancy.patience
+                if (left := deadline - time.monotonic()) <= 0 and vacancy.stood_by:
                     break
                 if not view.accused:
                     view.changed.wait(min(left, threading.TIMEOUT_MAX))

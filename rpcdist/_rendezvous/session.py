@@ -84,10 +84,12 @@ class Session:
             return
         if news.HasField("departure"):
             self.accuse(sender, news.departure)
-        elif news.HasField("successor"):
-            with self._view.changed:
+        with self._view.changed:
+            if news.HasField("successor"):
                 self._view.successors[sender] = news.successor
-                self._view.changed.notify_all()
+            elif news.standby:
+                self._view.standing_by.add(sender)
+            self._view.changed.notify_all()
 
     def begin_shutdown(self, serving: bool) -> None:
         with self._view.changed:

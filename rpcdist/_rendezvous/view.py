@@ -38,6 +38,7 @@ class View:
         self.answer: pb.AnswerRollCallRequest | None = None
 
         self.successors: dict[int, pb.Successor] = {}  # by the rank that announced it
+        self.standing_by: set[int] = set()  # the ranks that have said so since this worker came to its coordinator
         self.closed = False
 
     @property
@@ -62,6 +63,7 @@ class View:
         if client.instance != self._instance:
             # A successor counts rounds afresh, since the last verdict may have reached only some workers.
             self._instance, self.round, self.answer = client.instance, 0, None
+            self.standing_by.clear()
         if update.round > self.round:
             self.round, self.verdict, self.report = update.round, Verdict(update.verdict), None
         self.leaving = self.leaving.union(update.leaving)

@@ -3,6 +3,8 @@ import time
 
 import pytest
 
+from rpcdist._coordinator.server import failover_patience
+
 
 def shut_down(*workers):
     for worker in workers:
@@ -49,6 +51,19 @@ def test_the_heir_and_another_die_with_rank_0(cluster):
             victim.popen.send_signal(number)
     for worker in survivors:
         assert {worker.expect("lost")[0] for _ in victims} == {0, 1, 3}
+    shut_down(*survivors)
+
+
+@pytest.mark.slow
+def test_the_lowest_ranks_fall_silent_together_and_are_passed_over_together(cluster):
+    cluster.environ["RPCDIST_PEER_TIMEOUT"] = "1"
+    workers = cluster.start(7)
+    frozen, survivors = workers[:4], workers[4:]
+    for worker in frozen:
+        worker.popen.send_signal(signal.SIGSTOP)
+    for worker in survivors:
+        _, *heirs = (worker.expect("lost", victim.rank)[1] for victim in frozen)
+        assert max(heirs) - min(heirs) < failover_patience(1)
     shut_down(*survivors)
 
 

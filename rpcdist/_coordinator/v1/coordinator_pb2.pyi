@@ -428,12 +428,14 @@ class KeysResponse(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PeerNote(_message.Message):
-    __slots__ = ("successor", "departure")
+    __slots__ = ("successor", "departure", "standby")
     SUCCESSOR_FIELD_NUMBER: _ClassVar[int]
     DEPARTURE_FIELD_NUMBER: _ClassVar[int]
+    STANDBY_FIELD_NUMBER: _ClassVar[int]
     successor: Successor
     departure: str
-    def __init__(self, successor: _Optional[_Union[Successor, _Mapping]] = ..., departure: _Optional[str] = ...) -> None: ...
+    standby: bool
+    def __init__(self, successor: _Optional[_Union[Successor, _Mapping]] = ..., departure: _Optional[str] = ..., standby: bool = ...) -> None: ...
 
 class Successor(_message.Message):
     __slots__ = ("port", "instance")
