@@ -91,6 +91,11 @@ class Feed:
         """Call before blaming a member, since the silence may have been the host's own."""
         self.job.desert(self.notices())
 
+    def take_back(self, rank: int, losses: Iterable[pb.Loss]) -> None:
+        """A member that resumes has not given up after all, so a notice of its that is still unread is void."""
+        self.job.adopt_losses(rank, losses)
+        self.job.desert(sender for sender in self.notices() if sender != rank)
+
     def remove_absent(self) -> None:
         """Give up on the members that have not come to a coordinator that took over."""
         for rank in self.job.members.keys() - self._streams.keys() - {self.job.host}:

@@ -64,7 +64,7 @@ class Service:
     async def Resume(self, request: pb.ResumeRequest, context: Any) -> None:
         async with self._gate.refusing(context):
             feed = self._registry.find(self._gate.job_name(context), request.seat)
-        feed.job.adopt_losses(request.seat.rank, request.losses)
+        feed.take_back(request.seat.rank, request.losses)
         self._changed(feed)
         await self._stream(feed, request.seat, context, with_roster=False)
 

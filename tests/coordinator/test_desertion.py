@@ -4,11 +4,15 @@ import contextlib
 import select
 import socket
 
+import psutil
 import pytest
 
-from rpcdist._base.config import Address
+from rpcdist._base.config import Access, Address
+from rpcdist._coordinator.client import CoordinatorClient
 from rpcdist._coordinator.job import Job
 from rpcdist._coordinator.letterbox import Letterbox, send_notice
+from rpcdist._coordinator.server import CoordinatorServer
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 from .requests import joiner
 
@@ -40,3 +44,22 @@ def test_a_notice_needs_the_token_and_the_instance():
         while not senders and select.select([letterbox._sock], [], [], 30)[0]:
             senders += letterbox.senders()
         assert senders == [3]
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_notice_is_void_once_its_sender_is_back(resumes):
+    access, request = Access(token=b"token", peer_timeout=30), joiner(1, 2)
+    seat = request.member.seat
+    server = CoordinatorServer(Address("127.0.0.1", 0), access, Job("job", joiner(0, 2), embedded=True))
+    with contextlib.closing(server), contextlib.closing(CoordinatorClient(server.address, access)) as client:
+        assert (server.address.host, server.address.port) in [c.laddr for c in psutil.Process().net_connections("udp")]
+        client.hello()
+        client.authenticate("job", access.token)
+        streams = [client.follow(request)]
+        next(streams[0])
+        send_notice(server.address, access.token, server.instance, 1)  # as if only its end saw the stream break
+        if resumes:
+            streams.append(client.follow(pb.ResumeRequest(seat=seat)))
+            next(streams[1])
+        client.send(pb.BeginShutdownRequest(seat=seat))
+        assert [loss.rank for loss in server.jobs()[0].losses] == ([] if resumes else [0])
