@@ -1,37 +1,46 @@
 """Finding the coordinators on this host, whose ports are often picked by a launcher or at random.
 
-Each binds an abstract Unix socket whose name holds its address. Linux lists those names, and forgets each with
-its process, so nothing is left behind. Nobody can connect to the socket.
+Each holds an empty memfd whose name gives its address. Linux lists those names, and forgets each with its process,
+so nothing is left behind. Unlike a socket's name, a file has an owner. That matters, since whoever is asked gets a
+proof of the token, and could pass it on to a real coordinator.
 """
 
 import contextlib
+import glob
 import os
 import re
-import socket
 from collections.abc import Iterator
-from pathlib import Path
 
 from rpcdist._base.config import Address
+
+_LINK = re.compile(r"/memfd:rpcdist-coordinator (\S+) (\d+) (\d+) (\d+) \(deleted\)")
 
 
 @contextlib.contextmanager
 def beacon(address: Address, first_port: int) -> Iterator[None]:
     """`first_port` is the one that the job was told to meet at, or 0."""
-    with socket.socket(socket.AF_UNIX) as sock:
-        with contextlib.suppress(OSError):  # not Linux
-            sock.bind(f"\0{_prefix()}{address.host}/{address.port}/{first_port}")
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # not Linux
+            name = f"rpcdist-coordinator {address.host} {address.port} {first_port} {os.getpid()}"
+            stack.callback(os.close, os.memfd_create(name))
         yield
 
 
 def local_coordinators(first_port: int | None = None) -> list[Address]:
     """This user's, by port; with `first_port`, only those of jobs that met there."""
-    try:
-        listing = Path("/proc/net/unix").read_text(errors="replace")
-    except OSError:
-        return []
-    found = re.findall(rf" @{_prefix()}([0-9a-f.:]+)/([0-9]{{1,5}})/{first_port or '[0-9]+'}$", listing, re.MULTILINE)
-    return sorted((Address(host, int(port)) for host, port in found), key=lambda address: address.port)
+    found = []
+    for path in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):  # another user's, or closed by now
+            if match := _LINK.fullmatch(os.readlink(path)):
+                host, port, met_at, pid = match.groups()
+                if first_port in (None, int(met_at)) and _is_ours(path, pid):
+                    found.append(Address(host, int(port)))
+    return sorted(found, key=lambda address: address.port)
 
 
-def _prefix() -> str:
-    return f"rpcdist-coordinator/{os.getuid()}/"
+def _is_ours(path: str, pid: str) -> bool:
+    return (
+        path.startswith(f"/proc/{pid}/")  # a forked child has the file, but no coordinator
+        and os.stat(path).st_uid == os.getuid()
+        and os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net")
+    )

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import rpcdist
-from rpcdist.testing import Ranks
+from rpcdist.testing import Ranks, requires
 from tests.rendezvous.processes import PATIENCE, TOKEN
 from tests.rendezvous.test_joining import seated
 
@@ -65,7 +65,7 @@ def test_who_is_missing_and_who_was_refused(command, threads, log):
     assert all(part in text for part in ("<b>ps</b>", "ranks 1-4 did not come", "it has WORLD_SIZE 4"))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its Unix sockets")
+@requires("shm")
 def test_who_is_lost_and_why_also_after_the_coordinator_moved(command, threads):
     name = f"job of {os.getpid()}"
     host, *others = threads.start(3, {"RPCDIST_JOB": name})
