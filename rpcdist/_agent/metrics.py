@@ -24,6 +24,7 @@ class WorkerMetrics:
     def __init__(self, bind: Address) -> None:
         self.exporter = Exporter("RPCDIST_METRICS", bind)
         shared: dict[str, Any] = {"namespace": "rpcdist", "registry": self.exporter.registry}
+        self._made = prometheus.Counter("calls_made", "Calls that this worker made", **shared)
         self._errors = prometheus.Counter("call_errors", "Calls that this worker made, and that failed", **shared)
         self._seconds = prometheus.Histogram(
             "call_seconds", "From the start of a call to its end", buckets=LATENCY_BUCKETS, **shared
@@ -35,6 +36,7 @@ class WorkerMetrics:
 
         def timed_call(*args: Any, **kwargs: Any) -> Any:
             began, failed = perf_counter(), False
+            self._made.inc()
             try:
                 return call_and_wait(*args, **kwargs)
             except Exception:
@@ -47,6 +49,7 @@ class WorkerMetrics:
             began = perf_counter()
             call = start(*args, blocking=blocking, **kwargs)  # type: ignore[misc]
             if not blocking:  # else it is a part of `timed_call`
+                self._made.inc()
                 call._listen(lambda: self._record(began, call._failed()))
             return call
 
@@ -57,14 +60,13 @@ class WorkerMetrics:
         if failed:
             self._errors.inc()
 
-    def watch(self, peers: Peers, stats: Callable[[], Mapping[str, int]], calls: Callable[[], tuple[int, int]]) -> None:
-        """`calls` gives how many calls the worker ever made, and how many it got."""
+    def watch(self, peers: Peers, stats: Callable[[], Mapping[str, int]], received: Callable[[], int]) -> None:
+        """`received` gives how many calls the worker ever got."""
 
         def collect() -> Iterator[prometheus.Metric]:
-            now, (made, got), live = stats(), calls(), len(peers.live())
+            now, got, live = stats(), received(), len(peers.live())
             for name, meaning in _GAUGES.items():
                 yield prometheus.GaugeMetricFamily(f"rpcdist_{name}", meaning, now[name])
-            yield prometheus.CounterMetricFamily("rpcdist_calls_made", "Calls that this worker made", made)
             yield prometheus.CounterMetricFamily("rpcdist_calls_received", "Calls that this worker got", got)
             yield prometheus.CounterMetricFamily("rpcdist_sent_bytes", "Bytes sent to workers", now["bytes_sent"])
             yield prometheus.CounterMetricFamily(

@@ -1,9 +1,9 @@
 """One worker in one job: its parts, how they are joined up, and the one path that takes them down."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
-import resource
 import sys
 import threading
 from functools import partial
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import rpcdist._coordinator  # noqa: F401  (sets gRPC's variables, before the program can import it)
 from rpcdist._agent.shutdown import wait_for_job_end
 from rpcdist._base.config import Config
+from rpcdist._base.descriptors import allow_many_descriptors
 from rpcdist._base.mpi import MpiWorld
 from rpcdist._collectives.absence import AbsenceWatch
 from rpcdist._collectives.carrier import OpenCarrier
@@ -59,33 +60,38 @@ class Worker:
         self._leaving = False
         self._closed = False
         self._stop_waiting = threading.Event()
-        self._close_lock = threading.Lock()
-        _allow_many_descriptors()
+        self._close_lock = threading.RLock()  # a signal handler may shut down in the middle of a shutdown
+        allow_many_descriptors()
         self._mpi = None
         if config.backend == "mpi":
             self._mpi = MpiWorld(config.rank, config.world_size, config.join_timeout, cancelled)
             board = MpiBoard(self._mpi)
         listener = Listener(config.tls, config.port_range)
         self._metrics = None
-        if config.metrics is not None:
-            from rpcdist._agent.metrics import WorkerMetrics
+        with contextlib.ExitStack() as undo:
+            undo.callback(listener.close)
+            if config.metrics is not None:
+                from rpcdist._agent.metrics import WorkerMetrics
 
-            self._metrics = WorkerMetrics(config.metrics)  # before the join, so that a taken port starts no job
-        try:
+                self._metrics = WorkerMetrics(config.metrics)  # before the join, so that a taken port starts no job
+                undo.callback(self._metrics.exporter.close)
             listen = partial(listener.bind, shared_memory=config.transport == "auto")
-            session = join(config, listen=listen, script=_script_digest(), cancelled=cancelled, board=board)
-        except BaseException:
-            listener.close()
-            if self._metrics is not None:
-                self._metrics.exporter.close()
-            raise
-        self._session = session
+            self._session = join(config, listen=listen, script=_script_digest(), cancelled=cancelled, board=board)
+            # The others would wait for good on a member that never serves.
+            undo.callback(self._session.close, "it failed or was interrupted just after joining")
+            self._build(listener, loop, undo)
+            undo.pop_all()
+
+    def _build(self, listener: Listener, loop: asyncio.AbstractEventLoop | None, undo: contextlib.ExitStack) -> None:
+        config, session = self.config, self._session
         self.store = session.store
         self.peers = Peers(session.roster, config.rank, session.accuse)
         credentials = Credentials(config.token, config.job, session.roster.generation, config.rank)
         self._transport = transport = Transport(
             listener, self.peers, credentials, session.roster.chunk_bytes, config.peer_timeout
         )
+        undo.callback(transport.close)
+        undo.callback(listener.close)  # first, since the transport has not started it
         parcels = Parcels(transport)
         self.references = References(transport)
         self.caller = Caller(transport, parcels, self.references, config.rpc_timeout)
@@ -102,7 +108,7 @@ class Worker:
     def start(self) -> None:
         if self._metrics is not None:
             self._metrics.time_calls(self.caller)
-            self._metrics.watch(self.peers, self.stats, lambda: (self.caller.started, self.callee.received))
+            self._metrics.watch(self.peers, self.stats, lambda: self.callee.received)
         self._session.start(_SessionEvents(self._session, self._transport, self._teams))
         self._transport.start()
 
@@ -194,14 +200,3 @@ def _script_digest() -> bytes:
         return hashlib.sha256(Path(sys.modules["__main__"].__file__ or "").read_bytes()).digest()
     except (AttributeError, OSError):  # a notebook, `python -c` or standard input
         return b""
-
-
-def _allow_many_descriptors() -> None:
-    """Each blocked call has a socket, and the usual soft limit of 1,024 exists only for select()."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-    if 0 <= soft < wanted:
-        try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-        except (OSError, ValueError):
-            logger.debug("The limit on open files stays at %d", soft)

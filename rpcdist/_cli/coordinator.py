@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from rpcdist._base.config import Access, Address, load_access, parse_address
+from rpcdist._base.descriptors import allow_many_descriptors
 from rpcdist._base.errors import ConfigError, RendezvousError
 from rpcdist._coordinator.limits import DEFAULT_MAX_JOBS
 
@@ -44,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if args.max_jobs < 1:
         raise ConfigError(f"--max-jobs must be 1 or more, not {args.max_jobs}.", variables=["--max-jobs"])
     access = load_access()
+    allow_many_descriptors()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("rpcdist").setLevel(logging.INFO)
 
@@ -84,6 +86,7 @@ def _serve(bind: Address, access: Access, max_jobs: int, metrics: Address | None
         print(f"rpcdist coordinator listening on {server.address}", flush=True)
         if metrics is not None:
             exporter.on_scrape(partial(job_metrics, server.jobs))
+            stack.callback(exporter.close)  # before the server, which a scrape asks
             print(f"metrics at http://{exporter.address}/metrics", flush=True)
         _log.info("Serving up to %d jobs on %s, %s TLS", max_jobs, server.address, "with" if access.tls else "without")
         until()

@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 from rpcdist._base.capabilities import Capabilities
@@ -39,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
         except (RpcdistError, Refused) as error:
             print("  It cannot be joined: see below.")
             problems.append(str(error))
+        problems += _missing_packages(config)
 
     print("\nCapabilities", flush=True)
     _print(table([[name, "yes" if found else f"no: {found.reason}"] for name, found in Capabilities().items()]))
@@ -93,6 +95,16 @@ def _settings(config: Config) -> list[tuple[str, str, str]]:
     return [(name, str(value), origins.get(name, "default")) for name, value in values.items()]
 
 
+def _missing_packages(config: Config) -> Iterator[str]:
+    if config.backend == "mpi" and not (mpi := Capabilities()["mpi"]):
+        yield f"backend='mpi' cannot run: {mpi.reason}"
+    if config.metrics is not None:
+        try:
+            importlib.import_module("rpcdist._base.metrics")
+        except ConfigError as error:
+            yield str(error)
+
+
 def _check_coordinator(config: Config) -> str:
     from rpcdist._coordinator.network import check_bindable, resolve
     from rpcdist._coordinator.reports import visit  # gRPC is slow to import
@@ -103,6 +115,8 @@ def _check_coordinator(config: Config) -> str:
         return f"Rank 0 will start it on a free port, and post its address{where}."
     try:
         with visit(address, config.access) as client:
+            if client.embedded and config.rank == 0:
+                raise Refused(f"Another rank 0 already serves a job at {address}. End it, or use another MASTER_PORT.")
             kind = "The coordinator of a job" if client.embedded else "A daemon"
             return f"{kind} answers at {address}, and accepts the token."
     except NotNow as error:

@@ -50,6 +50,7 @@ class Applicant:
     def __init__(self, line: Line, listen: Callable[[str], Endpoint], script: bytes, board: Board | None) -> None:
         self.client: CoordinatorClient | None = None  # set while this worker may have a seat
         self.obstacle = "it has not answered yet"  # why it has none
+        self.unanswered = False  # whether that is because no coordinator is there
         self.last_update: pb.JobUpdate | None = None
         self.address = line.config.coordinator if board is None else None
         self._line = line
@@ -68,6 +69,7 @@ class Applicant:
                 return self._await_start(self._reach())
             except NotNow as obstacle:
                 self.client, self.obstacle = None, str(obstacle)
+                self.unanswered = isinstance(obstacle, Unanswered)
                 self._line.hang_up()
             except (Refused, UnknownSeat) as refusal:
                 raise RendezvousError(str(refusal)) from None
@@ -95,7 +97,10 @@ class Applicant:
                 raise NotNow(f"there is no route to it ({error.strerror})") from None
             if self._line.closed.is_set():
                 raise NotNow("this worker is leaving")
-            endpoint = self._listen(self._listening)
+            try:
+                endpoint = self._listen(self._listening)
+            except OSError as error:
+                raise Refused(f"{self._config.name} cannot listen for the other workers: {error}") from error
             endpoint = replace(endpoint, host=self._config.advertised or endpoint.host)
             self._request = join_request(self._config, self._line.seat, endpoint, self._script)
         return self._request
@@ -188,10 +193,7 @@ class Applicant:
         with bind_to(bind) as holder:
             if self._config.port_range and bind.port in self._config.port_range:
                 holder.listen()  # or this worker could take the port for itself
-            try:
-                request = self._introduce(written.host, literal)
-            except OSError as error:
-                raise Refused(f"{self._config.name} cannot listen for the other workers: {error}") from error
+            request = self._introduce(written.host, literal)
         self._line.embed(bind, Job(self._config.job, request, embedded=True), give_port_back=torch_may_want_port())
 
     def _bind_failure(self, address: Address, error: OSError) -> Exception:

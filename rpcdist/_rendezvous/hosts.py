@@ -37,7 +37,9 @@ def hosts_to_post(config: Config, listening: str, near: Address | None) -> tuple
         return (config.advertised or listening,)
     # The name may mean nothing on the other hosts, so the addresses follow it.
     addresses = [host for hosts in host_addresses().values() for host in hosts if not is_loopback(host)]
-    return near.host if near else socket.gethostname(), *addresses
+    name = near.host if near else socket.gethostname()
+    # A worker that came by "localhost" would listen on loopback, where the other hosts cannot reach it.
+    return (*addresses, name) if is_loopback(name) else (name, *addresses)
 
 
 def advertised_bind(host: str) -> str:

@@ -14,7 +14,7 @@ from rpcdist._rendezvous.boards import Board, FileBoard
 from rpcdist._rendezvous.line import Line
 from rpcdist._rendezvous.members import new_seat
 from rpcdist._rendezvous.session import Session
-from rpcdist._rendezvous.torch_stores import find_torch_board
+from rpcdist._rendezvous.torch_stores import find_torch_board, torch_may_want_port
 
 _log = logging.getLogger("rpcdist.rendezvous")
 
@@ -114,4 +114,6 @@ def _holdup(config: Config, applicant: Applicant) -> tuple[str, list[int]]:
             whose, missing = "the coordinator of rank 0", missing or [0]
         where = f" at {applicant.address}" if applicant.address else ""
         causes.append(f"there is no seat at {whose}{where}, as {applicant.obstacle}")
+        if update is None and missing and applicant.unanswered and applicant.address and torch_may_want_port():
+            causes.append(f"or the job has started with another rank {config.rank}, and left that port to torch")
     return "; ".join(causes), missing

@@ -52,7 +52,13 @@ class Line:
                 raise
             raise Unanswered("another program has taken its address") from None
         if client.lasting_port:
-            return self.dial(Address(address.host, client.lasting_port), seconds, client.instance)
+            try:
+                return self.dial(Address(address.host, client.lasting_port), seconds, client.instance)
+            except Unanswered as error:
+                raise NotNow(
+                    f"it leaves that port to torch and goes on at port {client.lasting_port}, which cannot be reached "
+                    f"({error}); behind a firewall or a forwarded port, set RPCDIST_PORT_RANGE and open those too"
+                ) from None
         client.authenticate(self.config.job, access.token)
         return client
 

@@ -48,7 +48,8 @@ def find_torch_board(config: Config) -> TorchBoard | None:
 
 def torch_may_want_port() -> bool:
     """Whether `init_process_group` may yet be called, which would bind MASTER_PORT."""
-    return "torch.distributed" in sys.modules
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and distributed.is_available() and not distributed.is_initialized()
 
 
 def _process_group_port() -> int | None:

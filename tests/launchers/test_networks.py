@@ -49,9 +49,10 @@ def test_a_name_that_is_loopback_only_on_rank_0s_host(hosts, start, launches):
     assert listeners(launches.finish(3)[2]) == {hosts.addresses[1]}
 
 
-def test_a_file_when_no_host_knows_anothers_name(start, launches, tmp_path):
-    for rank, host in enumerate([0, 0, 1]):
-        start(host, f"127.0.1.1 node{host}", INIT_METHOD=f"file://{tmp_path}/meet?rank={rank}&world_size=3")
+@pytest.mark.parametrize("hostname", [None, "localhost"])
+def test_a_file_when_no_host_knows_anothers_name(start, launches, tmp_path, hostname):
+    for rank, host in enumerate([0, 1, 0]):
+        start(host, f"127.0.1.1 node{host}", hostname, INIT_METHOD=f"file://{tmp_path}/meet?rank={rank}&world_size=3")
     launches.finish(3)
     assert not list(tmp_path.glob("meet*"))
 

@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pytest
 
@@ -38,6 +39,15 @@ def test_a_wrong_setting_does_not_hide_the_rest(command):
     assert re.search("transport +tcp", text) and "localhost" not in text
 
 
+def test_a_missing_package_that_the_settings_need_is_a_problem(command, monkeypatch):
+    monkeypatch.setattr(doctor, "Capabilities", lambda: {"mpi": Capability("mpi", "pip install mpi4py")})
+    monkeypatch.setitem(sys.modules, "prometheus_client", None)
+    monkeypatch.delitem(sys.modules, "rpcdist._base.metrics", raising=False)
+    status, text = command("doctor", "--backend", "mpi", PMI_RANK="0", PMI_SIZE="2", RPCDIST_METRICS="127.0.0.1:9100")
+    problems = text.partition("\nProblems\n")[2]
+    assert status == 1 and "pip install mpi4py" in problems and "rpcdist[metrics]" in problems
+
+
 def test_whether_the_coordinator_answers(command, threads, log, port):
     place = {**threads.environ, "RANK": "1", "WORLD_SIZE": "2"}
     status, text = command("doctor", **place, RPCDIST_COORDINATOR=f"127.0.0.1:{port}")
@@ -46,5 +56,7 @@ def test_whether_the_coordinator_answers(command, threads, log, port):
     seated(log, 1, 2)
     status, text = command("doctor", **place)
     assert status == 0 and "accepts the token" in text
+    status, text = command("doctor", **{**place, "RANK": "0"})
+    assert status == 1 and "Another rank 0" in text
     status, text = command("doctor", **{**place, "RPCDIST_TOKEN": "wrong"})
     assert status == 1 and "same token" in text

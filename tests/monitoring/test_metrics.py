@@ -48,13 +48,14 @@ def test_a_worker(port):
             with pytest.raises(ValueError):
                 wait()
         rpcdist.rpc_sync(0, asyncio.sleep, (0.1,))
+        rpcdist.rpc_sync(0, lambda: asyncio.sleep(0))  # it starts on a lane, and ends on the link
         return rpcdist.stats()
 
     with Ranks(1, env={"RPCDIST_METRICS": f"127.0.0.1:{port}"}) as ranks:
         (stats,) = ranks.run(work)
         seen = scrape(port)
-    assert seen["rpcdist_calls_made_total",] == seen["rpcdist_calls_received_total",] == 7
-    assert (seen["rpcdist_call_seconds_count",], seen["rpcdist_call_errors_total",]) == (7, 2)  # remote()'s is kept
+    assert seen["rpcdist_calls_made_total",] == seen["rpcdist_calls_received_total",] == 8
+    assert (seen["rpcdist_call_seconds_count",], seen["rpcdist_call_errors_total",]) == (8, 2)  # remote()'s is kept
     assert seen["rpcdist_call_seconds_sum",] > 0.09
     assert seen["rpcdist_sent_bytes_total",] >= stats["bytes_sent"] > 300_000
     assert (seen["rpcdist_members", "live"], seen["rpcdist_members", "lost"]) == (1, 0)

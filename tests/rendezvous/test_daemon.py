@@ -1,4 +1,7 @@
+import contextlib
+import resource
 import signal
+import socket
 import subprocess
 import sys
 
@@ -49,6 +52,20 @@ def test_past_its_limit_it_refuses_new_jobs_until_one_ends(cluster, threads):
         threads.start(1, {"RPCDIST_COORDINATOR": address, "RPCDIST_JOB": "second"})
     threads.shut_down(*first)
     threads.shut_down(*threads.start(1, {"RPCDIST_COORDINATOR": address, "RPCDIST_JOB": "second"}))
+
+
+def test_idle_connections_past_the_soft_limit_on_files_keep_no_job_out(cluster, threads):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, hard))  # for the daemon to inherit
+    try:
+        _, address = cluster.daemon()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    with contextlib.ExitStack() as stack:
+        for _ in range(150):
+            stack.enter_context(socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))))
+        # The limit is under the 20 s after which the daemon drops silent connections.
+        assert threads.join(0, 1, {"RPCDIST_COORDINATOR": address}, join_timeout=15).result().roster
 
 
 def test_the_health_service_tells_when_it_stops(cluster):

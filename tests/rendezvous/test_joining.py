@@ -1,9 +1,11 @@
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, wait
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,7 +13,10 @@ from rpcdist._base.config import Address, load_config
 from rpcdist._base.errors import AuthenticationError, RendezvousError
 from rpcdist._base.members import Endpoint, WorkerInfo
 from rpcdist._coordinator import network
-from rpcdist._rendezvous import applicant, join
+from rpcdist._coordinator.probing import probe
+from rpcdist._coordinator.refusals import Unanswered
+from rpcdist._rendezvous import applicant, join, line
+from rpcdist._rendezvous.torch_stores import torch_may_want_port
 from rpcdist.testing import requires
 
 from .processes import Inbox
@@ -165,6 +170,35 @@ def test_the_port_is_free_for_torch_once_any_worker_has_joined(threads, port, mo
         list(threads.pool.map(shut_down, sessions))
 
 
+def test_a_latecomer_is_told_that_the_port_may_have_gone_to_torch(threads, monkeypatch):
+    for module in ("applicant", "joining"):
+        monkeypatch.setattr(f"rpcdist._rendezvous.{module}.torch_may_want_port", lambda: True)
+    threads.start(2)
+    with pytest.raises(RendezvousError, match="started with another rank 1"):
+        threads.join(1, 2, join_timeout=0.5).result()
+
+
+def test_the_other_port_is_named_if_only_master_port_is_open(threads, log, port, monkeypatch):
+    def firewall(address, *arguments):
+        if address.port != port:
+            raise Unanswered("nothing listens there")
+        return probe(address, *arguments)
+
+    monkeypatch.setattr(applicant, "torch_may_want_port", lambda: True)
+    threads.join(0, 2)
+    seated(log, 1, 2)
+    monkeypatch.setattr(line, "probe", firewall)
+    with pytest.raises(RendezvousError, match=r"goes on at port \d+.*RPCDIST_PORT_RANGE"):
+        threads.join(1, 2, join_timeout=1).result()
+
+
+@pytest.mark.parametrize(("available", "initialized", "wanted"), [(1, 0, True), (1, 1, False), (0, 0, False)])
+def test_the_port_is_kept_unless_a_process_group_may_follow(monkeypatch, available, initialized, wanted):
+    distributed = SimpleNamespace(is_available=lambda: bool(available), is_initialized=lambda: bool(initialized))
+    monkeypatch.setitem(sys.modules, "torch.distributed", distributed)
+    assert torch_may_want_port() == wanted
+
+
 def test_cancelling_frees_the_port(threads, log, port):
     joining = threads.join(0, 2)
     seated(log, 1, 2)
@@ -174,11 +208,14 @@ def test_cancelling_frees_the_port(threads, log, port):
     network.check_bindable(Address("127.0.0.1", port))
 
 
-def test_a_failure_to_listen_is_raised(threads):
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_failure_to_listen_is_raised(threads, rank):
     def listen(host):
         raise OSError("no descriptors left")
 
-    config = load_config(rank=0, world_size=1, environ=threads.environ)
+    if rank:
+        threads.join(0, 2)
+    config = load_config(rank=rank, world_size=2, environ=threads.environ)
     with pytest.raises(RendezvousError, match="no descriptors left"):
         join(config, listen=listen, script=b"", cancelled=threading.Event())
 
