@@ -65,7 +65,8 @@ class Worker:
         self._mpi = None
         if config.backend == "mpi":
             self._mpi = MpiWorld(config.rank, config.world_size, config.join_timeout, cancelled)
-            board = MpiBoard(self._mpi)
+            if config.coordinator is None and config.meeting_file is None:
+                board = MpiBoard(self._mpi)
         listener = Listener(config.tls, config.port_range)
         self._metrics = None
         with contextlib.ExitStack() as undo:

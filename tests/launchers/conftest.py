@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rpcdist._agent.launch.environment import hold_port
+from tests.rendezvous.conftest import port  # noqa: F401
 
 PROGRAM = str(Path(__file__).with_name("program.py"))
 
@@ -56,9 +56,3 @@ class Launches:
 def launches():
     with contextlib.ExitStack() as stack:
         yield Launches(stack)
-
-
-@pytest.fixture
-def port():
-    with hold_port() as holder:
-        yield holder.getsockname()[1]

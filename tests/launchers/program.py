@@ -25,7 +25,7 @@ def main():
     seen, method = {}, os.environ.get("INIT_METHOD")
     for step in sys.argv[1:] or ["join", "leave"]:
         if step == "join":
-            rpcdist.init_rpc(init_method=method, join_timeout=60)
+            rpcdist.init_rpc(backend=os.environ.get("BACKEND"), init_method=method, join_timeout=60)
             seen |= work()
         elif step == "leave":
             rpcdist.shutdown()

@@ -7,6 +7,8 @@ import pytest
 
 from rpcdist.testing import requires
 
+AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
+
 
 def hosts(seen):
     return {host for facts in seen for host, _ in facts["listening"]}
@@ -18,10 +20,17 @@ def test_mpirun_with_the_native_backend(launches, tmp_path, one_host):
     # Without the local size, the ranks meet as they do on several hosts: in the home directory.
     apart = () if one_host else ("env", "-u", "OMPI_COMM_WORLD_LOCAL_SIZE", "RPCDIST_INTERFACE=lo")
     by = shutil.which("mpirun"), "--oversubscribe", "-n", "2", *apart, sys.executable
-    root = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
-    launches.start("join", "leave", "join", "leave", by=by, HOME=tmp_path, **root)
+    launches.start("join", "leave", "join", "leave", by=by, HOME=tmp_path, **AS_ROOT)
     assert hosts(launches.finish(2)) == {"127.0.0.1"}
     assert [path.name for path in (tmp_path / ".config/rpcdist").iterdir()] == ["token"]
+
+
+@requires("mpi")
+@pytest.mark.slow
+def test_the_mpi_backend_meets_where_it_is_told_to(launches, port):
+    by = shutil.which("mpirun"), "--oversubscribe", "-n", "2", sys.executable
+    launches.start(by=by, BACKEND="mpi", MASTER_ADDR="127.0.0.1", MASTER_PORT=port, **AS_ROOT)
+    assert ["127.0.0.1", port] in launches.finish(2)[0]["listening"]
 
 
 def test_a_slurm_step_in_a_port_range(launches, port):

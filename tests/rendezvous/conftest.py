@@ -1,10 +1,10 @@
 import contextlib
 import logging
-import socket
 
 import pytest
 
-from rpcdist._rendezvous import applicant
+from rpcdist._agent.launch.environment import hold_port
+from rpcdist._rendezvous import applicant, joining
 
 from .processes import Cluster, Inbox
 from .threads import Threads
@@ -13,9 +13,7 @@ from .threads import Threads
 @pytest.fixture
 def port():
     """A port held as launchers hold it: bound, but not listening."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
+    with hold_port() as holder:
         yield holder.getsockname()[1]
 
 
@@ -28,7 +26,8 @@ def cluster(port, tmp_path):
 
 @pytest.fixture
 def threads(port, monkeypatch):
-    monkeypatch.setattr(applicant, "torch_may_want_port", lambda: False)  # other tests import torch
+    for module in (applicant, joining):
+        monkeypatch.setattr(module, "torch_may_want_port", lambda: False)  # other tests import torch
     with contextlib.closing(Threads(port)) as threads:
         yield threads
 
