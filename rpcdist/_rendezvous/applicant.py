@@ -125,18 +125,19 @@ class Applicant:
 
     def _follow_post(self, board: Board) -> CoordinatorClient:
         try:
-            post = Post.decode(board.read())
+            post = Post.decode(board.read(), self._config.token)
         except OSError as error:
             raise NotNow(f"no address can be read {board.description} ({error})") from None
         if post is None:
             raise Unanswered(f"rank 0 has not posted its address {board.description}")
         try:
-            return self._dial_any([Address(host, post.port) for host in post.hosts], post.instance)
+            return self._dial_any([Address(host, post.port) for host in post.hosts], post)
         except Unanswered as error:
             where = Address(post.hosts[0], post.port)
             raise Unanswered(f"the address posted {board.description} is {where}, and {error}") from None
 
-    def _dial_any(self, addresses: Iterable[Address], instance: bytes | None = None) -> CoordinatorClient:
+    def _dial_any(self, addresses: Iterable[Address], post: Post | None = None) -> CoordinatorClient:
+        instance, trusted = (post.instance, post.signed) if post else (None, True)
         failures: list[tuple[bool, str]] = []
         for written in addresses:
             try:
@@ -146,7 +147,7 @@ class Applicant:
                 continue
             for literal in literals:
                 try:
-                    client = self._line.dial(from_here(literal), _PROBE_SECONDS, instance)
+                    client = self._line.dial(from_here(literal), _PROBE_SECONDS, instance, trusted=trusted)
                 except Unanswered as error:
                     failures.append((error.held, str(error)))
                     continue
@@ -164,7 +165,7 @@ class Applicant:
             raise Refused(f"Rank 0 cannot start a coordinator on {self._listening} ({error.strerror}).") from None
         post = Post(hosts_to_post(self._config, self._listening, near), server.address.port, server.instance)
         try:
-            if take_down := board.post(post.encode()):
+            if take_down := board.post(post.encode(self._config.token)):
                 self._line.on_close(take_down)
         except OSError as error:
             raise Refused(f"Rank 0 cannot post its address {board.description} ({error}).") from None

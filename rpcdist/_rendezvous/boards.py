@@ -1,10 +1,12 @@
 """Boards: where rank 0 posts its coordinator's address, in jobs that have no port of their own to meet at.
 
 A post may outlive its run, so it is only a hint. It names the coordinator's instance, and a worker that does not
-find that instance there reads the board again.
+find that instance there reads the board again. Posts are signed, since strangers can write to torch's store, and one
+who led the workers through a relay of their own would be on the job's network path.
 """
 
 import contextlib
+import hmac
 import json
 import os
 import secrets
@@ -17,6 +19,7 @@ from typing import Any, Protocol, Self
 
 from rpcdist._base.config import Address
 from rpcdist._base.mpi import MpiWorld
+from rpcdist._base.proofs import prove
 
 _POST_BYTES = 4096
 _MOST_HOSTS = 16
@@ -27,18 +30,26 @@ class Post:
     hosts: tuple[str, ...]  # ways to reach rank 0's host, the best first
     port: int
     instance: bytes
+    signed: bool = True  # with the reader's token
 
-    def encode(self) -> bytes:
-        return json.dumps({"hosts": self.hosts[:_MOST_HOSTS], "port": self.port, "id": self.instance.hex()}).encode()
+    def encode(self, token: bytes) -> bytes:
+        place = json.dumps({"hosts": self.hosts[:_MOST_HOSTS], "port": self.port, "id": self.instance.hex()}).encode()
+        return place + b"\n" + _signature(token, place)
 
     @classmethod
-    def decode(cls, data: bytes | None) -> Self | None:
+    def decode(cls, data: bytes | None, token: bytes) -> Self | None:
+        place, _, signature = (data or b"").partition(b"\n")
+        signed = hmac.compare_digest(signature.strip(), _signature(token, place))
         try:
-            fields = json.loads(data or b"")
-            post = cls(tuple(map(str, fields["hosts"])), int(fields["port"]), bytes.fromhex(fields["id"]))
+            fields = json.loads(place)
+            post = cls(tuple(map(str, fields["hosts"])), int(fields["port"]), bytes.fromhex(fields["id"]), signed)
         except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError):
             return None
         return post if post.hosts and 0 < post.port < 65536 else None
+
+
+def _signature(token: bytes, place: bytes) -> bytes:
+    return prove(token, b"post", place).hex().encode()
 
 
 class Board(Protocol):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from rpcdist._base.config import Address, Config
 from rpcdist._base.errors import AuthenticationError
+from rpcdist._base.proofs import TOKEN_ADVICE
 from rpcdist._coordinator.client import CoordinatorClient
 from rpcdist._coordinator.job import Job
 from rpcdist._coordinator.probing import probe
@@ -34,10 +35,13 @@ class Line:
         client = self._client
         return None if client is None else client.address
 
-    def dial(self, address: Address, seconds: float, instance: bytes | None = None) -> CoordinatorClient:
+    def dial(
+        self, address: Address, seconds: float, instance: bytes | None = None, *, trusted: bool = True
+    ) -> CoordinatorClient:
         """Replace the connection with an authenticated one to this address, and to this instance if given.
 
-        Raises Unanswered unless the other end shows within `seconds` that it is there, however busy.
+        Raises Unanswered unless the other end shows within `seconds` that it is there, however busy. An
+        address that is not `trusted` gets no proof of the token: if it answers, that is an AuthenticationError.
         """
         self.hang_up()
         access = self.config.access
@@ -51,6 +55,10 @@ class Line:
             if instance is None:
                 raise
             raise Unanswered("another program has taken its address") from None
+        if not trusted:
+            raise AuthenticationError(
+                f"The coordinator's address, {address}, was posted without this worker's token. {TOKEN_ADVICE}"
+            )
         if client.lasting_port:
             try:
                 return self.dial(Address(address.host, client.lasting_port), seconds, client.instance)

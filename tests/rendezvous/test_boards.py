@@ -2,9 +2,10 @@ import socket
 
 import pytest
 
-from rpcdist._base.errors import RendezvousError
+from rpcdist._base.errors import AuthenticationError, RendezvousError
 from rpcdist._rendezvous.boards import Post
 
+from .processes import TOKEN
 from .test_joining import seated
 
 LOOPBACK = {"RPCDIST_INTERFACE": "lo"}
@@ -30,7 +31,7 @@ def test_the_file_is_named_while_rank_0_is_missing_and_removed_at_the_end(join, 
 
 @pytest.mark.parametrize("stale", ["junk", "dead", "web server", "another job"])
 def test_a_post_that_a_killed_job_left_is_passed_over(join, threads, tmp_path, port, log, stale):
-    post = Post(("127.0.0.1",), port, b"gone").encode()
+    post = Post(("127.0.0.1",), port, b"gone").encode(b"the token of that job")
     (tmp_path / "meet.rpcdist").write_bytes(b'{"hosts": 3}\xff' if stale == "junk" else post)
     if stale == "another job":
         threads.join(0, 3)
@@ -64,3 +65,17 @@ def test_a_second_rank_0_does_not_replace_the_post(join, log):
     with pytest.raises(RendezvousError, match="rank is taken"):
         join(0).result()
     assert join(1).result().roster == first.result().roster
+
+
+def test_a_post_is_followed_only_if_it_was_made_with_the_token(join, log, tmp_path):
+    path, host = tmp_path / "meet.rpcdist", join(0)
+    seated(log, 1, 2)
+    with pytest.raises(AuthenticationError, match="same token"):
+        join(1, token="wrong").result()
+    genuine = path.read_bytes()
+    assert Post.decode(genuine, TOKEN.encode()).signed
+    path.write_bytes(genuine.replace(b"127.0.0.1", b"localhost"))  # another way to the same coordinator, as a relay is
+    with pytest.raises(AuthenticationError, match="posted without"):
+        join(1).result()
+    path.write_bytes(genuine)
+    assert join(1).result().roster == host.result().roster
