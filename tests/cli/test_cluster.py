@@ -29,7 +29,7 @@ def test_the_life_of_a_cluster(capsys, monkeypatch):
 
         with pytest.raises(rpcdist.WorkerLostError):
             rpcdist.rpc_sync(2, os._exit, args=(7,))
-        wait_until_gone([psutil.Process(cluster.pids[2])])
+        os.waitid(os.P_PID, cluster.pids[2], os.WEXITED | os.WNOWAIT)
         assert repr(cluster).endswith(": worker2 exited with status 7>")
 
         rpcdist.rpc_sync(1, os.write, args=(2, b"not text: \xff\n"))

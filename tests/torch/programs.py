@@ -508,6 +508,16 @@ def backward_twice():
 
 
 @program
+def calls_under_no_grad():
+    x, weight = ramp(3), rpc.remote(ONE, ramp, args=(3,))
+    with autograd.context() as context_id:
+        with torch.no_grad():
+            constant = rpc.rpc_sync(ONE, square_sum, args=(weight,))
+        autograd.backward(context_id, [(x * constant).sum()])
+        return constant.is_leaf, autograd.get_gradients(context_id)[x], gradients_at_owners(context_id, [weight])
+
+
+@program
 def context_errors():
     x = ramp(2)
     with autograd.context() as context_id:

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import logging
 import logging.handlers
+import threading
 import traceback
 import warnings
 import weakref
@@ -15,7 +16,8 @@ import torch
 import rpcdist
 from rpcdist.torch import autograd, nn, optim, rpc
 from rpcdist.torch._errors import as_torch_raises
-from tests.torch.programs import Refused, held, permit, ramp, same, soon, throw
+from rpcdist.torch.rpc._futures import Future
+from tests.torch.programs import Refused, held, pass_through, permit, ramp, same, soon, throw
 
 
 def test_futures_and_references_can_be_awaited(on_rank0):
@@ -36,6 +38,17 @@ def test_futures_and_references_can_be_awaited(on_rank0):
     on_rank0(check)
 
 
+async def test_torch_sees_the_end_of_a_future_that_a_task_and_a_thread_both_wait_for():
+    future = Future(rpcdist.Future())
+    collected = torch.futures.collect_all([future])
+    waiters = asyncio.gather(future, asyncio.to_thread(future.wait))
+    while not (future._seen and future._has_waiter):
+        await asyncio.sleep(0.001)
+    future.set_result(1)
+    assert await waiters == [1, 1]
+    assert soon(collected.done)
+
+
 @rpc.functions.async_execution
 def fail_through_a_torch_future():
     future = torch.futures.Future()
@@ -54,8 +67,10 @@ def test_async_execution_failures_inside_and_outside_a_context(on_rank0):
             rpc.rpc_sync(1, fail_through_a_torch_future)
         with pytest.raises(TypeError, match="no_future is marked async_execution"):
             rpc.rpc_sync(1, no_future)
-        with pytest.raises(rpcdist.RpcTimeoutError, match=r"^soon on worker1"):
-            rpc.rpc_sync(1, soon, (iter([0] * 20 + [1]).__next__,), timeout=0.01)
+        gate = rpc.remote(1, threading.Event)
+        with pytest.raises(rpcdist.RpcTimeoutError, match=r"^pass_through on worker1"):
+            rpc.rpc_sync(1, pass_through, (gate,), timeout=0.01)
+        gate.rpc_sync().set()
 
     def check():
         fail()
@@ -164,6 +179,12 @@ def test_torchscript_and_the_rpc_profiler_are_refused(on_rank0):
 def test_absent_names_say_why(module, name, reason):
     with pytest.raises(AttributeError, match=reason):
         getattr(module, name)
+
+
+@pytest.mark.parametrize("module", [rpc, rpc.functions, autograd, optim, nn, nn.api.remote_module])
+def test_a_module_shows_only_what_it_exports(module):
+    shown = {name for name in vars(module) if name[0] != "_"}
+    assert shown - {"api"} == set(module.__all__)
 
 
 def test_dynamic_groups_and_private_options_are_refused():

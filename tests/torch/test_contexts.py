@@ -45,6 +45,7 @@ def times_a_constant(x):
 
 def test_leaving_frees_the_graph_on_every_worker_and_only_that_context(on_rank0):
     def check():
+        assert soon(all_freed)  # those of earlier tests
         other = autograd.context()
         other_id = rpcdist.wait_all([in_thread(lambda: (other.__enter__(), relay(abs, 1))[0])])[0]
         with autograd.context() as context_id:
@@ -154,6 +155,21 @@ def test_a_death_in_the_backward_pass_leaves_nobody_waiting(victim):
         ranks.run(open_contexts)
         ranks.run(lead, on=[0], dying=[victim])
         assert ranks.run(soon, lambda: not open_contexts() and not rpcdist.stats()["calls_being_served"], on=[2])[0]
+
+
+@pytest.mark.slow
+def test_a_context_is_freed_beyond_a_worker_that_died():
+    def lead():
+        with autograd.context() as context_id:
+            rpc.rpc_sync(1, relay, (torch.neg, leaf()))
+            with pytest.raises(rpcdist.WorkerLostError):
+                rpc.rpc_sync(1, os._exit, (1,))
+            assert rpcdist.rpc_sync(2, open_contexts) == [context_id]
+        assert soon(all_freed)
+
+    with Ranks(3) as ranks:
+        ranks.run(open_contexts)
+        ranks.run(lead, on=[0], dying=[1])
 
 
 def test_graphs_that_cannot_be_followed_say_why(on_rank0):

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import rpcdist
 from rpcdist.torch import autograd, rpc
+from rpcdist.torch.nn import RemoteModule
 
 
 def remotely(rank, function, *args):
@@ -216,6 +218,37 @@ def test_a_remote_parameter_that_three_workers_use(on_rank0):
             autograd.backward(context_id, [(twice * elsewhere.wait() * weight).sum()])
             there, here = remotely(1, value_gradients, context_id, layer), autograd.get_gradients(context_id)
         torch.testing.assert_close([*there, here[x], here[y]], [local.weight.grad, local.bias.grad, x.grad, y.grad])
+
+    on_rank0(check)
+
+
+def test_no_gradient_enters_a_call_made_under_no_grad(on_rank0):
+    """As when a network gives its own target."""
+
+    def loss(forward, x, y):
+        with torch.no_grad():
+            target = forward(y)
+        return (forward(x) - target).square().sum()
+
+    def check():
+        x, y, _ = leaves()
+        local, layer = seeded(torch.nn.Linear, 4, 4), rpc.remote(1, seeded, (torch.nn.Linear, 4, 4))
+        loss(local, x, y).backward()
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [loss(layer.rpc_sync().forward, x, y)])
+            found = remotely(1, value_gradients, context_id, layer)
+        torch.testing.assert_close(found, [local.weight.grad, local.bias.grad])
+
+    on_rank0(check)
+
+
+def test_a_remote_module_around_a_reference_of_the_core(on_rank0):
+    def check():
+        x, *_ = leaves()
+        module = RemoteModule.init_from_module_rref("worker1", rpcdist.remote(1, torch.nn.Tanh))
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [(module(x) + x).sum()])
+            torch.testing.assert_close(autograd.get_gradients(context_id)[x], 2 - x.tanh() ** 2)
 
     on_rank0(check)
 

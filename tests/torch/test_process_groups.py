@@ -1,5 +1,6 @@
 """Living beside torch.distributed's process groups and DistributedDataParallel."""
 
+import contextlib
 import os
 import sys
 
@@ -102,6 +103,26 @@ def test_ddp_averages_the_gradients_of_a_distributed_backward_pass(processes, tm
                 assert all(parameter.grad is None for parameter in back.parameters())
         leave()
         assert not torch.nn.modules.module._global_forward_pre_hooks
+
+    processes.run(check)
+
+
+def test_ddp_averages_what_added_up_under_no_sync(processes, tmp_path):
+    def loss(module, rank, batch):
+        return module(ramp(4, 2) * (rank + 2 * batch + 1))[0].square().sum()
+
+    def check():
+        join(f"file://{tmp_path}/job", ["rpc", "group"], 2)
+        if dist.is_initialized():
+            replica, plain = DistributedDataParallel(Scaler(2)), Scaler(2)
+            (sum(loss(plain, rank, batch) for rank in range(2) for batch in range(3)) / 2).backward()
+            with autograd.context() as context_id:
+                for batch, mode in enumerate([replica.no_sync(), contextlib.nullcontext(), contextlib.nullcontext()]):
+                    with mode:
+                        autograd.backward(context_id, [loss(replica, dist.get_rank(), batch)])
+                found = autograd.get_gradients(context_id)
+            torch.testing.assert_close([found[p] for p in replica.parameters()], [p.grad for p in plain.parameters()])
+        leave()
 
     processes.run(check)
 

@@ -13,6 +13,7 @@ started, are done. So the end of the pass, or a failure, reaches the leader, whi
 
 import contextlib
 import itertools
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -112,7 +113,7 @@ class _Part:
         gradients = {leaf: grad for leaf, grad in zip(self._leaves, found, strict=False) if grad is not None}
         for replica in list(self._context.replicas):
             self.mail.flush()  # the other replicas may be waiting for these gradients
-            synchronize(replica, gradients)
+            synchronize(replica, gradients, self._context.gradients)
         _accumulate(self._context, gradients)
         self.mail.finish()
 
@@ -184,10 +185,11 @@ def _trace_everywhere(pass_id: PassId, retain_graph: bool, origins: list[Origin]
         origins = _trace(pass_id, retain_graph, own) if own else []
         if len(gates) == 1:  # the usual case, and a blocking call is the quickest
             ((rank, numbers),) = gates.items()
-            origins += rpcdist.rpc_sync(rank, _trace, (pass_id, retain_graph, numbers))
+            origins += rpcdist.rpc_sync(rank, _trace, (pass_id, retain_graph, numbers), timeout=math.inf)
         elif gates:
             calls = [
-                rpcdist.rpc_async(rank, _trace, (pass_id, retain_graph, numbers)) for rank, numbers in gates.items()
+                rpcdist.rpc_async(rank, _trace, (pass_id, retain_graph, numbers), timeout=math.inf)
+                for rank, numbers in gates.items()
             ]
             origins += itertools.chain.from_iterable(rpcdist.wait_all(calls))
 
@@ -195,7 +197,7 @@ def _trace_everywhere(pass_id: PassId, retain_graph: bool, origins: list[Origin]
 def _abandon_everywhere(pass_id: PassId, ranks: set[int]) -> None:
     with contextlib.suppress(RpcdistError):  # the job is over, which ends every part
         for rank in ranks:
-            told = rpcdist.rpc_async(rank, _abandon, (pass_id,))
+            told = rpcdist.rpc_async(rank, _abandon, (pass_id,), timeout=math.inf)
             told._listen(told._overlook)
 
 

@@ -5,6 +5,7 @@ same calls. Since news can overtake a call, it lists what is still open rather t
 worker keeps the latest: so a late call cannot bring a context back.
 """
 
+import math
 import operator
 import threading
 from contextvars import ContextVar
@@ -119,12 +120,22 @@ class Contexts:
             news = self._news[creator] = self._news.get(creator, _NO_NEWS).merged(news)
             closed = [self.open.pop(i) for i in list(self.open) if _creator_of(i) == creator and news.closes(i)]
         callees = {rank for context in closed for rank in context.close()}
-        for rank in callees - informed:
+        self._tell(callees, informed, creator, news)
+
+    def _tell(self, ranks: set[int], informed: set[int], creator: int, news: News) -> None:
+        everyone = informed | ranks
+
+        def check(rank: int, told: rpcdist.Future[None]) -> None:
+            told._overlook()
+            if rank in self.peers.lost:  # it alone knew whom it called
+                background.submit(partial(self._tell, set(self.peers.live()), everyone, creator, news))
+
+        for rank in ranks - informed:
             try:
-                told = rpcdist.rpc_async(rank, _hear, (informed | callees, creator, news.below, news.still_open))
+                told = rpcdist.rpc_async(rank, _hear, (everyone, creator, *news), timeout=math.inf)
             except rpcdist.RpcdistError:  # the job is over, which frees everything
                 return
-            told._listen(told._overlook)  # a worker that is lost has nothing to free
+            told._listen(partial(check, rank, told))
 
     def forget(self, creator: int) -> None:
         """Close the contexts of a worker that cannot say so itself."""

@@ -28,8 +28,11 @@ def watch(note: Callable[[Any], None]) -> Any:
     return torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
 
 
-def synchronize(replica: Any, gradients: dict[Any, Any]) -> None:
-    """Replace the module's gradients by what DDP makes of them."""
+def synchronize(replica: Any, gradients: dict[Any, Any], earlier: dict[Any, Any]) -> None:
+    """Replace the module's `gradients` by what DDP makes of them.
+
+    Those of `earlier` passes are moved into the sum, since after `no_sync` they have yet to be averaged.
+    """
     parameters = list(replica.parameters())
     used = [parameter for parameter in parameters if parameter in gradients]
     if not used:
@@ -37,7 +40,7 @@ def synchronize(replica: Any, gradients: dict[Any, Any]) -> None:
     saved = [parameter.grad for parameter in parameters]
     try:
         for parameter in parameters:
-            parameter.grad = None
+            parameter.grad = earlier.pop(parameter).clone() if parameter in earlier else None
         # These have had their turn at the gradient.
         hooks = [(table, dict(table)) for parameter in used if (table := parameter._backward_hooks)]
         for table, _ in hooks:

@@ -6,3 +6,5 @@ from rpcdist.torch.nn.api.remote_module import RemoteModule
 __all__ = ["RemoteModule"]
 
 __getattr__ = _explain_absence(__name__)
+
+RemoteModule.__module__ = __name__

@@ -1,14 +1,18 @@
 """Calls with torch's signatures. A `timeout` is in seconds: 0 is no limit, and the default is the job's."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+from rpcdist import functions
 from rpcdist._api import current
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist.torch._errors import as_torch_raises
 from rpcdist.torch.rpc._futures import Future
 from rpcdist.torch.rpc._routing import UNSET, checked, escorted, rank_of, seconds
 from rpcdist.torch.rpc._rref import RRef
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def rpc_sync(to: Any, func: Callable[..., Any], args: Any = None, kwargs: Any = None, timeout: float = UNSET) -> Any:
@@ -45,3 +49,8 @@ def remote(
     rank = rank_of(worker, to)
     func = escorted(rank, checked(func), replies=False)
     return RRef._around(worker.caller.create(rank, func, args, kwargs, seconds(timeout)))
+
+
+def async_execution(fn: Callable[P, R]) -> Callable[P, R]:
+    """Mark a function that returns a future, such as a torch one. The reply is that future's result."""
+    return functions.async_execution(fn if isinstance(fn, classmethod) else checked(fn))

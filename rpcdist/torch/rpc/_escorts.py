@@ -56,7 +56,7 @@ class Request(_Escort):
     ) -> None:
         super().__init__(context, devices)
         self.__qualname__ = name_of(func)  # for errors
-        self._arrives_with = context and context.id, devices, func, on_value, replies
+        self._arrives_with = context and context.id, self.is_tracking(), devices, func, on_value, replies
 
     def __reduce__(self) -> Any:
         return _Handler, self._arrives_with
@@ -79,10 +79,11 @@ def _itself(value: Any) -> Any:
 
 class _Handler:
     def __init__(
-        self, context_id: int | None, devices: DeviceMap | None, func: Any, on_value: bool, replies: bool
+        self, context_id: int | None, tracked: bool, devices: DeviceMap | None, func: Any, on_value: bool, replies: bool
     ) -> None:
         self.__qualname__ = name_of(func)
         self._context = None if context_id is None else contexts().enter(context_id)
+        self._reply_context = self._context if tracked else None  # no gradient may enter a call made under no_grad
         self._devices_back = {there: here for here, there in devices.items()} if devices else None
         self._func = func
         self._on_value = on_value
@@ -104,7 +105,7 @@ class _Handler:
         return self._wrap(result)
 
     def _wrap(self, result: Any) -> Any:
-        return Reply(self._context, self._devices_back, result) if self._replies else result
+        return Reply(self._reply_context, self._devices_back, result) if self._replies else result
 
     async def _follow(self, pending: Any) -> Any:
         active.set(self._context)  # in this task alone

@@ -59,7 +59,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
 
     def value(self) -> Any:
         try:
-            if not self._seen and self._source.done():
+            if self._source.done():
                 self._see()
                 self._fill()
             return self._source.value()
