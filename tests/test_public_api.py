@@ -110,7 +110,13 @@ def test_what_a_job_hands_out():
         assert public_names(obj.aio) == methods
         assert all(signature(getattr(obj.aio, name)) == signature(getattr(obj, name)) for name in methods)
     assert public_names(rpcdist.remote(0, int)) == public_names(rpcdist.RRef)
-    assert public_names(world.aio.barrier()) == public_names(rpcdist.Future)
+    futures = [
+        rpcdist.rpc_async(0, int),
+        world.aio.barrier(),
+        world.aio.send(1, world.rank),
+        world.aio.recv(world.rank),
+    ]
+    assert [public_names(future) for future in futures] == [public_names(rpcdist.Future)] * len(futures)
     assert set(rpcdist.capabilities()) == {"fp16", "bf16", "mpi", "shm", "torch", "cuda", "ipv6"}
     assert public_names(rpcdist.capabilities()["fp16"]) == {"name", "reason"}
     assert set(rpcdist.stats()) == {

@@ -42,27 +42,27 @@ class _Message(NamedTuple):
 
 
 class _Pending(Future[Any]):
-    """A `send` or `recv` that waits for its match. `stop` ends the waiting, and is False if it is too late."""
+    """A `send` or `recv` that waits for its match. `_stop` ends the waiting, and is False if it is too late."""
 
-    __slots__ = ("address", "serial", "out", "progress", "stop", "overdue")
+    __slots__ = ("_address", "_serial", "_out", "_progress", "_stop", "_overdue")
 
     def __init__(self, address: Address, serial: int, out: Any, progress: Progress | None) -> None:
         super().__init__()
-        self.address = address
-        self.serial = serial
-        self.out = out
-        self.progress = progress
-        self.stop: Callable[[_Pending], bool]
-        self.overdue: RpcdistError | None = None  # what it would have failed with, had it not been matched
+        self._address = address
+        self._serial = serial
+        self._out = out
+        self._progress = progress
+        self._stop: Callable[[_Pending], bool]
+        self._overdue: RpcdistError | None = None  # what it would have failed with, had it not been matched
         if progress:
             self._listen(progress.close)
 
     def cancel(self) -> bool:
-        return not self.done() and self.stop(self) and super().cancel()
+        return not self.done() and self._stop(self) and super().cancel()
 
-    def fail(self, error: RpcdistError) -> None:
-        self.overdue = error
-        if not self.done() and self.stop(self):
+    def _fail(self, error: RpcdistError) -> None:
+        self._overdue = error
+        if not self.done() and self._stop(self):
             self._settle(failure(error))
 
 
@@ -128,14 +128,14 @@ class Messages:
                 refusal = RpcdistError(f"{self._peers.infos[peer]} did not take the message: its recv failed.")
                 self._fail_later(sending, 0 if self._peers.unreachable(peer) else 1.0, refusal)
 
-        sending.stop = stop
+        sending._stop = stop
         self._track(sending, "send to", seconds)
         taken._listen(conclude)
         return sending
 
     def recv(self, address: Address, out: Any, seconds: float, progress: Progress | None) -> Future[Any]:
         receive = _Pending(address, next(self._serials), out, progress)
-        receive.stop = self._stop_receive
+        receive._stop = self._stop_receive
         with self._lock:
             self._boxes[address].receives.append(receive)
             self._match(address)
@@ -155,13 +155,13 @@ class Messages:
 
     def watched(self) -> Iterator[Wait]:
         for pending in self._pending.copy():
-            group, peer, _ = pending.address
-            yield Wait((group, pending.serial), [peer], partial(_give_up, pending))
+            group, peer, _ = pending._address
+            yield Wait((group, pending._serial), [peer], partial(_give_up, pending))
 
     def is_engaged(self, key: Key) -> bool:
         with self._lock:
             waiting = {receive for box in self._boxes.values() for receive in box.receives}
-            return key[1] < 0 and any(p.address.group == key[0] for p in self._pending.copy() - waiting)
+            return key[1] < 0 and any(p._address.group == key[0] for p in self._pending.copy() - waiting)
 
     def _track(self, pending: _Pending, what: str, seconds: float) -> None:
         if pending.done():
@@ -169,16 +169,16 @@ class Messages:
         self._pending.add(pending)
         pending._listen(partial(self._pending.discard, pending))
         self._services.absences.notice()
-        if error := self._obstacle(pending.address):
-            pending.fail(error)
+        if error := self._obstacle(pending._address):
+            pending._fail(error)
         elif seconds < math.inf:
-            worker = self._peers.infos[pending.address.peer]
-            text = f"{what} {worker} with tag {pending.address.tag} found no match within {seconds:g} s."
+            worker = self._peers.infos[pending._address.peer]
+            text = f"{what} {worker} with tag {pending._address.tag} found no match within {seconds:g} s."
             self._fail_later(pending, seconds, RpcTimeoutError(text, timeout=seconds, worker=worker))
 
     def _fail_later(self, pending: _Pending, seconds: float, error: RpcdistError) -> None:
         unless_done(
-            self._transport.loop, pending, seconds, lambda: pending.fail(self._obstacle(pending.address) or error)
+            self._transport.loop, pending, seconds, lambda: pending._fail(self._obstacle(pending._address) or error)
         )
 
     def _obstacle(self, address: Address) -> RpcdistError | None:
@@ -191,8 +191,8 @@ class Messages:
 
     def _fail_obstructed(self) -> None:
         for pending in self._pending.copy():
-            if error := self._obstacle(pending.address):
-                pending.fail(error)
+            if error := self._obstacle(pending._address):
+                pending._fail(error)
 
     # Receiving
 
@@ -212,27 +212,27 @@ class Messages:
 
     def _stop_receive(self, receive: _Pending) -> bool:
         with self._lock:
-            receives = self._boxes[receive.address].receives
+            receives = self._boxes[receive._address].receives
             waiting = receive in receives
             if waiting:
                 receives.remove(receive)
-            self._match(receive.address)
+            self._match(receive._address)
             return waiting
 
     def _match(self, address: Address) -> None:
         box = self._boxes[address]
         while box.messages and box.receives and not box.pulling:
             receive, message = box.receives.popleft(), box.messages[0]
-            if receive.out is not None:
+            if receive._out is not None:
                 try:
-                    cargo.check_fit(message.facts, receive.out)
+                    cargo.check_fit(message.facts, receive._out)
                 except Exception as error:
                     error.add_note("The message is still there for the next recv.")
                     receive._settle(failure(error))
                     continue
             box.messages.popleft()
             box.pulling = isinstance(message.body, int)
-            if box.pulling or receive.out is not None or receive.progress:
+            if box.pulling or receive._out is not None or receive._progress:
                 background.submit(partial(self._complete, receive, message))
             else:
                 receive._settle(Deferred(partial(self._open, message, None, None)))
@@ -242,26 +242,26 @@ class Messages:
     def _complete(self, receive: _Pending, message: _Message) -> None:
         outcome, withdrawn = None, False
         try:
-            outcome = self._open(message, receive.out, receive)
+            outcome = self._open(message, receive._out, receive)
         except Withdrawn:  # its send gave up, so this recv waits for the next
             withdrawn = True
         except BaseException as failed:
             outcome = failure(failed)
         if isinstance(message.body, int):
             with self._lock:
-                box = self._boxes[receive.address]
+                box = self._boxes[receive._address]
                 box.pulling = False
                 if withdrawn:
                     box.receives.appendleft(receive)
-                self._match(receive.address)
+                self._match(receive._address)
         if not withdrawn:
             receive._settle(outcome)
-        elif error := receive.overdue or self._obstacle(receive.address):
-            receive.fail(error)
+        elif error := receive._overdue or self._obstacle(receive._address):
+            receive._fail(error)
 
     def _open(self, message: _Message, out: Any, receive: _Pending | None) -> Any:
         facts, body, holdings = message
-        progress = receive.progress if receive else None
+        progress = receive._progress if receive else None
         if not isinstance(body, int):
             if progress:
                 progress.finish(len(pack(body)))
@@ -278,8 +278,8 @@ class Messages:
             return delivery
 
         assert receive is not None
-        return self._services.parcels.pull(receive.address.peer, body, math.inf, fill).open(holdings)
+        return self._services.parcels.pull(receive._address.peer, body, math.inf, fill).open(holdings)
 
 
 def _give_up(pending: _Pending, reason: str) -> None:
-    pending.fail(GroupBrokenError(f"A send or recv cannot finish, since {reason}."))
+    pending._fail(GroupBrokenError(f"A send or recv cannot finish, since {reason}."))

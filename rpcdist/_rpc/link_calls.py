@@ -40,32 +40,35 @@ class _Held(NamedTuple):
 
 
 class Call(Future[Any]):
-    """Any thread may touch it."""
+    """Any thread may touch it. Users get it as a Future, so even what `LinkCalls` uses has a private name."""
 
-    __slots__ = ("calls", "id", "peer", "func", "seconds", "deadline", "cost", "held", "offer", "holding", "creates")
+    __slots__ = (
+        *("_calls", "_id", "_peer", "_func", "_seconds", "_deadline"),
+        *("_cost", "_held", "_offer", "_holding", "_creates"),
+    )
 
     def __init__(self, calls: "LinkCalls", call_id: int, peer: int, func: Any, seconds: float) -> None:
         Future.__init__(self)
-        self.calls = calls
-        self.id = call_id
-        self.peer = peer
-        self.func = func
-        self.seconds = seconds
-        self.deadline = math.inf
-        self.cost = 0  # the credit that it has taken
-        self.held: _Held | None = None
-        self.offer: int | None = None
-        self.holding: Holding | None = None  # the reference that the call reads or creates
-        self.creates = False
+        self._calls = calls
+        self._id = call_id
+        self._peer = peer
+        self._func = func
+        self._seconds = seconds
+        self._deadline = math.inf
+        self._cost = 0  # the credit that it has taken
+        self._held: _Held | None = None
+        self._offer: int | None = None
+        self._holding: Holding | None = None  # the reference that the call reads or creates
+        self._creates = False
 
     def cancel(self) -> bool:
         if self.done():
             return False
-        self.calls.give_up(self, timed_out=False)
+        self._calls.give_up(self, timed_out=False)
         return super().cancel()
 
     def _subject(self) -> str:
-        return f"{name_of(self.func)} on {self.calls.peers.infos[self.peer]}"
+        return f"{name_of(self._func)} on {self._calls.peers.infos[self._peer]}"
 
 
 class LinkCalls:
@@ -99,7 +102,7 @@ class LinkCalls:
     ) -> Call:
         call = Call(self, next(self.ids), peer, func, seconds)
         if target or created:
-            call.holding, call.creates = created or target, created is not None
+            call._holding, call._creates = created or target, created is not None
         is_coroutine = is_coroutine_function(func)
         cost = 0 if blocking else cost_of(request.nbytes, is_coroutine)
         window = self._windows[peer]
@@ -107,7 +110,7 @@ class LinkCalls:
             if (window.free <= 0 or window.held) and not blocking and not is_exempt():
                 self._hold(call, request, cost, target, created)
                 return call
-            if call.holding or request.references:
+            if call._holding or request.references:
                 with self._lock:
                     if target:
                         self._references.check(target)
@@ -122,9 +125,9 @@ class LinkCalls:
         return call
 
     def _enter(self, call: Call, request: Payload) -> Body:
-        body = self._parcels.wrap(call.peer, request)
+        body = self._parcels.wrap(call._peer, request)
         if type(body) is int:
-            call.offer = body
+            call._offer = body
         self.expect(call)
         return body
 
@@ -138,20 +141,20 @@ class LinkCalls:
         body: Body,
         copies: Sequence[Any],
     ) -> None:
-        call.cost = cost
-        self._windows[call.peer].free -= cost
-        frame = (kinds.CALL, call.id, is_coroutine, target and target.value, created and created.value, body, copies)
-        self._transport.post(call.peer, frame, len(self.pending) <= FEW_FRAMES)
+        call._cost = cost
+        self._windows[call._peer].free -= cost
+        frame = (kinds.CALL, call._id, is_coroutine, target and target.value, created and created.value, body, copies)
+        self._transport.post(call._peer, frame, len(self.pending) <= FEW_FRAMES)
 
     def expect(self, call: Call) -> None:
-        self.pending[call.id] = call
+        self.pending[call._id] = call
         self.started += 1
 
     def arm(self, call: Call, deadline: float) -> None:
         """See to it that a pending call ends, even if no reply comes. Not earlier: CANCEL must follow CALL."""
-        call.deadline = deadline
-        if self.peers.unreachable(call.peer):
-            self._fail(call, self.peers.error(call.peer))
+        call._deadline = deadline
+        if self.peers.unreachable(call._peer):
+            self._fail(call, self.peers.error(call._peer))
         elif deadline < self._alarm.due:
             self._alarm.set(deadline)
 
@@ -159,14 +162,14 @@ class LinkCalls:
 
     def _hold(self, call: Call, request: Payload, cost: int, target: Holding | None, created: Holding | None) -> None:
         """Queue the call. Unless that would block an event loop, wait until it is sent or has ended."""
-        window = self._windows[call.peer]
+        window = self._windows[call._peer]
         held = _Held(b"", cost, target, created, request.references, closed_gate())
         with self._lock:
             self._references.pin(held.holdings())
-            call.held = held._replace(body=self._enter(call, request))
-            window.held[call.id] = call
+            call._held = held._replace(body=self._enter(call, request))
+            window.held[call._id] = call
             self._send_held(window)  # the last reply may have come just now
-        self.arm(call, monotonic() + call.seconds)
+        self.arm(call, monotonic() + call._seconds)
         if _get_running_loop() is None:
             pass_gate(held.gate, math.inf)
 
@@ -174,44 +177,44 @@ class LinkCalls:
         with self._lock:
             while window.held and window.free > 0:
                 call = next(iter(window.held.values()))
-                assert call.held
-                body, cost, target, created, arguments, _ = call.held
-                copies = self._references.mint(arguments, call.peer)
-                self._send(call, cost, is_coroutine_function(call.func), target, created, body, copies)
+                assert call._held
+                body, cost, target, created, arguments, _ = call._held
+                copies = self._references.mint(arguments, call._peer)
+                self._send(call, cost, is_coroutine_function(call._func), target, created, body, copies)
                 self._unhold(call)
 
     def _unhold(self, call: Call) -> None:
         with self._lock:
-            held, call.held = call.held, None
+            held, call._held = call._held, None
             if held is not None:
-                del self._windows[call.peer].held[call.id]
+                del self._windows[call._peer].held[call._id]
                 self._references.unpin(held.holdings())
                 held.gate.release()
 
     # Ending
 
     def give_up(self, call: Call, timed_out: bool) -> bool:
-        timeout = (name_of(call.func), call.seconds) if timed_out else None
+        timeout = (name_of(call._func), call._seconds) if timed_out else None
         with self._lock:
-            held = call.held
+            held = call._held
             if not self._take(call):
                 return False
             if held is None:
-                self._transport.post(call.peer, (kinds.CANCEL, call.id, timeout, None))
+                self._transport.post(call._peer, (kinds.CANCEL, call._id, timeout, None))
             elif held.created:  # whoever waits for the value must learn that it will not come
-                self._transport.post(call.peer, (kinds.CANCEL, call.id, timeout, held.created.value))
+                self._transport.post(call._peer, (kinds.CANCEL, call._id, timeout, held.created.value))
         return True
 
     def _take(self, call: Call) -> bool:
-        if call.offer is not None:
-            self._parcels.withdraw(call.offer)  # first, since the user may reuse the memory once the call is done
-        call.holding = None
-        if self.pending.pop(call.id, None) is None:
+        if call._offer is not None:
+            self._parcels.withdraw(call._offer)  # first, since the user may reuse the memory once the call is done
+        call._holding = None
+        if self.pending.pop(call._id, None) is None:
             return False
-        if call.held is not None:
+        if call._held is not None:
             self._unhold(call)
-        window = self._windows[call.peer]
-        window.free += call.cost
+        window = self._windows[call._peer]
+        window.free += call._cost
         if window.held:
             self._send_held(window)
         return True
@@ -222,7 +225,7 @@ class LinkCalls:
 
     def _failure(self, call: Call, error: Exception | Callable[[], Exception], text: str) -> Failure:
         # When a creating call fails, its reference carries the news. A worker that leaves has given up its calls.
-        return Failure(error, None if call.creates or self.peers.closed else f"{call._subject()}: {text}")
+        return Failure(error, None if call._creates or self.peers.closed else f"{call._subject()}: {text}")
 
     def _on_reply(self, peer: int, frame: Any) -> None:
         _, call_id, report, body, copies = frame
@@ -237,37 +240,37 @@ class LinkCalls:
 
     def _pull_reply(self, call: Call, report: Report | None, offer: int, holdings: Sequence[Holding]) -> None:
         try:
-            received = self._parcels.unwrap(call.peer, offer)
+            received = self._parcels.unwrap(call._peer, offer)
         except Withdrawn:  # a callee takes a reply back only as it leaves
-            self._fail(call, self.peers.verdict(call.peer) or self.peers.error(call.peer))
+            self._fail(call, self.peers.verdict(call._peer) or self.peers.error(call._peer))
         except RpcdistError as error:
             self._fail(call, error)
         else:
             self._finish(call, report, received, holdings)
 
     def _finish(self, call: Call, report: Report | None, received: Received, holdings: Sequence[Holding]) -> None:
-        if (holding := call.holding) and not report:
+        if (holding := call._holding) and not report:
             holding.ready = True
         if not self._take(call):
             return
-        worker = self.peers.infos[call.peer]
+        worker = self.peers.infos[call._peer]
         if report is None:
-            call._settle(Deferred(partial(load_result, received, holdings, call.func, worker)))
+            call._settle(Deferred(partial(load_result, received, holdings, call._func, worker)))
         else:
             error = Deferred(partial(load_error, received, holdings, report, worker))
             call._settle(self._failure(call, error.get, report[2]))
 
     def _on_unreachable(self, peer: int) -> None:
         with self._lock:  # a call that is about to be held is in `pending` already
-            calls = [call for call in self.pending.copy().values() if call.peer == peer]
+            calls = [call for call in self.pending.copy().values() if call._peer == peer]
         for call in reversed(calls):  # the held ones first, so that no returning credit sends them
             self._fail(call, self.peers.error(peer))
 
     def _expire(self, now: float) -> float:
         calls = self.pending.copy().values()
         for call in reversed(calls):
-            if call.deadline <= now:
-                error = timeout_error(call.func, self.peers.infos[call.peer], call.seconds, sent=call.held is None)
+            if call._deadline <= now:
+                error = timeout_error(call._func, self.peers.infos[call._peer], call._seconds, sent=call._held is None)
                 if self.give_up(call, timed_out=True):
                     call._settle(self._failure(call, error, str(error)))
-        return min((call.deadline for call in calls if call.deadline > now), default=math.inf)
+        return min((call._deadline for call in calls if call._deadline > now), default=math.inf)
