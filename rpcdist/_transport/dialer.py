@@ -83,6 +83,8 @@ class Dialer:
         while (code := sock.connect_ex(address)) == errno.EAGAIN:  # a Unix socket's backlog is full
             if time.monotonic() > lane.deadline:
                 raise LaneTimeout
+            if self._peers.unreachable(lane.peer):  # an abort does not reach a socket that is not connected
+                raise LaneClosed(lane.peer)
             time.sleep(_RETRY_SECONDS)
         if code == errno.EINPROGRESS:
             if _wait_for(lane, select.POLLOUT, min(limit, lane.deadline)):
