@@ -301,6 +301,11 @@ class Lane:
                 except OSError:
                     pass
 
+    def disown(self) -> None:
+        """In a forked child. A writer that waits for a slot watches only the ring's socket, which has no address."""
+        if self._reader:
+            self._reader.close()
+
     def close(self) -> None:
         with self._closing:
             self.sock.close()

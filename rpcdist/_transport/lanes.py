@@ -114,6 +114,11 @@ class Lanes:
             lane.abort()
         self._close_idle(peer, math.inf)
 
+    def disown(self) -> None:
+        """In a forked child, which must take no lock."""
+        for lane in self._open:
+            lane.disown()
+
     def join(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         for thread in self._threads - {threading.current_thread()}:

@@ -100,6 +100,7 @@ class Transport:
     def disown(self, more_served: Iterable[Any], more_dialed: Iterable[Any]) -> None:
         """In a forked child: let go of the parent's connections. Takes no lock, as its holder may be gone."""
         self.peers.closed = self.peers.forked = True
+        self.lanes.disown()
         cut_sockets({*self._listener.served, *more_served}, {*self._dialer.dialed, *more_dialed})
 
     def traffic(self) -> tuple[int, int]:

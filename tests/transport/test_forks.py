@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import rpcdist
+from rpcdist._api import current
 from rpcdist.testing import Ranks, requires
 
 release = threading.Event()
@@ -91,6 +92,28 @@ def keep_only_the_users_sockets():
 
 def test_a_child_keeps_the_users_sockets_and_none_of_ours(ranks):
     ranks.run(keep_only_the_users_sockets)
+
+
+def open_files():
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            found.add(os.fstat(descriptor)[1:3])
+    return found
+
+
+def keep_no_ring_open():
+    use_everything()
+    worker = current.get()
+    rings = [ring for lane in worker._transport.lanes._open.copy() if (ring := lane._reader)]
+    sockets = {os.fstat(ring.acks.fileno())[1:3] for ring in rings}
+    assert bool(sockets & open_files()) == worker.peers.is_local(0)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert not sockets & pool.apply(open_files)
+
+
+def test_a_child_does_not_hide_from_a_writer_that_its_reader_gave_up(ranks):
+    ranks.run(keep_no_ring_open)
 
 
 def fork_under_load():
