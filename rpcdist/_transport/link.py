@@ -39,7 +39,7 @@ class Link:
         self._splitters: dict[Connection, Any] = {}
         self._lock = threading.Lock()
         self._sock: Connection | None = None
-        self._outbox: deque[bytes] = deque()
+        self._outbox: deque[bytes | memoryview] = deque()
         self._send_now: Callable[[bytes], int] | None = None  # not with TLS, whose sends have several steps
         self._attempt: list[Any] | None = None  # a frame ahead of the outbox, and how much of it went, if any
         self._due = True  # the I/O thread will flush without being asked: on attach, when writable, or soon
@@ -138,7 +138,7 @@ class Link:
                 break
             self.bytes_sent += sent
             if sent < len(outbox[0]):
-                outbox[0] = outbox[0][sent:]
+                outbox[0] = memoryview(outbox[0])[sent:]  # a batch can be 16 MiB, and leave in a hundred sends
                 return False
             outbox.popleft()
             left -= 1

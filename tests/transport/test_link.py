@@ -3,7 +3,12 @@ import contextlib
 import itertools
 import socket
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+from rpcdist._runtime.loops import LoopThread, call_on
+from rpcdist._transport import polling
 from rpcdist._transport.link import Link
 from rpcdist._transport.polling import Lingering
 from rpcdist._wire.frames import link_splitter, pack, unpack
@@ -47,3 +52,57 @@ def test_an_interrupted_post_sends_its_frame_whole_and_at_most_once():
             if not interrupted:
                 assert step > 3
                 break
+
+
+def test_frames_of_many_threads_arrive_whole_and_in_each_threads_order():
+    threads, count = 4, 1500
+
+    def padding(number):
+        return bytes([number % 256]) * (50_000 if number % 7 == 0 else number % 50)
+
+    def post(thread):
+        for number in range(count):
+            link.post(pack((thread, number, padding(number))), alone=number % 5 > 0)
+            if number % 3 == 0:
+                time.sleep(0)  # lets the link run dry now and then
+
+    io = LoopThread("rpcdist-test")
+    near, far = socket.socketpair()
+    near.setblocking(False)
+    far.settimeout(30)
+    link = Link(io.loop, print, print, Lingering(io.loop, False))
+    call_on(io.loop, link.attach, near, b"")
+    splitter, arrived = link_splitter(), [0] * threads
+    try:
+        with far, ThreadPoolExecutor(threads) as pool:
+            posting = pool.map(post, range(threads))
+            while sum(arrived) < threads * count:
+                splitter.feed(far.recv(1 << 16))
+                for thread, number, data in map(unpack, splitter):
+                    assert (number, data) == (arrived[thread], padding(number))
+                    arrived[thread] += 1
+            list(posting)
+    finally:
+        call_on(io.loop, link.close)
+        io.stop()
+
+
+def test_lingering_ends_and_grows_rare_unless_frames_keep_coming(monkeypatch):
+    now, turns = 0.0, []
+    monkeypatch.setattr(polling, "monotonic", lambda: now)
+    lingering = Lingering(mock.Mock(call_soon=turns.append), may_spin=True)
+
+    def lingers_after(frames):
+        nonlocal now
+        for _ in range(frames):
+            lingering.renew()
+        lingered = bool(turns)
+        if lingered:
+            turns.pop()()
+            now += 0.001
+            turns.pop()()
+        assert not turns
+        return lingered
+
+    assert all(lingers_after(10) for _ in range(10))
+    assert [frame for frame in range(20) if lingers_after(1)] == [0, 2, 6, 14]
