@@ -87,10 +87,12 @@ class Membership:
     def sendrecv(
         self, x: Any, to: Any, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument
     ) -> Future[Any]:
-        self.address(source, "source", tag)  # before anything is sent
+        # The receiving half's arguments are checked before anything is sent.
+        address, seconds = self.address(source, "source", tag), to_seconds(timeout, math.inf)
+        shown = Progress(progress, "recv") if progress else None
         if out is not None:
             x = arrays.apart_from(x, arrays.take_out(out))
-        return _both(self.send(x, to, tag, timeout, None), self.recv(source, tag, out, timeout, progress))
+        return _both(self.send(x, to, tag, timeout, None), self._messages.recv(address, out, seconds, shown))
 
     def address(self, peer: Any, argument: str, tag: Any) -> Address:
         self._refuse_fork()

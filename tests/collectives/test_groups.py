@@ -121,6 +121,7 @@ def test_bad_ranks_and_tags_are_refused_at_once(run):
             (lambda: g.send(1, 3), ValueError, "to=3 is not in the group, whose ranks are 0 to 2"),
             (lambda: g.recv(-1), ValueError, "source=-1"),
             (lambda: g.sendrecv("never sent", g.rank, 9), ValueError, "source=9"),
+            (lambda: g.sendrecv("never sent", g.rank, g.rank, progress="bar"), TypeError, "progress must be"),
             (lambda: g.send(1, 0, tag="a"), TypeError, "tag must be an integer"),
             (lambda: g.subgroup([g.rank, g.rank]), ValueError, "twice"),
             (lambda: g.subgroup([(g.rank + 1) % 3]), ValueError, "Only the new group's members"),
