@@ -80,6 +80,7 @@ def test_operation(job, check, form):
     [
         reductions.every_dtype,
         pytest.param(reductions.bfloat16, marks=requires("bf16")),
+        reductions.members_may_call_all_reduce_in_different_ways,
         reductions.senseless_ops_move_no_data,
         reductions.special_values_have_the_same_bits_everywhere,
         layouts.any_layout,

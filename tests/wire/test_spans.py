@@ -1,9 +1,10 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from rpcdist._wire.spans import Span, runs
+from rpcdist._wire.spans import _VECTOR_BYTES, Span, runs
 
 
 @st.composite
@@ -31,6 +32,17 @@ def test_pieces_are_written_in_place_and_converted(array, chunk_bytes):
     for span, start, stop in runs([Span(array, wire)], chunk_bytes):
         span.write(start, data[start:stop])
     np.testing.assert_array_equal(array, wanted)
+
+
+@pytest.mark.parametrize("nbytes", [_VECTOR_BYTES - 1, _VECTOR_BYTES, _VECTOR_BYTES + 1])
+@pytest.mark.parametrize(("source", "target"), [(0, 0), (0, 1), (1, 0), (0, 4097), (4097, 0)])
+def test_a_piece_may_overlap_its_place(nbytes, source, target):
+    memory = np.random.default_rng(0).integers(0, 256, nbytes + 5000, np.uint8)
+    expected = bytearray(memory)
+    expected[target : target + nbytes] = memory[source : source + nbytes].tobytes()
+    span = Span(memory)
+    span.write(target, span.read(source, source + nbytes))
+    assert memory.tobytes() == expected
 
 
 def test_a_discarding_span_takes_writes_far_past_memory():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rpcdist
+from tests.collectives.contract.layouts import strided
 from tests.collectives.contract.rows import uneven
 from tests.collectives.support import CHUNK, UFUNCS, assert_same, check_both_ways, data, fold, lengths
 
@@ -86,6 +87,32 @@ def check_numbers_keep_their_kind(g):
     assert_same(g.all_reduce(g.rank == 0, "and"), g.size == 1)
     assert_same(g.exscan(1), g.rank or None)
     assert_same(g.reduce(2**62, "xor"), None if g.rank else 2**62 * (g.size % 2))
+
+
+def members_may_call_all_reduce_in_different_ways(g):
+    """Some ways take the short path of small arrays and some do not, so each meets each."""
+
+    def in_place(x):
+        return g.all_reduce(x, out=x)
+
+    ways = [
+        g.all_reduce,
+        in_place,
+        lambda x: g.all_reduce(x, out=np.empty_like(x)),
+        lambda x: g.all_reduce(strided(x)),
+        lambda x: in_place(strided(x)),
+        lambda x: in_place(x.astype(x.dtype.newbyteorder())),
+        lambda x: g.all_reduce(x, progress=lambda done, total: None),
+    ]
+    for seed, (usual, unusual) in enumerate(itertools.product(ways, repeat=2)):
+        way = unusual if g.rank == g.size - 1 else usual
+        inputs = [data([seed, rank], (3, 4), np.float32) for rank in range(g.size)]
+        if g.size > 1:
+            for other, words in [(np.ones((4, 3), np.float32), r"\(4, 3\)"), (np.ones((3, 4), np.int32), "int32")]:
+                with pytest.raises(rpcdist.CollectiveMismatchError, match=f"worker{g.size - 1}.*{words}"):
+                    way(other if g.rank == g.size - 1 else inputs[g.rank])
+        assert_same(way(inputs[g.rank].copy()), fold("sum", inputs))
+        assert_same(inputs[g.rank], data([seed, g.rank], (3, 4), np.float32))  # a mismatch wrote nothing
 
 
 def follows_the_rule(g, dtype, ops):
