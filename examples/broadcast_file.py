@@ -58,5 +58,5 @@ if __name__ == "__main__":
                 send(rpcdist.world(), args.path)
             else:
                 receive(rpcdist.world())
-    except rpcdist.ConfigError as error:
+    except rpcdist.RpcdistError as error:
         sys.exit(str(error))

@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "marked with its rank. The first rank to fail ends the others, and its status is this command's."
     )
     parser.epilog = "Example: rpcdist run -n 4 train.py --epochs 10"
-    parser.add_argument("-n", type=_number_up_to(MAX_WORLD_SIZE), required=True, help="the number of ranks")
+    parser.add_argument("-n", type=_number_up_to(MAX_WORLD_SIZE), help="the number of ranks (required)")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("--port", type=_number_up_to(65535), help="the coordinator's port (default: a free one)")
     parser.add_argument(
@@ -31,6 +31,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.n is None:  # argparse would call it missing also where it follows the script
+        raise ConfigError("Say how many ranks, before the script, as in `rpcdist run -n 4 script.py`.")
     command = _command(args.program, args.module)
     environ = inherited(args.n)
     with contextlib.ExitStack() as cleanup:

@@ -47,7 +47,8 @@ def test_the_version_is_the_packages(command):
     ("line", "message"),
     [
         ("launch", "invalid choice: 'launch'"),
-        ("run job.py", "required: -n"),
+        ("run job.py -n 2", "how many ranks, before the script"),
+        ("run --nproc-per-node 2 job.py", "unrecognized arguments: --nproc-per-node"),
         ("run -n 0 job.py", "'0' is not a whole number from 1"),
         ("run -n two job.py", "'two' is not a whole number"),
         ("run -n 2 --port 70000 job.py", "from 1 to 65535"),

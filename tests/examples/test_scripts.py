@@ -49,6 +49,6 @@ def test_broadcast_file_gives_every_rank_the_checksum(tmp_path, size):
 
 
 def test_broadcast_file_names_a_file_that_is_missing(tmp_path):
-    outcome = finished(*RPCDIST, "run", "-n", 1, EXAMPLES / "broadcast_file.py", tmp_path / "absent", status=1)
+    outcome = finished(*RPCDIST, "run", "-n", 2, EXAMPLES / "broadcast_file.py", tmp_path / "absent", status=1)
     assert "absent: No such file or directory" in outcome.stderr
     assert "Traceback" not in outcome.stderr
