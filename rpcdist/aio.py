@@ -58,6 +58,7 @@ def init_rpc(
     """
 
     async def join() -> Agent:
+        _current.require_free()
         config = _load_config(
             name=name,
             backend=backend,

@@ -33,17 +33,22 @@ def get() -> Worker:
     raise RpcdistError("rpcdist is not initialized: call rpcdist.init_rpc() first.")
 
 
+def require_free() -> None:
+    """Call it before reading settings too, since a complaint about those would mislead."""
+    if _forked:
+        raise RpcdistError("A fork of a worker cannot join a job: start the process with the 'spawn' method.")
+    if _worker is not None:
+        raise RpcdistError(f"This process is already {_worker.config.name}: call rpcdist.shutdown() first.")
+
+
 def join(
     config: Config, loop: asyncio.AbstractEventLoop | None, cancelled: threading.Event, board: "Board | None" = None
 ) -> Worker:
     global _worker
-    if _forked:
-        raise RpcdistError("A fork of a worker cannot join a job: start the process with the 'spawn' method.")
     if not _joining.acquire(blocking=False):
         raise RpcdistError("init_rpc is already running in this process.")
     try:
-        if _worker is not None:
-            raise RpcdistError(f"This process is already {_worker.config.name}: call rpcdist.shutdown() first.")
+        require_free()
         worker = _worker = Worker(config, loop, cancelled, board)
         worker.start()  # only now, since the first handler may already use the current worker
         return worker

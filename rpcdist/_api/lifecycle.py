@@ -99,6 +99,7 @@ def init_rpc(
         join_timeout: How long to wait for the other workers. A RendezvousError then names the missing.
         token: The job's shared secret; by default from RPCDIST_TOKEN or the user's token file.
     """
+    current.require_free()
     config = load_config(
         name=name,
         backend=backend,

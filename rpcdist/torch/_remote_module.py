@@ -81,6 +81,11 @@ class RemoteModule(torch.nn.Module):  # type: ignore[misc]
         self.training = mode
         return self
 
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        raise RuntimeError(
+            f"A copy of a RemoteModule would share its parameters on {self.on!r}. Make another RemoteModule instead."
+        )
+
     def extra_repr(self) -> str:
         """The worker and device, for `repr`."""
         return f"on={self.on!r}, device={self.device!r}"

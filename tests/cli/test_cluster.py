@@ -50,6 +50,11 @@ def test_an_exception_does_not_wait_for_calls_in_flight(capsys):
     assert capsys.readouterr() == ("", "")
 
 
+def test_init_rpc_in_a_cluster_says_that_it_is_in_a_job_already():
+    with rpcdist.LocalCluster(1), pytest.raises(rpcdist.RpcdistError, match="already worker0"):
+        rpcdist.init_rpc()
+
+
 def test_a_close_that_times_out_still_ends_the_workers():
     with rpcdist.LocalCluster(2) as cluster:
         os.kill(cluster.pids[1], signal.SIGSTOP)

@@ -1,5 +1,6 @@
 """Each graph is built twice, by the same code: across workers, and in one process with plain autograd."""
 
+import copy
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -246,6 +247,8 @@ def test_a_remote_module_around_a_reference_of_the_core(on_rank0):
     def check():
         x, *_ = leaves()
         module = RemoteModule.init_from_module_rref("worker1", rpcdist.remote(1, torch.nn.Tanh))
+        with pytest.raises(RuntimeError, match="would share its parameters"):
+            copy.deepcopy(module)
         with autograd.context() as context_id:
             autograd.backward(context_id, [(module(x) + x).sum()])
             torch.testing.assert_close(autograd.get_gradients(context_id)[x], 2 - x.tanh() ** 2)
