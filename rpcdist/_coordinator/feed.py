@@ -24,7 +24,7 @@ class Feed:
         self._wakeup = asyncio.Event()
         self._stream_ended = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._state: pb.JobUpdate | None = None
+        self._updates: dict[tuple[int, int, bool], pb.JobUpdate] = {}  # since the last change
         self._milestones: tuple[object, ...] = ()
         self._logged_losses = 0
         self._ended = False
@@ -32,7 +32,7 @@ class Feed:
     def publish(self) -> None:
         """Call after each change to the job."""
         job = self.job
-        self._state = None
+        self._updates.clear()
         for loss in job.losses[self._logged_losses :]:
             _log.info("Job %r lost %s: %s", job.name, name_process(job.members[loss.rank]), loss.reason)
         self._logged_losses = len(job.losses)
@@ -55,14 +55,10 @@ class Feed:
         try:
             while job.holds(seat):
                 wakeup, last = self._wakeup, self._ended
-                if self._state is None:
-                    self._state = job.state()
-                    self._state.roll_call = self.roll.number
-                update = pb.JobUpdate(losses=job.losses[losses:], refusals=job.refusals[refusals:])
-                update.MergeFrom(self._state)
+                starts = with_roster and job.roster is not None
+                update = self._update(losses, refusals, starts)
                 losses, refusals = len(job.losses), len(job.refusals)
-                if with_roster and job.roster is not None:
-                    update.roster.CopyFrom(job.roster)
+                if starts:
                     with_roster = False
                     if self.before_start is not None:
                         await asyncio.shield(self.before_start())
@@ -112,6 +108,18 @@ class Feed:
         """End every stream, and blame no member for it."""
         self._ended = True
         self._wake()
+
+    def _update(self, losses: int, refusals: int, starts: bool) -> pb.JobUpdate:
+        """For a member that has heard so many of each. Members share it: n copies of the roster would grow as n²."""
+        job, key = self.job, (losses, refusals, starts)
+        if key not in self._updates:
+            update = self._updates[key] = job.state()
+            update.roll_call = self.roll.number
+            update.losses.extend(job.losses[losses:])
+            update.refusals.extend(job.refusals[refusals:])
+            if starts and job.roster is not None:
+                update.roster.CopyFrom(job.roster)
+        return self._updates[key]
 
     def _wake(self) -> None:
         if self._timer is not None:

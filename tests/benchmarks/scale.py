@@ -1,5 +1,7 @@
 """How cost grows with the job: 8 and 80 real ranks, and 100 and 1,000 simulated members at a daemon."""
 
+import asyncio
+import contextlib
 import json
 import os
 import re
@@ -8,7 +10,6 @@ import secrets
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -59,38 +60,59 @@ def run_ranks(n):
     )
 
 
-def join_daemon(n):
-    """Each member is a thread with a connection of its own, and is in once it has the whole roster."""
-    from rpcdist._base.config import Access, Address
-    from rpcdist._coordinator.client import CoordinatorClient
+async def join_as_many(n, port, token, measure):
+    """Each member has a connection of its own, and is in once it has the whole roster.
+
+    They share one event loop: as a thousand threads, they would mostly measure their own fight for the GIL.
+    """
+    import grpc  # not at the top, where the ranks would load it before rpcdist has set its variables
+
+    from rpcdist._base.proofs import PROTOCOL_VERSION
+    from rpcdist._coordinator.credentials import CREDENTIAL_KEY, client_proof
+    from rpcdist._coordinator.options import client_options
+    from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+    from rpcdist._coordinator.v1.coordinator_pb2_grpc import CoordinatorStub
     from tests.coordinator.requests import joiner
 
+    async def join(rank):
+        channel = await channels.enter_async_context(grpc.aio.insecure_channel(f"127.0.0.1:{port}", client_options(30)))
+        stub = CoordinatorStub(channel)
+        hello = await stub.Hello(pb.HelloRequest(protocol_version=PROTOCOL_VERSION))
+        request = pb.AuthenticateRequest(
+            protocol_version=PROTOCOL_VERSION, job="scale", coordinator_challenge=hello.challenge
+        )
+        request.proof = client_proof(token, hello.instance, request)
+        credential = (await stub.Authenticate(request)).credential
+        updates = stub.Join(joiner(rank, n), metadata=[(CREDENTIAL_KEY, credential)])
+        while not (update := await updates.read()).HasField("roster"):
+            pass
+        assert len(update.roster.members) == n and not update.losses
+        return updates  # which stays open, or the member would be lost
+
+    async with contextlib.AsyncExitStack() as channels, asyncio.timeout(300):
+        began = time.perf_counter()
+        streams = await asyncio.gather(*map(join, range(n)))
+        measure(time.perf_counter() - began)
+        del streams
+
+
+def join_daemon(n):
     token = secrets.token_hex(16)
     command = [sys.executable, "-m", "rpcdist", "coordinator", "--bind", "127.0.0.1:0"]
     env = os.environ | {"RPCDIST_TOKEN": token}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as daemon:
-        clients = []
 
-        def join(rank):
-            client = CoordinatorClient(Address("127.0.0.1", port), Access(token=token.encode(), peer_timeout=300))
-            client.hello()
-            client.authenticate("scale", token.encode())
-            updates = client.follow(joiner(rank, n))
-            clients.append((client, updates))
-            assert next(len(update.roster.members) for update in updates if update.roster.members) == n
+        def measure(seconds):
+            cpu = sum(process.cpu_times()[:2]) - idle
+            print(f"| {n:,} | {seconds:.2f} s | {cpu:.2f} s | {process.memory_info().rss / 2**20:.0f} MiB |")
 
-        with ThreadPoolExecutor(n) as pool:
-            try:
-                port = int(re.search(rb"127\.0\.0\.1:(\d+)", daemon.stdout.readline())[1])
-                process = psutil.Process(daemon.pid)
-                cpu, began = sum(process.cpu_times()[:2]), time.perf_counter()
-                list(pool.map(join, range(n), timeout=300))
-                seconds, cpu = time.perf_counter() - began, sum(process.cpu_times()[:2]) - cpu
-                print(f"| {n:,} | {seconds:.2f} s | {cpu:.2f} s | {process.memory_info().rss / 2**20:.0f} MiB |")
-            finally:
-                daemon.kill()
-                for client, _ in clients:
-                    client.close()
+        try:
+            port = int(re.search(rb"127\.0\.0\.1:(\d+)", daemon.stdout.readline())[1])
+            process = psutil.Process(daemon.pid)
+            idle = sum(process.cpu_times()[:2])
+            asyncio.run(join_as_many(n, port, token.encode(), measure))
+        finally:
+            daemon.kill()
 
 
 def main():

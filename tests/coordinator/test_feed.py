@@ -12,7 +12,7 @@ async def test_a_large_job_needs_few_updates_per_member():
     started = asyncio.Barrier(size + 1)
 
     async def write(update):
-        updates.append(update.HasField("roster"))
+        updates.append(update)
         if update.HasField("roster"):
             await started.wait()
 
@@ -24,5 +24,6 @@ async def test_a_large_job_needs_few_updates_per_member():
             await asyncio.sleep(0)
         await started.wait()
         registry.stop()
-    assert sum(updates) == size
+    starts = [update for update in updates if update.HasField("roster")]
+    assert len(starts) == size and len(set(map(id, starts))) == 1  # one copy of the roster serves all
     assert len(updates) < 20 * size
