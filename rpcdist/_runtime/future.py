@@ -315,12 +315,6 @@ def _fire(signal: asyncio.Future[None]) -> None:
         signal.set_result(None)
 
 
-def in_background(fn: Callable[..., T], *args: Any) -> Future[T]:
-    future: Future[T] = Future()
-    background.submit(partial(future._settle_with, fn, *args))
-    return future
-
-
 def _listed(futures: Iterable[Future[T]]) -> list[Future[T]]:
     parts = list(futures)
     for part in parts:
