@@ -75,18 +75,24 @@ class Team:
     # Taking turns
 
     def call(self, job: Callable[[int], T], deadline: float) -> T:
-        with self._lock:
-            number = None
-            if self.running is None:
-                number = self.running = self.called
-                self.called += 1
-        if number is None:
-            return self.submit(job, deadline)._wait_or_cancel()
-        try:
+        number = None
+        try:  # around the taking and the passing of the turn too, since Ctrl-C can strike there
+            with self._lock:
+                if self.running is None:
+                    number = self.running = self.called
+                    self.called += 1
+            if number is None:
+                return self.submit(job, deadline)._wait_or_cancel()
             self.services.absences.notice()
-            return job(number)
-        finally:
+            result = job(number)
             self._pass_turn()
+            return result
+        except BaseException:
+            if number is not None and self.running == number:
+                if self.latest[0] != number:  # it has its number, but never began
+                    self.abandon(number, f"a collective was interrupted on {self.peers.infos[self.peers.rank]}")
+                self._pass_turn()
+            raise
 
     def submit(self, job: Callable[[int], T], deadline: float) -> Future[T]:
         future: Future[T] = Future()

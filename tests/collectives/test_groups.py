@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import io
+import itertools
 import logging
 import pickle
 import queue
@@ -19,6 +20,7 @@ from rpcdist._api import current
 from rpcdist._collectives import roll_call
 from rpcdist.testing import Ranks
 from tests.collectives.support import around, assert_same, assert_works, data, eventually, fold
+from tests.interrupts import is_interrupted
 
 LIMIT = 256 << 20
 SMALL_AND_LARGE = pytest.mark.parametrize("n", [10, 100_000])
@@ -175,6 +177,23 @@ def test_a_member_that_closed_the_group_is_not_waited_for(ranks):
                     g.barrier()
 
     ranks.run(check)
+
+
+def test_ctrl_c_at_any_step_leaves_a_group_in_step_or_broken(ranks):
+    def check():
+        world = rpcdist.world()
+        for step in itertools.count():
+            with world.subgroup([0]) as g:
+                interrupted = is_interrupted(step, g.all_reduce, 1)
+                team = g._membership.team
+                assert team.running is None  # else later collectives, and shutdown, would wait for good
+                assert team.called == team.latest[0] + 1 or "broken" in repr(g)
+                assert g.shrink().all_reduce(2) == 2
+            if not interrupted:
+                assert step > 10
+                break
+
+    ranks.run(check, on=[0])
 
 
 def test_closed_groups_leave_nothing(run):

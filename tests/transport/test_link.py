@@ -2,7 +2,6 @@ import asyncio
 import contextlib
 import itertools
 import socket
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -12,24 +11,7 @@ from rpcdist._transport import polling
 from rpcdist._transport.link import Link
 from rpcdist._transport.polling import Lingering
 from rpcdist._wire.frames import link_splitter, pack, unpack
-
-
-def post_with_an_interrupt(link, data, step):
-    """Raise KeyboardInterrupt where a signal could: at the nth entry to or return from a function."""
-    steps = itertools.count()
-
-    def interrupt(frame, event, argument):
-        if event in ("call", "c_return") and next(steps) == step:
-            raise KeyboardInterrupt
-
-    try:
-        sys.setprofile(interrupt)
-        link.post(data, alone=True)
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return False
+from tests.interrupts import is_interrupted
 
 
 def test_an_interrupted_post_sends_its_frame_whole_and_at_most_once():
@@ -41,7 +23,7 @@ def test_an_interrupted_post_sends_its_frame_whole_and_at_most_once():
                 far.setblocking(False)
                 link = Link(loop, print, print, Lingering(loop, False))
                 link.attach(near, b"")
-                interrupted = post_with_an_interrupt(link, pack(("first", padding)), step)
+                interrupted = is_interrupted(step, link.post, pack(("first", padding)), alone=True)
                 link.post(pack(("second", b"")), alone=True)
                 splitter, seen = link_splitter(), []
                 while "second" not in seen:
