@@ -5,11 +5,12 @@ import sys
 
 
 def is_interrupted(step, function, *args, **kwargs):
-    """Call it, and raise KeyboardInterrupt where a signal could: at the nth entry to or return from a function."""
+    """Call it, and raise KeyboardInterrupt where a signal could: at rpcdist's nth entry or return."""
     steps = itertools.count()
 
     def interrupt(frame, event, argument):
-        if event in ("call", "c_return") and next(steps) == step:
+        is_ours = frame.f_globals.get("__name__", "").startswith("rpcdist.")
+        if is_ours and event in ("call", "c_return") and next(steps) == step:
             raise KeyboardInterrupt
 
     try:

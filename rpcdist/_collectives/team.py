@@ -97,9 +97,12 @@ class Team:
     def submit(self, job: Callable[[int], T], deadline: float) -> Future[T]:
         future: Future[T] = Future()
         ended = threading.Event()
-        cancelled = False
+        begun = threading.Lock()
+        cancelled = first = False
 
         def run() -> None:
+            if not begun.acquire(blocking=False):
+                return
             try:
                 outcome: Any = job(number)
             except BaseException as error:
@@ -125,18 +128,23 @@ class Team:
                 give_up(f"a queued collective timed out on {self.peers.infos[self.peers.rank]}")
 
         future._abort = abort
-        with self._lock:
-            number = self.called
-            self.called += 1
-            first = self.running is None
+        try:
+            with self._lock:
+                number = self.called
+                self.called += 1
+                first = self.running is None
+                if first:
+                    self.running = number
+                else:
+                    self._queue.append((number, run))
             if first:
-                self.running = number
-            else:
-                self._queue.append((number, run))
+                background.submit(run)
+        except BaseException:  # after Ctrl-C, a job that has the turn must still run, and only once
+            if first:
+                background.submit(run)
+            raise
         self.services.absences.notice()
-        if first:
-            background.submit(run)
-        elif deadline < math.inf:
+        if not first and deadline < math.inf:
             unless_done(self.services.transport.loop, future, deadline - monotonic(), expire)
         return future
 

@@ -22,8 +22,12 @@ class Alarm:
         self._timer_deadline = math.inf
 
     def set(self, deadline: float) -> None:
-        self.due = deadline
-        call_on(self._loop, self._schedule, deadline)
+        try:
+            self.due = deadline
+            call_on(self._loop, self._schedule, deadline)
+        except BaseException:  # after Ctrl-C, later calls must not rely on an alarm that was never set
+            self.due = math.inf
+            raise
 
     def _schedule(self, deadline: float) -> None:
         if self._timer is not None:

@@ -162,9 +162,13 @@ class References:
         """Takes no lock, since a finalizer can run anywhere."""
         self._dropped.append(token)
         if not self._drops_due and not self.peers.closed:
-            self._drops_due = True
             loop = self._transport.loop
-            call_on(loop, loop.call_later, _DROP_SECONDS, self._send_drops)
+            try:
+                self._drops_due = True
+                call_on(loop, loop.call_later, _DROP_SECONDS, self._send_drops)
+            except BaseException:  # after Ctrl-C, later drops must not wait for a batch that never goes
+                self._drops_due = False
+                raise
 
     def _send_drops(self) -> None:
         self._drops_due = False

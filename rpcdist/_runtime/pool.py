@@ -91,7 +91,9 @@ class Pool:
     def _call_thread(self) -> None:
         if len(self._running) < min(_SLOTS + len(self._excused), self._limit - len(self._guests)):
             if self._idle:
-                self._idle.pop().release()
+                gate = self._idle[-1]
+                del self._idle[-1]  # Ctrl-C could strike after a `pop`, and the thread would sleep for good
+                gate.release()
                 self._calling = True
             else:
                 self._calling = self._start(self._work)
@@ -100,13 +102,13 @@ class Pool:
 
     def _start(self, body: Task) -> bool:
         thread = threading.Thread(target=body, name=self._name, daemon=True)
+        if len(self._threads) > 2 * (len(self._running) + len(self._idle)):
+            self._threads = set(filter(threading.Thread.is_alive, self._threads))
+        self._threads.add(thread)
         try:
             thread.start()
         except RuntimeError:  # the system has no more threads
             return False
-        if len(self._threads) > 2 * (len(self._running) + len(self._idle)):
-            self._threads = set(filter(threading.Thread.is_alive, self._threads))
-        self._threads.add(thread)
         return True
 
     def _work(self) -> None:

@@ -179,14 +179,15 @@ def test_a_member_that_closed_the_group_is_not_waited_for(ranks):
     ranks.run(check)
 
 
-def test_ctrl_c_at_any_step_leaves_a_group_in_step_or_broken(ranks):
+@pytest.mark.parametrize("form", ["blocking", "aio"])
+def test_ctrl_c_at_any_step_leaves_a_group_in_step_or_broken(ranks, form):
     def check():
         world = rpcdist.world()
         for step in itertools.count():
             with world.subgroup([0]) as g:
-                interrupted = is_interrupted(step, g.all_reduce, 1)
+                interrupted = is_interrupted(step, (g.aio if form == "aio" else g).all_reduce, 1)
                 team = g._membership.team
-                assert team.running is None  # else later collectives, and shutdown, would wait for good
+                eventually(lambda: team.running is None)  # else later collectives, and shutdown, would wait for good
                 assert team.called == team.latest[0] + 1 or "broken" in repr(g)
                 assert g.shrink().all_reduce(2) == 2
             if not interrupted:

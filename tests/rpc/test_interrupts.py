@@ -1,0 +1,45 @@
+"""Ctrl-C while a timer that all calls or references share is being set."""
+
+import itertools
+import math
+import queue
+import time
+
+import pytest
+
+import rpcdist
+from rpcdist._rpc.alarm import Alarm
+from rpcdist._runtime.loops import LoopThread
+from tests.interrupts import is_interrupted
+from tests.rpc import kit
+
+
+def test_later_deadlines_still_pass():
+    rings, io = queue.Queue(), LoopThread("rpcdist-test")
+    try:
+        for step in itertools.count():
+            alarm = Alarm(io.loop, lambda now, step=step: rings.put(step) or math.inf)
+            interrupted = is_interrupted(step, alarm.set, time.monotonic())
+            if (deadline := time.monotonic() + 0.001) < alarm.due:
+                alarm.set(deadline)
+            while rings.get(timeout=kit.PATIENCE) != step:
+                pass
+            if not interrupted:
+                assert step > 1
+                break
+    finally:
+        io.stop()
+
+
+@pytest.mark.usefixtures("on_rank_0")
+def test_later_references_are_still_freed():
+    for step in itertools.count():
+        first, second = rpcdist.RRef(1), rpcdist.RRef(2)
+        interrupted = is_interrupted(step, first.release)
+        holding = first._holding
+        holding.references.drop_soon(holding.token)  # the interrupt may have cost this one its drop
+        second.release()
+        kit.await_no_leftovers()
+        if not interrupted:
+            assert step > 3
+            break
