@@ -111,6 +111,7 @@ def test_twenty_jobs_on_one_port_leave_nothing(ranks):
             if number == 0:
                 gc.collect()
                 descriptors = psutil.Process().num_fds()
+        gc.collect()  # as for the first count: now and then a reference cycle holds a stopped gRPC server's poller
         kit.eventually(lambda: psutil.Process().num_fds() <= descriptors, 10)
 
     ranks.run(jobs, timeout=100)
