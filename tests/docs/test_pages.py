@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from rpcdist._base.proofs import PROTOCOL_VERSION
 from rpcdist._wire import kinds
 from tests.docs import reference
@@ -16,6 +18,19 @@ def without_code(page):
 
 def links(page):
     return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", without_code(page))
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", without_code(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in links(page):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{target.name} has no such heading"
 
 
 def test_the_readme_leads_to_every_page():
