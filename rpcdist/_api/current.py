@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 _worker: Worker | None = None
 _joining = threading.Lock()
-_forked = False
 
 
 def find() -> Worker | None:
@@ -28,14 +27,13 @@ def find() -> Worker | None:
 def get() -> Worker:
     if _worker is not None:
         return _worker
-    if _forked:
-        raise RpcdistError(FORKED)
+    blocking.forbid_after_fork()
     raise RpcdistError("rpcdist is not initialized: call rpcdist.init_rpc() first.")
 
 
 def require_free() -> None:
     """Call it before reading settings too, since a complaint about those would mislead."""
-    if _forked:
+    if blocking.fork_refusal:
         raise RpcdistError("A fork of a worker cannot join a job: start the process with the 'spawn' method.")
     if _worker is not None:
         raise RpcdistError(f"This process is already {_worker.config.name}: call rpcdist.shutdown() first.")
@@ -77,11 +75,11 @@ def _leave_at_exit() -> None:
 
 
 def _disown_in_child() -> None:
-    global _worker, _forked
+    global _worker
     if _worker is not None:
         _worker.disown()
-        blocking.fork_refusal = str(_worker.peers.error(_worker.peers.rank))
-        _worker, _forked = None, True
+        blocking.fork_refusal = FORKED
+        _worker = None
 
 
 os.register_at_fork(after_in_child=_disown_in_child)
