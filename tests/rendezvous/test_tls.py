@@ -5,6 +5,7 @@ import trustme
 
 from rpcdist._base.config import load_config
 from rpcdist._base.errors import AuthenticationError, ConfigError
+from tests.transport import certificates
 
 from .test_joining import seated
 
@@ -14,11 +15,7 @@ CA, OTHER_CA = trustme.CA(), trustme.CA()
 @pytest.fixture
 def issue(tmp_path_factory):
     def issue(*names, by=CA, trusting=CA, **options):
-        directory, certificate = tmp_path_factory.mktemp("tls"), by.issue_cert(*names, **options)
-        (directory / "CERT").write_bytes(b"".join(blob.bytes() for blob in certificate.cert_chain_pems))
-        certificate.private_key_pem.write_to_path(directory / "KEY")
-        trusting.cert_pem.write_to_path(directory / "CA")
-        return {f"RPCDIST_TLS_{name}": str(directory / name) for name in ("CERT", "KEY", "CA")}
+        return certificates.issue(by, trusting, tmp_path_factory.mktemp("tls"), names, **options)
 
     return issue
 
