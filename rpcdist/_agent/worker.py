@@ -89,7 +89,7 @@ class Worker:
         self.peers = Peers(session.roster, config.rank, session.accuse)
         credentials = Credentials(config.token, config.job, session.roster.generation, config.rank)
         self._transport = transport = Transport(
-            listener, self.peers, credentials, session.roster.chunk_bytes, config.peer_timeout
+            listener, self.peers, credentials, session.roster.chunk_bytes, config.peer_timeout, config.direct_copy
         )
         undo.callback(transport.close)
         undo.callback(listener.close)  # first, since the transport has not started it

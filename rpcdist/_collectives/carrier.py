@@ -18,15 +18,18 @@ class Carrier(Protocol):
     def begin(self, peers: Collection[int], deadline: float) -> None:
         """Get ready to talk to `peers`, each of whom names this worker in its own call."""
 
+    def run_pieces(self, peer: int) -> int:
+        """How many pieces are best sent to `peer` at a time. Both get the same answer, if they ask before they send."""
+
     def send_frame(self, peer: int, data: bytes) -> None: ...
 
     def receive_frame(self, peer: int) -> bytes | memoryview: ...
 
     def send(self, peer: int, span: Span, start: int, stop: int) -> None:
-        """Queue one piece, which is read in place until it has left."""
+        """Queue one piece or run, which is read in place until it has left."""
 
     def receive(self, peer: int, span: Span, start: int, stop: int) -> None:
-        """Read one piece into its place."""
+        """Read one piece or run into its place."""
 
     def borrow(self, peer: int, scratch: memoryview) -> memoryview:
         """One piece as long as `scratch`: in it, or where it already lies. Valid until `release`."""

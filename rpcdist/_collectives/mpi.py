@@ -55,6 +55,9 @@ class MpiCarrier:
         for peer in new:
             self._their_tags[peer] = self._await_arrival(peer, deadline)
 
+    def run_pieces(self, peer: int) -> int:
+        return 1
+
     def send_frame(self, peer: int, data: bytes | memoryview) -> None:
         self._sending[peer].append(self._comm.Isend(data, peer, self._their_tags[peer]))
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from rpcdist._collectives.carrier import AwaitArrival
 from rpcdist._transport.lane import Lane, LaneClosed
+from rpcdist._transport.loans import RUN_PIECES
 from rpcdist._transport.transport import Transport
 from rpcdist._wire.spans import Span
 
@@ -25,6 +26,7 @@ class NativeCarrier:
         # On one host a deep window would only push the pieces out of the cache.
         machines = {transport.peers.members[rank].endpoint.machine for rank in members}
         self.window = 1 if len(machines) == 1 and all(machines) else 4
+        self._all_local = all(map(transport.peers.is_local, members))
 
     def begin(self, peers: Collection[int], deadline: float) -> None:
         lanes = self._lanes
@@ -44,6 +46,10 @@ class NativeCarrier:
             self._lanes[peer] = lane
             if self._aborted:
                 raise LaneClosed(peer)
+
+    def run_pieces(self, peer: int) -> int:
+        # Loans want long runs. Rings want the two ends in step, and a network must not be left idle for a run.
+        return RUN_PIECES if self._all_local and self._lanes[peer].lends else 1
 
     def send_frame(self, peer: int, data: bytes) -> None:
         self._lanes[peer].send_frame(data)

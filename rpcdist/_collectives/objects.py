@@ -139,7 +139,7 @@ def _exchange(
         receives = {chain[index - 1]: receives[chain[0]]} if receives else {}
         relay_to = following[0] if following else None
     if sends or receives:
-        transfer(op, sends, receives, relay_to)
+        transfer(op, sends, receives, relay_to, relayed=len(chain) > 2)
     team.carrier.flush()
     holdings = {s: team.await_holdings(op.number, s, op.deadline) for s in sources if notice_from(s)[3]}
     op.finish()

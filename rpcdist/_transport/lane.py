@@ -1,7 +1,8 @@
 """A lane: a socket that one thread drives directly, with no hand-off to the I/O thread.
 
 It carries *frames* (small, each after its length) and *pieces* (at most a chunk of a span's bytes). Both ends
-know each piece's size. On a Unix socket a marker byte before each large piece says whether it is in the ring.
+know each piece's size. On a Unix socket a marker byte before each large piece says where it is: in a slot of a ring,
+on the socket, or with the pieces after it in the sender's memory, on loan.
 """
 
 import array
@@ -16,13 +17,14 @@ from time import monotonic
 
 import numpy as np
 
+from rpcdist._transport import loans
 from rpcdist._transport.polling import Waiter
-from rpcdist._transport.ring import RingBudget, RingReader, RingWriter
+from rpcdist._transport.rings import RingBudget, Rings
 from rpcdist._transport.tls import Connection, TlsContexts, TlsSocket
 from rpcdist._wire.frames import LENGTH, MAX_FRAME_BYTES
 from rpcdist._wire.spans import Span, piece_bytes
 
-_NEW_RING, _IN_RING, _IN_SOCKET = b"n", b"r", b"s"
+_NEW_RING, _ON_LOAN, _IN_SOCKET = b"n", b"l", b"s"  # any other marker is a slot's number
 _READ_BYTES = 32 * 1024
 _RING_WORTHY_BYTES = 16 * 1024
 _ANCILLARY_BYTES = socket.CMSG_SPACE(2 * array.array("i").itemsize)
@@ -46,6 +48,8 @@ class LaneSettings:
 
     chunk_bytes: int
     waiter: Waiter
+    direct_copy: bool = True  # whether loans are taken
+    spare_core: bool = False  # whether a sender that waits leaves a core idle
     rings: RingBudget = field(default_factory=RingBudget)
 
 
@@ -63,21 +67,20 @@ class Lane:
         self.peer = peer
         self.deadline = math.inf
         self.busy: set[Lane] = set()
-        self.backlog: deque[memoryview | tuple[Span, int, int]] = deque()
+        self.backlog: deque[memoryview | tuple[Span, int, int] | loans.Loan] = deque()
         self.bytes_sent = self.bytes_received = 0
         self.unread = _NOTHING
         self.chunk_bytes = settings.chunk_bytes
-        self._rings = settings.rings
+        self._settings = settings
         self._wait = settings.waiter.wait
         self._unix = sock if isinstance(sock, socket.socket) and sock.family == socket.AF_UNIX else None
         self._tls = sock if isinstance(sock, TlsSocket) else None
-        self._slot_bytes = max(settings.chunk_bytes, 64)
+        self._rings = Rings(max(settings.chunk_bytes, 64), settings.rings)
+        self.lends = bool(self._unix)  # until either end has refused a loan for good
         self._marked_from = min(settings.chunk_bytes // 2, _RING_WORTHY_BYTES) if self._unix else math.inf
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
-        self._ring_is_full = False
-        self._writer: RingWriter | None = None
-        self._reader: RingReader | None = None
+        self._awaits_answer = False  # on the ring's socket, before the backlog can move
         self._descriptors = array.array("i")
         self._closing = threading.Lock()  # so that abort never hits a descriptor that was closed and reused
 
@@ -109,7 +112,10 @@ class Lane:
         """The bytes are read in place, until they leave the backlog."""
         if start < stop:
             self.bytes_sent += stop - start
-            self.backlog.append((span, start, stop))
+            # More than a piece, since whoever reads piece by piece takes no loan.
+            is_long = stop - start >= loans.LEAST_PIECES * max(self.chunk_bytes, span.itemsize)
+            lend = is_long and self.lends and span.direct is not None
+            self.backlog.append(loans.Loan(span, start, stop) if lend else (span, start, stop))
             self.pump()
 
     def flush(self, keep: int = 0) -> None:
@@ -120,12 +126,14 @@ class Lane:
     def pump(self) -> None:
         """Send as much of the backlog as fits now."""
         backlog = self.backlog
-        self._ring_is_full = False
+        self._awaits_answer = False
         try:
             while backlog:
                 entry = backlog[0]
                 if isinstance(entry, tuple):
                     self._cut_piece(*entry)
+                elif isinstance(entry, loans.Loan):
+                    self._lend(entry)
                 elif (sent := self.sock.send(entry)) < len(entry):
                     backlog[0] = entry[sent:]
                 else:
@@ -144,12 +152,12 @@ class Lane:
         end = min(start + piece_bytes(self.chunk_bytes, span.itemsize), stop)
         if end - start < self._marked_from:
             parts = [span.read(start, end)]
-        elif end - start <= self._slot_bytes and (ring := self._outgoing_ring()):
-            self._ring_is_full = True
-            slot = ring.claim(end - start)
-            self._ring_is_full = False
+        elif end - start <= self._rings.slot_bytes and self._has_ring():
+            self._awaits_answer = True
+            marker, slot = self._rings.claim(end - start)
+            self._awaits_answer = False
             span.read_into(start, slot)
-            parts = [memoryview(_IN_RING)]
+            parts = [memoryview(marker)]
         else:
             parts = [span.read(start, end), memoryview(_IN_SOCKET)]
         if end < stop:
@@ -158,12 +166,28 @@ class Lane:
             self.backlog.popleft()
         self.backlog.extendleft(parts)
 
-    def _outgoing_ring(self) -> RingWriter | None:
-        ring = self._writer = self._writer or RingWriter.create(self._slot_bytes, self._rings)
-        if ring and ring.handover and self._unix:
-            socket.send_fds(self._unix, [_NEW_RING], ring.handover)
-            ring.handed_over()
-        return ring
+    def _lend(self, loan: loans.Loan) -> None:
+        """Take the next step for the loan at the head of the backlog. It stays there until its verdict."""
+        rings = self._rings
+        if loan.offered:
+            self._awaits_answer = True
+            while rings.verdict is None:
+                rings.hear()
+            self._awaits_answer = False
+            verdict, rings.verdict = rings.verdict, None
+            self.lends &= verdict != loans.NEVER
+            self.backlog.popleft()
+            if verdict != loans.TAKEN:
+                self.backlog.appendleft(loan.run)
+        elif self.lends and self._has_ring():
+            loan.offered = True
+            self.backlog.appendleft(memoryview(_ON_LOAN + loan.terms()))
+        else:
+            self.backlog[0] = loan.run
+
+    def _has_ring(self) -> bool:
+        assert self._unix
+        return self._rings.open(self._unix, _NEW_RING)
 
     # Receiving
 
@@ -185,41 +209,66 @@ class Lane:
         step = piece_bytes(self.chunk_bytes, span.itemsize)
         direct = span.direct
         scratch = _NOTHING if direct is not None else memoryview(bytearray(min(step, stop - start)))
-        for offset in range(start, stop, step):
-            end = min(offset + step, stop)
-            place = scratch[: end - offset] if direct is None else direct[offset:end]
-            piece = self.borrow_piece(place)
+        while start < stop:
+            end = min(start + step, stop)
+            marker = self._next_marker(end - start)
+            if marker == _ON_LOAN:
+                start += self._take_loan(None if direct is None else direct[start:stop])
+                continue
+            place = scratch[: end - start] if direct is None else direct[start:end]
+            piece = self._piece(marker, place)
             if piece is not place or direct is None:
-                span.write(offset, piece)
+                span.write(start, piece)
             if piece is not place:
                 self.return_piece()
+            start = end
 
     def borrow_piece(self, place: memoryview) -> memoryview:
         """The next piece: read into `place`, or else where it lies in the ring until `return_piece`."""
+        return self._piece(self._next_marker(len(place)), place)
+
+    def return_piece(self) -> None:
+        self._rings.release()
+        if self._awaits_answer:
+            self.pump()
+
+    def _next_marker(self, nbytes: int) -> bytes:
         if monotonic() > self.deadline:
             raise LaneTimeout
-        nbytes = len(place)
-        self.bytes_received += nbytes
-        if nbytes >= self._marked_from:
-            marker = self._read(1)
-            if marker == _NEW_RING:
-                self._adopt_ring()
-                marker = self._read(1)
-            if marker == _IN_RING and self._reader:
-                return self._reader.take(nbytes)
+        if nbytes < self._marked_from:
+            return _IN_SOCKET
+        while (marker := bytes(self._read(1))) == _NEW_RING:
+            self._adopt_ring()
+        return marker
+
+    def _piece(self, marker: bytes, place: memoryview) -> memoryview:
+        self.bytes_received += len(place)
+        if marker != _IN_SOCKET:
+            return self._rings.take(marker[0], len(place))
         self._read_into(place)
         return place
 
-    def return_piece(self) -> None:
-        assert self._reader
-        self._reader.release()
+    def _take_loan(self, room: memoryview | None) -> int:
+        """Returns how many bytes arrived. If none did, they follow as pieces."""
+        assert self._unix and self._rings.other
+        terms, settings = self._read(loans.TERMS.size), self._settings
+        verdict, nbytes = loans.NEVER, 0
+        if settings.direct_copy:
+            verdict, nbytes = loans.borrow(self._unix, terms, room, settings.spare_core and not self.busy)
+        try:
+            self._rings.other.send(bytes([verdict]))
+        except OSError as error:  # the sender gave up, and its memory may have changed since
+            raise LaneClosed(self.peer) from error
+        self.lends &= verdict != loans.NEVER
+        self.bytes_received += nbytes
+        return nbytes
 
     def _adopt_ring(self) -> None:
         if len(self._descriptors) != 2:
             raise LaneClosed(self.peer) from OSError("out of file descriptors")
-        memfd, acks = self._descriptors
+        memfd, answers = self._descriptors
         del self._descriptors[:]
-        self._reader = RingReader(memfd, acks)
+        self._rings.adopt(memfd, answers)
 
     def _read(self, nbytes: int) -> memoryview:
         if nbytes and not self.unread:
@@ -277,8 +326,8 @@ class Lane:
         """Wait until this socket has `events` or a backlog can move, and move the backlogs."""
         wanted: dict[Connection, int] = {self.sock: events} if events else {}
         for lane in self.busy:
-            if lane._ring_is_full and lane._writer:
-                wanted[lane._writer.acks] = select.POLLIN
+            if lane._awaits_answer and lane._rings.own:
+                wanted[lane._rings.own] = select.POLLIN
             else:
                 wanted[lane.sock] = wanted.get(lane.sock, 0) | select.POLLOUT
         poller = select.poll()
@@ -294,25 +343,22 @@ class Lane:
     def abort(self) -> None:
         """Make the driving thread, and the other end, raise LaneClosed. Nothing more gets sent."""
         with self._closing:
-            writer = self._writer
-            for sock in (self.sock, writer.acks) if writer else (self.sock,):
-                try:
-                    sock.shutdown(socket.SHUT_RDWR)
-                except OSError:
-                    pass
+            try:
+                self.sock.shutdown(socket.SHUT_RDWR)
+            except OSError:
+                pass
+            self._rings.abort()
 
     def disown(self) -> None:
-        """In a forked child. A writer that waits for a slot watches only the ring's socket, which has no address."""
-        if self._reader:
-            self._reader.close()
+        """In a forked child. The rings' sockets have no address to find them by, and must end with the parent."""
+        for sock in (self._rings.own, self._rings.other):
+            if sock:
+                sock.close()
 
     def close(self) -> None:
         with self._closing:
             self.sock.close()
-            for ring in (self._writer, self._reader):
-                if ring is not None:
-                    ring.close()
-            self._writer = self._reader = None
+            self._rings.close()
         while self._descriptors:
             os.close(self._descriptors.pop())
         self.backlog.clear()

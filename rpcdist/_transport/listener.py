@@ -15,6 +15,7 @@ from rpcdist._base.capabilities import capability
 from rpcdist._base.config import Tls
 from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
+from rpcdist._transport import rings
 from rpcdist._transport.handshake import MAX_HANDSHAKE_BYTES, Credentials, Listening
 from rpcdist._transport.tcp import drop_pacing_on_loopback
 from rpcdist._transport.tls import Connection, TlsContexts, TlsSocket, is_refusal
@@ -29,10 +30,10 @@ _MOST_HANDSHAKES = 512
 
 
 def _machine() -> str:
-    """Abstract Unix sockets reach as far as the network namespace."""
+    """Abstract Unix sockets reach as far as the network namespace, and serve workers with the same rings."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{rings.FORMAT}"
     except OSError:
         return ""
 

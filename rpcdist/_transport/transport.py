@@ -19,7 +19,7 @@ from rpcdist._transport.link import Link
 from rpcdist._transport.listener import Listener
 from rpcdist._transport.peers import Peers
 from rpcdist._transport.polling import Lingering, Waiter
-from rpcdist._transport.ring import MAX_SLOT_BYTES
+from rpcdist._transport.rings import MAX_SLOT_BYTES
 from rpcdist._transport.tls import Connection
 from rpcdist._wire.frames import pack
 
@@ -42,6 +42,7 @@ class Transport:
         credentials: Credentials,
         chunk_bytes: int,
         peer_timeout: float,
+        direct_copy: bool,
     ) -> None:
         self.peers = peers
         self.chunk_bytes = min(chunk_bytes, MAX_SLOT_BYTES)
@@ -54,7 +55,7 @@ class Transport:
         self.loop = self._io.loop
         may_spin = _has_a_core_each(peers)
         self._lingering = Lingering(self.loop, may_spin)
-        settings = LaneSettings(self.chunk_bytes, Waiter(may_spin))
+        settings = LaneSettings(self.chunk_bytes, Waiter(may_spin), direct_copy, spare_core=may_spin)
         self._dialer = Dialer(peers, credentials, listener.tls, peer_timeout)
         self.lanes = Lanes(self.loop, peers, self._dialer, settings)
         self._links: dict[int, Link] = {}

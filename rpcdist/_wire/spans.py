@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+from rpcdist._wire.copying import copy
 
-_VECTOR_BYTES = 256 * 1024
+Array: TypeAlias = NDArray[Any]
 
 
 def piece_bytes(chunk_bytes: int, itemsize: int) -> int:
@@ -21,13 +21,6 @@ def bytes_of(array: Array) -> memoryview:
     if not array.nbytes:
         return memoryview(bytearray())
     return array.reshape(-1).view(np.uint8).data
-
-
-def _copy(target: memoryview, source: memoryview | bytes) -> None:
-    if len(source) < _VECTOR_BYTES:
-        target[:] = source
-    else:  # lets go of the GIL; and memcpy's `rep movsb` is half as fast on AMD CPUs when the target is not cached
-        np.positive(np.frombuffer(source, np.uint8), np.frombuffer(target, np.uint8))
 
 
 def _blocks(array: Array, start: int, stop: int) -> Iterator[Array]:
@@ -85,14 +78,14 @@ class Span:
 
     def read_into(self, start: int, piece: memoryview) -> None:
         if self.direct is not None:
-            _copy(piece, self.direct[start : start + len(piece)])
+            copy(piece, self.direct[start : start + len(piece)])
             return
         for block, flat in self._pairs(start, piece):
             flat[...] = block
 
     def write(self, start: int, piece: memoryview | bytes) -> None:
         if self.direct is not None:
-            _copy(self.direct[start : start + len(piece)], piece)
+            copy(self.direct[start : start + len(piece)], piece)
             return
         for block, flat in self._pairs(start, piece):
             block[...] = flat

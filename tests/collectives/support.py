@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import rpcdist
+from rpcdist._transport.loans import RUN_PIECES
+from rpcdist._transport.rings import SLOTS
 from rpcdist.testing import Ranks, requires
 
 CHUNK = 256
@@ -28,6 +30,8 @@ UFUNCS = {
 def ranks_over(carrier, n, **env):
     if carrier == "mpi":
         return Ranks(n, env=env, backend="mpi")
+    if carrier == "rings":
+        env["RPCDIST_DIRECT_COPY"] = "off"
     return Ranks(n, env={"RPCDIST_TRANSPORT": "tcp" if carrier == "tcp" else "auto", **env})
 
 
@@ -55,9 +59,15 @@ def around(*boundaries):
 
 def lengths(size, itemsize=1):
     """Element counts around: a piece that is worth the ring, one piece (and the most that rides in the agreement
-    round), a full ring or window, a tile for each owner, and a full pipeline of tiles."""
+    round), a loan, a full window or ring, a tile for each owner, a full pipeline of tiles, and several runs."""
     piece = CHUNK // itemsize
-    return [0, 1, *around(piece // 2, piece, 4 * piece, size * piece), 9 * size * piece + 1]
+    return [
+        0,
+        1,
+        *around(piece // 2, piece, 2 * piece, 4 * piece, SLOTS * piece, size * piece),
+        9 * size * piece + 1,
+        4 * RUN_PIECES * piece + 1,
+    ]
 
 
 def data(seed, shape, dtype=np.uint8):

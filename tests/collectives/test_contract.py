@@ -1,4 +1,6 @@
-"""Runs the checks in `contract/` on 1, 2, 3 and 5 ranks, over shared memory, TCP and MPI, with tiny chunks."""
+"""Runs the checks in `contract/` on 1, 2, 3 and 5 ranks, with tiny chunks, over each carrier of bytes."""
+
+import itertools
 
 import pytest
 
@@ -42,13 +44,16 @@ def leaves_nothing():
 
 
 def configuration(carrier, size):
-    marks = [] if carrier == "tcp" else [requires(carrier)]
+    marks = [] if carrier == "tcp" else [requires("mpi" if carrier == "mpi" else "shm")]
     if (carrier, size) not in QUICK:
         marks.append(pytest.mark.slow)
     return pytest.param((carrier, size), id=f"{carrier}-{size}", marks=marks)
 
 
-@pytest.fixture(scope="module", params=[configuration(c, size) for c in ("shm", "tcp", "mpi") for size in SIZES])
+CONFIGURATIONS = [*itertools.product(("shm", "tcp", "mpi"), SIZES), ("rings", 3)]
+
+
+@pytest.fixture(scope="module", params=list(itertools.starmap(configuration, CONFIGURATIONS)))
 def job(request):
     shared = Shared(*request.param)
     yield shared

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from rpcdist._wire.spans import _VECTOR_BYTES, Span, runs
+from rpcdist._wire.copying import _LARGE_BYTES
+from rpcdist._wire.spans import Span, runs
 
 
 @st.composite
@@ -34,8 +35,8 @@ def test_pieces_are_written_in_place_and_converted(array, chunk_bytes):
     np.testing.assert_array_equal(array, wanted)
 
 
-@pytest.mark.parametrize("nbytes", [_VECTOR_BYTES - 1, _VECTOR_BYTES, _VECTOR_BYTES + 1])
-@pytest.mark.parametrize(("source", "target"), [(0, 0), (0, 1), (1, 0), (0, 4097), (4097, 0)])
+@pytest.mark.parametrize("nbytes", [_LARGE_BYTES - 1, _LARGE_BYTES, _LARGE_BYTES + 1])
+@pytest.mark.parametrize(("source", "target"), [(0, 0), (0, 1), (1, 0), (0, 64), (0, 4097), (4097, 0)])
 def test_a_piece_may_overlap_its_place(nbytes, source, target):
     memory = np.random.default_rng(0).integers(0, 256, nbytes + 5000, np.uint8)
     expected = bytearray(memory)

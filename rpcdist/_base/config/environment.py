@@ -21,6 +21,7 @@ VARIABLES = frozenset(
         "RPCDIST_TOKEN",
         "RPCDIST_TOKEN_FILE",
         "RPCDIST_TRANSPORT",
+        "RPCDIST_DIRECT_COPY",
         "RPCDIST_CHUNK_BYTES",
         "RPCDIST_PEER_TIMEOUT",
         "RPCDIST_MAX_THREADS",

@@ -29,6 +29,7 @@ _ORIGINS = {
     "metrics": "RPCDIST_METRICS",
     "peer_timeout": "RPCDIST_PEER_TIMEOUT",
     "transport": "RPCDIST_TRANSPORT",
+    "direct_copy": "RPCDIST_DIRECT_COPY",
     "chunk_bytes": "RPCDIST_CHUNK_BYTES",
     "max_threads": "RPCDIST_MAX_THREADS",
     "max_message_bytes": "RPCDIST_MAX_MESSAGE_BYTES",
@@ -75,6 +76,7 @@ def load_config(
         join_timeout=_seconds("join_timeout", join_timeout, 300.0),
         peer_timeout=_peer_timeout(environment),
         transport=_transport(environment),
+        direct_copy=_direct_copy(environment),
         chunk_bytes=environment.integer("RPCDIST_CHUNK_BYTES", 512 * 1024),
         max_threads=environment.integer("RPCDIST_MAX_THREADS", 2048),
         max_message_bytes=environment.integer("RPCDIST_MAX_MESSAGE_BYTES", _physical_memory()),
@@ -153,6 +155,13 @@ def _transport(environment: Environment) -> str:
     if given and given.text.lower() not in _TRANSPORTS:
         raise given.error(f"is not a transport: use {' or '.join(_TRANSPORTS)}.")
     return given.text.lower() if given else "auto"
+
+
+def _direct_copy(environment: Environment) -> bool:
+    given = environment.get("RPCDIST_DIRECT_COPY")
+    if given and given.text.lower() not in ("auto", "off"):
+        raise given.error("is not valid: use auto or off.")
+    return not given or given.text.lower() == "auto"
 
 
 def _physical_memory() -> int:

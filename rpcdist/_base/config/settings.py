@@ -32,6 +32,7 @@ class Config:
     join_timeout: float
     peer_timeout: float
     transport: str  # "auto" or "tcp"
+    direct_copy: bool  # whether workers on one host may read each other's memory
     chunk_bytes: int
     max_threads: int
     max_message_bytes: int

@@ -1,0 +1,76 @@
+"""The two ends of a lane trade the slots of their rings."""
+
+import contextlib
+import socket
+from collections import deque
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rpcdist._transport.rings import SLOTS, RingBudget, Rings
+from rpcdist.testing import requires
+
+pytestmark = requires("shm")
+
+
+class End:
+    """Sends numbered pieces, and checks those that it gets."""
+
+    def __init__(self, sock):
+        self.sock, self.rings = sock, Rings(64, RingBudget())
+        self.unread, self.sent = deque(), 0
+
+    def send(self):
+        assert self.rings.open(self.sock, b"n")
+        marker, slot = self.rings.claim(8)
+        self.sent += 1
+        slot[:] = piece = (id(self) + self.sent).to_bytes(8)
+        self.unread.append((marker[0], piece))
+        return slot
+
+    def receive_from(self, other):
+        if not self.rings.other:
+            self.rings.adopt(*socket.recv_fds(self.sock, 1, 2)[1])
+        marker, piece = other.unread.popleft()
+        slot = self.rings.take(marker, 8)
+        assert slot == piece
+        self.rings.release()
+        return slot
+
+
+@contextlib.contextmanager
+def two_ends():
+    ends = [End(sock) for sock in socket.socketpair()]
+    try:
+        yield ends
+    finally:
+        for end in ends:
+            end.rings.close()
+            end.sock.close()
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.booleans(), st.integers(1, SLOTS + 1)), max_size=40))
+def test_no_piece_is_overwritten_and_each_end_can_always_have_a_ring_of_them_unread(steps):
+    with two_ends() as ends:
+        for side, sending, times in steps:
+            end, other = ends[side], ends[1 - side]
+            for _ in range(times):
+                if not sending:
+                    if other.unread:
+                        end.receive_from(other)
+                elif len(end.unread) < SLOTS:
+                    end.send()
+                else:
+                    with pytest.raises(BlockingIOError):
+                        end.send()
+
+
+def test_an_end_writes_where_it_has_just_read():
+    with two_ends() as (near, far):
+        for turn in range(5 * SLOTS):
+            far.send()
+            read = near.receive_from(far)
+            written = near.send()
+            assert (read == written) == (turn >= SLOTS)  # once it has heard that the other end has its ring
+            far.receive_from(near)
