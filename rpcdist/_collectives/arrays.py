@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rpcdist._base.errors import PayloadTooLargeError
-from rpcdist._wire import tensors
+from rpcdist._wire import staging, tensors
 from rpcdist._wire.payload import check_size
 from rpcdist._wire.spans import Array
 
@@ -28,7 +28,7 @@ def take(x: Any, argument: str = "x") -> tuple[Array, int]:
     elif isinstance(x, bool | float | complex):
         array, kind = np.asarray(x), NUMBER
     elif is_on_gpu(x):
-        array, kind = tensors.array_of(x.detach().cpu()), ON_GPU + x.device.index
+        array, kind = tensors.array_of(staging.to_host(x)), ON_GPU + x.device.index
     elif tensors.is_tensor(x):
         array, kind = tensors.array_of(x), TENSOR
     else:
@@ -48,7 +48,7 @@ def give(array: Array, kind: int) -> Any:
     if kind == TENSOR:
         return tensors.tensor_of(array)
     if kind >= ON_GPU:
-        return tensors.tensor_of(array).cuda(kind - ON_GPU)
+        return staging.to_device(tensors.tensor_of(array), f"cuda:{kind - ON_GPU}")
     if array.ndim:
         return array
     return array[()] if kind == SCALAR else array.item()
@@ -57,7 +57,11 @@ def give(array: Array, kind: int) -> Any:
 def take_out(out: Any) -> Array:
     if type(out) is np.ndarray and out.flags.carray and not out.dtype.hasobject:
         return out
+    if type(out) is staging.StandIn:
+        out = out.host
     if tensors.is_tensor(out):
+        if out.is_cuda:  # any other has a stand-in by now
+            raise ValueError("out is on a GPU, where it must be dense, with memory of its own for each element")
         array = tensors.array_of(out, to_write=True)
     elif isinstance(out, np.ndarray):
         array, _ = take(out, "out")
@@ -122,4 +126,4 @@ def apart_from(x: Any, out: Array) -> Any:
     """`x`, or a copy if it is an array or tensor that writing to `out` would change."""
     if isinstance(x, np.ndarray):
         return x.copy() if overlap(x, out) else x
-    return x.clone() if tensors.is_plain_tensor(x) and overlap(tensors.array_of(x), out) else x
+    return x.clone() if tensors.is_plain_tensor(x) and x.is_cpu and overlap(tensors.array_of(x), out) else x

@@ -10,6 +10,7 @@ from rpcdist._wire import tensors
 from rpcdist._wire.payload import Layout, Payload, Received, allocate, loads
 from rpcdist._wire.pickling import dumps
 from rpcdist._wire.spans import Array, Span
+from rpcdist._wire.staging import StandIn
 
 
 class ArrayFacts(NamedTuple):
@@ -74,4 +75,6 @@ class Delivery:
             return loads(received, holdings)
         if received is not None and self._array.size:
             self.spans[0].write(0, received[1])  # type: ignore[arg-type]
-        return arrays.give(self._array, self._facts[3]) if self._out is None else self._out
+        if self._out is None:
+            return arrays.give(self._array, self._facts[3])
+        return self._out.upload() if type(self._out) is StandIn else self._out

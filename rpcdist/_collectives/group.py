@@ -8,6 +8,7 @@ from rpcdist._base.durations import Duration
 from rpcdist._collectives.membership import Membership
 from rpcdist._collectives.progress import ProgressArgument
 from rpcdist._collectives.sides import Sides
+from rpcdist._collectives.staging import on_this_stream
 from rpcdist._collectives.teams import derive_id
 from rpcdist._collectives.verbs import Algorithm, GroupOperations, InterGroupOperations, Operations
 from rpcdist._runtime.blocking import forbid_on_handler_loop, on_handler_loop
@@ -26,7 +27,7 @@ class _Awaitable(Operations[Future[Any]]):
 
     def _run(self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *arguments: Any) -> Future[Any]:
         op = self._membership.operation(algorithm, arguments, timeout, progress)
-        return op.team.submit(op.run, op.deadline)
+        return op.team.submit(on_this_stream(op.run), op.deadline)
 
     def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Future[Any]:
         return start()
@@ -105,7 +106,8 @@ class _Face(Operations[Any]):
         if on_handler_loop():
             _forbid(algorithm.__name__)
         op = self._membership.operation(algorithm, arguments, timeout, progress)
-        return op.team.call(op.run, op.deadline)
+        # Behind a running operation it is queued, and another thread runs it.
+        return op.team.call(op.run if op.team.running is None else on_this_stream(op.run), op.deadline)
 
     def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Any:
         _forbid(name)

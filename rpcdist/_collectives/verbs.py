@@ -9,6 +9,7 @@ from rpcdist._collectives import forming, objects, reductions, rows
 from rpcdist._collectives.membership import Membership
 from rpcdist._collectives.operation import Operation
 from rpcdist._collectives.progress import ProgressArgument
+from rpcdist._collectives.staging import into, receivable
 from rpcdist._runtime.future import Future
 
 R = TypeVar("R")
@@ -48,7 +49,7 @@ class Operations(Generic[R]):
         The others need not know its type or size, and their own `x` is ignored. An array or tensor can be
         received into `out`. A root that passes only `out` sends that.
         """
-        return self._run(objects.broadcast, timeout, progress, x, root, out)
+        return self._run(into(out, objects.broadcast), timeout, progress, x, root, out)
 
     def gather(self, x: Any, root: int = 0, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
         """Return a list of every member's `x`, any picklable object, on the root, and None elsewhere."""
@@ -68,7 +69,7 @@ class Operations(Generic[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """Return this member's item of the root's `parts`, a list with one picklable object for each rank."""
-        return self._run(objects.scatter, timeout, progress, parts, root, out)
+        return self._run(into(out, objects.scatter), timeout, progress, parts, root, out)
 
     def all_to_all(self, parts: Sequence[Any], *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
         """Send `parts[i]` to member i. Returns a list of what each member sent to this one."""
@@ -95,6 +96,7 @@ class Operations(Generic[R]):
         A `recv` that times out, is cancelled, or has an `out` that does not fit leaves the message for the
         next. Once a message is on its way, it is received whatever the timeout.
         """
+        out = receivable(out)
         return self._follow("recv", lambda: self._membership.recv(source, tag, out, timeout, progress))
 
     def sendrecv(
@@ -109,6 +111,7 @@ class Operations(Generic[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """`send` and `recv` at once, so that a ring of them cannot deadlock. Returns what was received."""
+        out = receivable(out)
         return self._follow("sendrecv", lambda: self._membership.sendrecv(x, to, source, tag, out, timeout, progress))
 
     def reduce(
@@ -122,7 +125,7 @@ class Operations(Generic[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """As `all_reduce`, but only the root gets the result. The others get None."""
-        return self._run(reductions.reduce, timeout, progress, x, op, root, out)
+        return self._run(into(out, reductions.reduce), timeout, progress, x, op, root, out)
 
     def all_reduce(
         self,
@@ -139,7 +142,7 @@ class Operations(Generic[R]):
         kind. `op` is "sum", "prod", "min", "max", "mean", "and", "or", "xor", or an element-wise function of two
         1-D numpy arrays. Integers wrap, but their mean is float64. float16 and bfloat16 accumulate in float32.
         """
-        return self._run(reductions.all_reduce, timeout, progress, x, op, out)
+        return self._run(into(out, reductions.all_reduce), timeout, progress, x, op, out)
 
     def reduce_scatter(
         self,
@@ -155,7 +158,7 @@ class Operations(Generic[R]):
 
         All members pass the same `counts`. None splits as `numpy.array_split` does.
         """
-        return self._run(reductions.reduce_scatter, timeout, progress, x, op, counts, out)
+        return self._run(into(out, reductions.reduce_scatter), timeout, progress, x, op, counts, out)
 
     def gatherv(
         self,
@@ -167,14 +170,14 @@ class Operations(Generic[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """As `all_gatherv`, but only the root gets `(array, counts)`. The others get None."""
-        return self._run(rows.gatherv, timeout, progress, x, root, out)
+        return self._run(into(out, rows.gatherv), timeout, progress, x, root, out)
 
     def all_gatherv(self, x: Any, *, out: Any = None, timeout: Duration = None, progress: ProgressArgument = None) -> R:
         """Return `(array, counts)`: the members' rows (axis 0) joined in rank order, and how many each gave.
 
         The arrays or tensors must agree in dtype and in every other axis. A number counts as one row.
         """
-        return self._run(rows.all_gatherv, timeout, progress, x, out)
+        return self._run(into(out, rows.all_gatherv), timeout, progress, x, out)
 
     def scatterv(
         self,
@@ -190,7 +193,7 @@ class Operations(Generic[R]):
 
         Only the root's `x` and `counts` are read. None splits as `numpy.array_split` does.
         """
-        return self._run(rows.scatterv, timeout, progress, x, counts, root, out)
+        return self._run(into(out, rows.scatterv), timeout, progress, x, counts, root, out)
 
     def all_to_allv(
         self,
@@ -205,7 +208,7 @@ class Operations(Generic[R]):
 
         Returns `(array, counts)`: the rows received, in rank order, and how many came from each member.
         """
-        return self._run(rows.all_to_allv, timeout, progress, x, counts, out)
+        return self._run(into(out, rows.all_to_allv), timeout, progress, x, counts, out)
 
     def split(
         self,
@@ -282,7 +285,7 @@ class GroupOperations(Operations[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """As `all_reduce`, but each member gets the reduction over ranks 0 to its own."""
-        return self._run(reductions.scan, timeout, progress, x, op, out)
+        return self._run(into(out, reductions.scan), timeout, progress, x, op, out)
 
     def exscan(
         self,
@@ -294,7 +297,7 @@ class GroupOperations(Operations[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """As `all_reduce`, but each member gets the reduction over the ranks before its own; rank 0 gets None."""
-        return self._run(reductions.exscan, timeout, progress, x, op, out)
+        return self._run(into(out, reductions.exscan), timeout, progress, x, op, out)
 
 
 class InterGroupOperations(Operations[R]):

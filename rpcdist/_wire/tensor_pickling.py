@@ -12,6 +12,7 @@ import torch
 
 from rpcdist._base.errors import RpcdistError
 from rpcdist._wire.spans import Span
+from rpcdist._wire.staging import to_device, to_host
 from rpcdist._wire.tensors import TensorEscort, address_of, elements_of, is_dense
 
 _Tensor = torch.Tensor
@@ -77,7 +78,7 @@ def _leave_to_torch(tensor: Any, escort: TensorEscort | None) -> Any:
 
 def _dense_parts(tensor: Any, reserve: Reserve, small: int) -> tuple[Any, ...]:
     if not tensor.is_cpu:
-        tensor = tensor.detach().cpu()
+        tensor = to_host(tensor)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg()
     shape, nbytes = tuple(tensor.shape), tensor.nbytes
@@ -97,7 +98,7 @@ def _dense_parts(tensor: Any, reserve: Reserve, small: int) -> tuple[Any, ...]:
 
 
 def _sparse_parts(tensor: Any) -> tuple[Any, ...]:
-    parts = [getattr(tensor, method)().cpu() for method in _SPARSE_PARTS[tensor.layout]]
+    parts = [to_host(getattr(tensor, method)()) for method in _SPARSE_PARTS[tensor.layout]]
     return parts, _name_of(tensor.layout), tuple(tensor.shape), tensor.is_sparse and tensor.is_coalesced()
 
 
@@ -134,12 +135,7 @@ def _make_tensor(
         return _outside_inference(_make_tensor, make, parts, kind, device, requires_grad, tracking)
     tensor = make(*parts)
     if device is not None:
-        try:
-            tensor = tensor.to(device)
-        except (AssertionError, RuntimeError) as error:  # a build without CUDA raises the former
-            raise RpcdistError(
-                f"A tensor cannot be put on {device} here ({error}). Send tensor.cpu(), or set a device map."
-            ) from error
+        tensor = to_device(tensor, device)
     if kind is not None:
         tensor = _Tensor._make_subclass(kind, tensor)
     if tracking is not None:

@@ -37,10 +37,10 @@ def is_tensor(obj: Any) -> bool:
 
 
 def is_plain_tensor(obj: Any) -> bool:
-    """Whether its dtype, shape and elements are all there is to it."""
+    """Whether its dtype, shape and elements are all there is to it, and they are on the CPU or a CUDA device."""
     if not is_tensor(obj) or type(obj) is not sys.modules["torch"].Tensor:
         return False
-    return not (obj.requires_grad or vars(obj) or _obstacle(obj))
+    return (obj.is_cpu or obj.is_cuda) and not (obj.requires_grad or vars(obj) or _obstacle(obj))
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -65,8 +65,6 @@ def is_dense(tensor: Any) -> bool:
 
 
 def _obstacle(tensor: Any) -> str | None:
-    if not tensor.is_cpu:
-        return f"the tensor is on {tensor.device}, where rpcdist cannot read or write it in place; use a CPU tensor"
     if not is_dense(tensor):
         return "the tensor is not dense"
     try:
@@ -92,7 +90,7 @@ class _Memory:
 
 
 def address_of(tensor: Any) -> int:
-    """Where a dense CPU tensor's first element is. The tensor must have one."""
+    """Where a dense tensor's first element is. The tensor must have one."""
     if not tensor.untyped_storage().data_ptr():
         raise TypeError(
             f"a tensor of shape {tuple(tensor.shape)} has no memory: its storage was freed, or it wraps other tensors"
@@ -107,6 +105,10 @@ def elements_of(tensor: Any) -> Array:
 
 
 def array_of(tensor: Any, to_write: bool = False) -> Array:
+    if not tensor.is_cpu:
+        raise TypeError(
+            f"the tensor is on {tensor.device}, where rpcdist cannot read or write it in place; use a CPU tensor"
+        )
     obstacle = _obstacle(tensor)
     if tensor.is_conj() or tensor.is_neg():
         if to_write:

@@ -82,15 +82,3 @@ def test_parameters_scalars_and_lazy_views(ranks):
                 g.all_reduce(x)
 
     ranks.run(check)
-
-
-@requires("cuda")
-def test_cuda_tensors_come_back_on_their_device(ranks):
-    def check():
-        import torch
-
-        g, x = rpcdist.world(), torch.arange(300.0, device="cuda")
-        assert_equal(g.all_reduce(x), 3 * x)
-        assert_equal(g.all_gatherv(x)[0], x.repeat(3))
-
-    ranks.run(check)

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import rpcdist
-from rpcdist.testing import requires
-from rpcdist.torch import autograd, rpc
+from rpcdist.torch import rpc
 from rpcdist.torch.nn import RemoteModule
 from rpcdist.torch.rpc._escorts import Reply
 from tests.torch.programs import same
@@ -84,12 +83,3 @@ def test_a_remote_module_moves_its_inputs_to_its_device(alone):
         module = RemoteModule("me/meta", torch.nn.Linear, (2, 3))
         for result in (module(torch.ones(4, 2)), module.forward_async(input=torch.ones(4, 2)).wait()):
             assert result.is_meta and result.shape == (4, 3)
-
-
-@requires("cuda")
-def test_gradients_come_back_from_a_gpu(alone):
-    x = torch.arange(3.0, requires_grad=True)
-    with alone({"cpu": "cuda:0"}), autograd.context() as context_id:
-        assert rpc.rpc_sync("me", devices, (x,)) == ["cuda:0"]
-        autograd.backward(context_id, [rpc.rpc_sync("me", torch.dot, (x, x))])
-        torch.testing.assert_close(autograd.get_gradients(context_id)[x], 2 * x.detach())

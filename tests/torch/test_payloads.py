@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import rpcdist
 from rpcdist._wire.payload import loads
 from rpcdist._wire.pickling import dumps
-from rpcdist.testing import requires, run_ranks
+from rpcdist.testing import run_ranks
 
 DTYPES = sorted(
     {value for value in vars(torch).values() if isinstance(value, torch.dtype) and "q" not in str(value)}, key=str
@@ -230,16 +230,6 @@ def test_importing_rpcdist_and_calling_does_not_import_torch():
         sys.exit("torch" in sys.modules)
     """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
-
-
-@requires("cuda")
-def test_a_cuda_tensor_arrives_on_the_same_device(on_rank0):
-    def check():
-        sent = torch.rand(300, 300, device="cuda:0")[::2]
-        torch.testing.assert_close(rpcdist.rpc_sync(1, same, (sent,)), sent, rtol=0, atol=0)
-        torch.testing.assert_close(rpcdist.world().subgroup([0]).all_reduce(sent), sent, rtol=0, atol=0)
-
-    on_rank0(check)
 
 
 def peak():

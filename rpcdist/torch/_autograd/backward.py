@@ -25,6 +25,7 @@ import torch
 import rpcdist
 from rpcdist._base.errors import RpcdistError
 from rpcdist._transport.peers import Peers
+from rpcdist._wire.staging import to_host
 from rpcdist.torch._autograd.contexts import Context, contexts
 from rpcdist.torch._autograd.edges import ANCHOR, Origin, running
 from rpcdist.torch._autograd.mail import Mail
@@ -123,7 +124,7 @@ class _Part:
 
     def send_gradient(self, origin: Origin, gradient: Any) -> None:
         if gradient is not None:
-            gradient = gradient.detach().cpu()
+            gradient = to_host(gradient.detach())
         if origin.rank == self._peers.rank:
             self.mail.deliver({origin.gate: gradient})
             return

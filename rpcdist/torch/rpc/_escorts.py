@@ -121,4 +121,6 @@ class _Handler:
         done: rpcdist.Future[None] = rpcdist.Future()
         pending.add_done_callback(lambda _: done.set_result(None))
         await done
+        if isinstance(pending, torch._C.Future):  # unlike `value`, this waits for the CUDA streams that made it
+            return self._wrap(pending.wait())
         return self._wrap(pending.result() if hasattr(pending, "result") else pending.value())
