@@ -17,6 +17,10 @@ _SPIN_SECONDS = 150e-6
 _LINGER_SECONDS = 600e-6
 _MOST_SKIPS = 64
 
+_OVERTIME_SECONDS = 1e-3  # for one poll
+_OVERTIME_SHARE = 0.1  # of all time, saved up for at most a second
+_STEP_SECONDS = 100e-6
+
 # Before Python 3.12, os.sched_yield keeps the GIL, so the thread that it yields to cannot run.
 _yield_core: Callable[[], int] = ctypes.CDLL(None).sched_yield
 
@@ -32,6 +36,21 @@ class _Backoff:
         self._spinning = False
         self._skips = 0
         self._penalty = 0
+        self._step_ends = self._overtime_earned_at = 0.0
+
+    def _may_run_over(self, end: float) -> bool:
+        """Whether a poll may go on past its end.
+
+        Where waking takes longer than a poll, two ends that both slept once would miss each other for good.
+        """
+        now = monotonic()
+        if now < self._step_ends:
+            return True
+        if now > end + _OVERTIME_SECONDS or now < self._overtime_earned_at:
+            return False
+        self._step_ends = now + _STEP_SECONDS
+        self._overtime_earned_at = max(self._overtime_earned_at, now - 1.0) + _STEP_SECONDS / _OVERTIME_SHARE
+        return True
 
     def _missed(self) -> None:
         self._skips = self._penalty = min(2 * self._penalty + 1, _MOST_SKIPS)
@@ -49,7 +68,7 @@ class Waiter(_Backoff):
             try:
                 end = monotonic() + _SPIN_SECONDS
                 while not poller.poll(0):
-                    if monotonic() > end:
+                    if monotonic() > end and not self._may_run_over(end):
                         self._missed()
                         break
                     _yield_core()
@@ -85,7 +104,7 @@ class Lingering(_Backoff):
         self._end = monotonic() + _LINGER_SECONDS
 
     def _turn(self) -> None:
-        if monotonic() < self._end:
+        if monotonic() < self._end or self._may_run_over(self._end):
             _yield_core()
             self._loop.call_soon(self._turn)
             return

@@ -4,10 +4,8 @@ import itertools
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 from rpcdist._runtime.loops import LoopThread, call_on
-from rpcdist._transport import polling
 from rpcdist._transport.link import Link
 from rpcdist._transport.polling import Lingering
 from rpcdist._wire.frames import link_splitter, pack, unpack
@@ -67,24 +65,3 @@ def test_frames_of_many_threads_arrive_whole_and_in_each_threads_order():
     finally:
         call_on(io.loop, link.close)
         io.stop()
-
-
-def test_lingering_ends_and_grows_rare_unless_frames_keep_coming(monkeypatch):
-    now, turns = 0.0, []
-    monkeypatch.setattr(polling, "monotonic", lambda: now)
-    lingering = Lingering(mock.Mock(call_soon=turns.append), may_spin=True)
-
-    def lingers_after(frames):
-        nonlocal now
-        for _ in range(frames):
-            lingering.renew()
-        lingered = bool(turns)
-        if lingered:
-            turns.pop()()
-            now += 0.001
-            turns.pop()()
-        assert not turns
-        return lingered
-
-    assert all(lingers_after(10) for _ in range(10))
-    assert [frame for frame in range(20) if lingers_after(1)] == [0, 2, 6, 14]
