@@ -34,6 +34,7 @@ class Member:
     pid: int
     script: bytes  # a digest of the `__main__` script; empty if there is none
     max_message_bytes: int
+    direct_copy: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ class Carrier(Protocol):
     """
 
     window: int  # how many rounds a schedule should send ahead; the same on every member
+    can_pin: bool  # whether `send` has a use for `pin`; the same on every member
 
     def begin(self, peers: Collection[int], deadline: float) -> None:
         """Get ready to talk to `peers`, each of whom names this worker in its own call."""
@@ -25,8 +26,8 @@ class Carrier(Protocol):
 
     def receive_frame(self, peer: int) -> bytes | memoryview: ...
 
-    def send(self, peer: int, span: Span, start: int, stop: int) -> None:
-        """Queue one piece or run, which is read in place until it has left."""
+    def send(self, peer: int, span: Span, start: int, stop: int, pin: bool = False) -> None:
+        """Queue one piece or run, which is read in place until it has left, or with `pin` until it is received."""
 
     def receive(self, peer: int, span: Span, start: int, stop: int) -> None:
         """Read one piece or run into its place."""

@@ -51,12 +51,12 @@ class Folding:
         if progress:
             progress.start(sum(s.stop - s.start for s in giving + owned + getting) * self._in)
         # The three stages run `lag` rounds apart, so that each finds its pieces waiting.
-        lag = carrier.window
+        lag, pins = carrier.window, self._op.pins
         for round in range(count_rounds(segments, tile) + 2 * lag):
             done = 0
             for segment in giving:
                 if place := segment.tile(round, tile):
-                    carrier.send(segment.owner, self._source, place[0] * self._in, place[1] * self._in)
+                    carrier.send(segment.owner, self._source, place[0] * self._in, place[1] * self._in, pins)
                     done += place[1] - place[0]
             for segment in owned:
                 if place := segment.tile(round - lag, tile):
@@ -83,7 +83,7 @@ class Folding:
                 self._fold(folds[0].senders, {count: place}, start, stop)
                 for rank in receivers:
                     if rank != me:
-                        self._carrier.send(rank, target, first, last)
+                        self._carrier.send(rank, target, first, last, self._op.pins)
                 return
         # No result leaves before all inputs are read, since it may overwrite one of them.
         deliveries = []

@@ -27,6 +27,7 @@ class MpiCarrier:
     """See `Carrier`. All teams share one communicator; each receiver picks a tag for a team, and never reuses it."""
 
     window = 4
+    can_pin = False
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class MpiCarrier:
         self._poll(peer, lambda: self._comm.Iprobe(peer, self._tag, status))
         return self.borrow(peer, memoryview(bytearray(status.Get_count())))
 
-    def send(self, peer: int, span: Span, start: int, stop: int) -> None:
+    def send(self, peer: int, span: Span, start: int, stop: int, pin: bool = False) -> None:
         self.send_frame(peer, span.read(start, stop))
 
     def receive(self, peer: int, span: Span, start: int, stop: int) -> None:

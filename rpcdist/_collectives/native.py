@@ -5,6 +5,7 @@ from collections.abc import Collection
 from rpcdist._collectives.carrier import AwaitArrival
 from rpcdist._transport.lane import Lane, LaneClosed
 from rpcdist._transport.loans import RUN_PIECES
+from rpcdist._transport.pinning import PagePipe
 from rpcdist._transport.transport import Transport
 from rpcdist._wire.spans import Span
 
@@ -22,11 +23,13 @@ class NativeCarrier:
         self._lanes: dict[int, Lane] = {}
         self._busy: set[Lane] = set()
         self._borrowed: list[Lane] = []
+        self._pipe: PagePipe | None = None
         self._aborted = False
         # On one host a deep window would only push the pieces out of the cache.
         machines = {transport.peers.members[rank].endpoint.machine for rank in members}
         self.window = 1 if len(machines) == 1 and all(machines) else 4
         self._all_local = all(map(transport.peers.is_local, members))
+        self.can_pin = not self._all_local and all(transport.peers.members[rank].direct_copy for rank in members)
 
     def begin(self, peers: Collection[int], deadline: float) -> None:
         lanes = self._lanes
@@ -57,8 +60,12 @@ class NativeCarrier:
     def receive_frame(self, peer: int) -> memoryview:
         return self._lanes[peer].receive_frame()
 
-    def send(self, peer: int, span: Span, start: int, stop: int) -> None:
-        self._lanes[peer].send_span(span, start, stop)
+    def send(self, peer: int, span: Span, start: int, stop: int, pin: bool = False) -> None:
+        if pin:
+            self._pipe = self._pipe or PagePipe()
+            self._lanes[peer].send_pinned(span, start, stop, self._pipe)
+        else:
+            self._lanes[peer].send_span(span, start, stop)
 
     def receive(self, peer: int, span: Span, start: int, stop: int) -> None:
         self._lanes[peer].receive_span(span, start, stop)
@@ -78,6 +85,13 @@ class NativeCarrier:
         if self._busy:
             # A piece that is partly sent takes up to two entries of a backlog.
             next(iter(self._busy)).flush(keep and keep + 1)
+        if self._pipe and not keep:
+            self._close_pipe()
+
+    def _close_pipe(self) -> None:
+        pipe, self._pipe = self._pipe, None
+        if pipe:
+            pipe.close()
 
     def abort(self) -> None:
         self._aborted = True
@@ -85,5 +99,6 @@ class NativeCarrier:
             lane.abort()
 
     def close(self) -> None:
+        self._close_pipe()
         while self._lanes:
             self._source.discard(self._lanes.popitem()[1])

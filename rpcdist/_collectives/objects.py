@@ -13,6 +13,7 @@ from rpcdist._collectives.cargo import Cargo, Delivery
 from rpcdist._collectives.operation import Operation
 from rpcdist._collectives.transfer import transfer
 from rpcdist._wire import kinds, tensors
+from rpcdist._wire.payload import extents
 
 
 def barrier(op: Operation) -> None:
@@ -85,6 +86,10 @@ def _check_own_out(own: Cargo, others: Sequence[Cargo], out: Any) -> Any:
     return target
 
 
+def _streamed_bytes(notices: Sequence[Any]) -> int:
+    return sum(nbytes for _, _, layout, _ in notices if layout for nbytes, _ in extents(layout))
+
+
 def _exchange(
     op: Operation,
     common: dict[str, Any],
@@ -112,6 +117,7 @@ def _exchange(
         for facts, payload, _ in loads
     ]
     op.agree(common, extra=notices, wants_vote=out is not None or not small)
+    op.expect(_streamed_bytes(op.extra(rank)) for rank in team.members)
 
     def notice_from(source: int) -> Any:
         offered = op.extra(source)

@@ -15,6 +15,7 @@ from rpcdist._wire.frames import pack, unpack
 
 T = TypeVar("T")
 
+_PIN_FROM_CHUNKS = 32  # from here on, saving a copy is worth two more rounds
 
 # The stages of an operation. Plain ints, since an enum's members are slow to look up.
 _PREPARING = 0  # an error is a bad argument, which the agreement round tells the others
@@ -29,7 +30,7 @@ class Operation:
     """
 
     __slots__ = (
-        *("team", "sides", "rank", "name", "number", "deadline", "progress", "entries"),
+        *("team", "sides", "rank", "name", "number", "deadline", "progress", "entries", "pins"),
         *("_algorithm", "_arguments", "_since", "_seconds", "_progress_argument", "_stage"),
     )
 
@@ -49,6 +50,7 @@ class Operation:
         self._since = monotonic()
         self.deadline = self._since + seconds
         self.progress: Progress | None = None
+        self.pins = False  # whether to send with `pin` what stays as it is until `finish`
         self._algorithm = algorithm
         self._arguments = arguments
         self._seconds = seconds
@@ -171,8 +173,18 @@ class Operation:
                 raise PayloadTooLargeError(str(fault), **facts) from error
             raise fault from error
 
+    def expect(self, sizes: Iterable[int]) -> None:
+        """Take the bytes that each member gives. Every member must pass the same."""
+        if self.team.carrier.can_pin:
+            self.pins = max(sizes, default=0) >= _PIN_FROM_CHUNKS * self.team.services.transport.chunk_bytes
+
     def finish(self) -> None:
         self.team.carrier.flush()
+        if self.pins:
+            # A member that gives up may change pinned memory that has yet to be read. The first round shows that all
+            # has been read, and the second that no member had given up by then.
+            self._all_gather(None)
+            self._all_gather(None)
         self._stage = _OVER
         if self.progress:
             self.progress.finish(len(pack(list(self.entries.values()))))

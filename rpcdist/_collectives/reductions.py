@@ -167,6 +167,7 @@ class _Reduction:
             if target is not None and target.size:
                 error = self._fold_inline(mine, target, origin)
         else:
+            op.expect(segment.stop * reducer.dtype.itemsize for segment in segments)
             folding = Folding(op, reducer, self._source, target, origin)
             folding.run(segments)
             error = folding.error

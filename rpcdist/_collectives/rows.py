@@ -4,6 +4,7 @@ The agreement round gives everyone the counts, and carries small arrays. Large r
 sender's array to their place in the receiver's, so a member moves just the bytes that it gives and gets.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,6 +77,12 @@ def _exchange(
         if inline is None:
             sends = {to: [Span(array[slice(*rows.runs[i % len(rows.runs)])])] for i, to in enumerate(targets)}
     op.agree(common, form, alike, offer, wants_vote=out is not None or bool(sends))
+
+    def bytes_from(giver: int) -> int:
+        code, _, runs, _ = op.extra(giver)
+        return int(runs[-1][1] * math.prod(op.form(giver)["row shape"]) * arrays.decode_dtype(code).itemsize)
+
+    op.expect(bytes_from(rank) for rank in op.team.members if op.extra(rank) and op.extra(rank)[-1] is None)
 
     def run_from(source: int) -> tuple[int, int]:
         offered: Sequence[tuple[int, int]] = op.extra(source)[2]

@@ -42,7 +42,7 @@ def transfer(
     while True:
         moved = 0
         for peer, span, start, stop in _next_of_each(outgoing):
-            carrier.send(peer, span, start, stop)
+            carrier.send(peer, span, start, stop, op.pins)
             moved += stop - start
         if ahead:
             ahead -= 1
@@ -53,7 +53,7 @@ def transfer(
             for peer, span, start, stop in _next_of_each(incoming):
                 carrier.receive(peer, span, start, stop)
                 if relay_to is not None:
-                    carrier.send(relay_to, span, start, stop)
+                    carrier.send(relay_to, span, start, stop, op.pins)
                 moved += stop - start
             if not moved:
                 return

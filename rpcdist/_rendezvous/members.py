@@ -29,6 +29,7 @@ def join_request(config: Config, seat: pb.Seat, endpoint: Endpoint, script: byte
         pid=os.getpid(),
         script=script,
         max_message_bytes=min(config.max_message_bytes, _UINT64_MAX),
+        direct_copy=config.direct_copy,
         chunk_bytes=min(config.chunk_bytes, _UINT64_MAX),
     )
     return pb.JoinRequest(member=member, world_size=config.world_size, backend=config.backend)
@@ -68,4 +69,5 @@ def _read_member(member: pb.Member) -> Member:
         pid=member.pid,
         script=member.script,
         max_message_bytes=member.max_message_bytes,
+        direct_copy=member.direct_copy,
     )

@@ -18,6 +18,7 @@ from time import monotonic
 import numpy as np
 
 from rpcdist._transport import loans
+from rpcdist._transport.pinning import PagePipe, Pinned
 from rpcdist._transport.polling import Waiter
 from rpcdist._transport.rings import RingBudget, Rings
 from rpcdist._transport.tls import Connection, TlsContexts, TlsSocket
@@ -67,7 +68,7 @@ class Lane:
         self.peer = peer
         self.deadline = math.inf
         self.busy: set[Lane] = set()
-        self.backlog: deque[memoryview | tuple[Span, int, int] | loans.Loan] = deque()
+        self.backlog: deque[memoryview | tuple[Span, int, int] | loans.Loan | Pinned] = deque()
         self.bytes_sent = self.bytes_received = 0
         self.unread = _NOTHING
         self.chunk_bytes = settings.chunk_bytes
@@ -118,6 +119,17 @@ class Lane:
             self.backlog.append(loans.Loan(span, start, stop) if lend else (span, start, stop))
             self.pump()
 
+    def send_pinned(self, span: Span, start: int, stop: int, pipe: PagePipe) -> None:
+        """Like `send_span`, but the bytes may be read in place until the other end has received them."""
+        if self._unix or self._tls or span.direct is None or stop - start < self.chunk_bytes // 8:
+            self.send_span(span, start, stop)
+        elif monotonic() > self.deadline:
+            raise LaneTimeout
+        else:
+            self.bytes_sent += stop - start
+            self.backlog.append(Pinned(pipe, span.direct[start:stop]))
+            self.pump()
+
     def flush(self, keep: int = 0) -> None:
         """Wait until no lane of the `busy` set has more than `keep` entries in its backlog."""
         while any(len(lane.backlog) > keep for lane in self.busy):
@@ -134,6 +146,11 @@ class Lane:
                     self._cut_piece(*entry)
                 elif isinstance(entry, loans.Loan):
                     self._lend(entry)
+                elif isinstance(entry, Pinned):
+                    assert isinstance(self.sock, socket.socket)
+                    entry.data = entry.data[entry.pipe.send(self.sock, entry.data) :]
+                    if not entry.data:
+                        backlog.popleft()
                 elif (sent := self.sock.send(entry)) < len(entry):
                     backlog[0] = entry[sent:]
                 else:

@@ -1,0 +1,72 @@
+"""Large collectives read the senders' arrays where they lie. That must never outlast the operation."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+
+import rpcdist
+from rpcdist import GroupBrokenError, RpcTimeoutError
+from rpcdist._api import current
+from rpcdist._runtime.loops import call_on
+from rpcdist._transport import loans, pinning
+from rpcdist.testing import Ranks
+from tests.collectives.support import CHUNK, assert_same, data, fold, ranks_over
+
+LARGE = 40 * CHUNK  # bytes: enough to be pinned, and few enough for a socket's buffers
+
+
+def reuse_after_giving_up():
+    g, store, x = rpcdist.world(), rpcdist.store(), data(0, LARGE)
+    g.barrier()
+    if g.rank == 0:
+        store.get("deaf")
+        with pytest.raises(RpcTimeoutError):
+            g.broadcast(x, timeout=1)
+        x[:] = 0
+        store.set("reused", "")
+        return
+    # The news that the group is broken comes last, as it may on a network.
+    hearing = threading.Event()
+    call_on(current.get()._transport.loop, hearing.wait, 60)
+    store.set("deaf", "")
+    hear_soon = threading.Timer(0.5, hearing.set)
+
+    def dawdle(done, total):
+        store.get("reused")
+        if not hear_soon.ident:
+            hear_soon.start()
+
+    with pytest.raises(GroupBrokenError):
+        g.broadcast(progress=dawdle)
+    hear_soon.join()
+
+
+def test_a_slow_receiver_never_gets_what_a_sender_wrote_after_giving_up():
+    with ranks_over("tcp", 2, RPCDIST_CHUNK_BYTES=CHUNK) as ranks:
+        ranks.run(reuse_after_giving_up)
+
+
+def join_with_rank_1_off():
+    """Returns whether this rank read another's memory or pinned its own."""
+    if os.environ["RANK"] == "1":
+        os.environ["RPCDIST_DIRECT_COPY"] = "off"
+    used, read = [], loans._read
+    loans._read = lambda *args: (used.append(True), read(*args))
+    pinning._vmsplice = lambda *args: used.append(True) or -1
+    with rpcdist.init_rpc():
+        g = rpcdist.world()
+        inputs = [data(rank, 9 * LARGE, np.float32) for rank in range(g.size)]
+        for _ in range(2):
+            assert_same(g.all_gatherv(inputs[g.rank])[0], np.concatenate(inputs))
+            assert_same(g.all_reduce(inputs[g.rank]), fold("sum", inputs))
+            assert_same(g.broadcast(inputs[g.rank], root=2), inputs[2])
+    return bool(used)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_one_member_may_turn_them_off(transport):
+    with Ranks(3, env={"RPCDIST_TRANSPORT": transport, "RPCDIST_CHUNK_BYTES": CHUNK}, join=False) as ranks:
+        lends = transport == "auto" and bool(rpcdist.capabilities()["shm"])
+        assert ranks.run(join_with_rank_1_off) == [lends, False, lends]

@@ -1,0 +1,56 @@
+"""Whatever the system allows, a pipe of pages behaves as `send` does."""
+
+import errno
+import os
+import select
+import socket
+
+import numpy as np
+import pytest
+
+from rpcdist._transport import pinning
+from rpcdist._transport.pinning import PagePipe
+from tests.transport.test_lane import connected
+
+
+def refuse(*args):
+    raise PermissionError(errno.EPERM, "not here")
+
+
+OBSTACLES = {
+    "none": (),
+    "no vmsplice": (pinning, "_vmsplice", None),
+    "vmsplice refused": (pinning, "_vmsplice", lambda *args: -1),
+    "splice refused": (os, "splice", refuse),
+    "no large pipe": (pinning.fcntl, "fcntl", refuse),
+    "no descriptor": (os, "pipe", refuse),
+}
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_one_pipe_serves_several_sockets_that_fill_up(obstacle, monkeypatch):
+    if OBSTACLES[obstacle]:
+        monkeypatch.setattr(*OBSTACLES[obstacle], raising=False)
+    pipe, pairs = PagePipe(), dict(connected("tcp", None) for _ in range(2))
+    data = {near: np.random.default_rng(near.fileno()).bytes((9 << 20) + 1) for near in pairs}
+    unsent = {near: memoryview(data[near]) for near in pairs}
+    received = {far: bytearray() for far in pairs.values()}
+    full = 0
+    try:
+        for near in pairs:
+            near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 100_000)
+            near.setblocking(False)
+        while waiting := [far for near, far in pairs.items() if len(received[far]) < len(data[near])]:
+            for near in pairs:
+                try:
+                    while unsent[near]:
+                        unsent[near] = unsent[near][pipe.send(near, unsent[near]) :]
+                except BlockingIOError:
+                    full += 1
+            for far in select.select(waiting, [], [], 30)[0]:
+                received[far] += far.recv(1 << 20)
+    finally:
+        pipe.close()
+        for sock in (*pairs, *received):
+            sock.close()
+    assert full and all(received[far] == data[near] for near, far in pairs.items())
