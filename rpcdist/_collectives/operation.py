@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 _PIN_FROM_CHUNKS = 32  # from here on, saving a copy is worth two more rounds
 
+# A vote in favour is false. One against holds the error.
+_YES, _YES_AND_WATCHING = None, False
+
 # The stages of an operation. Plain ints, since an enum's members are slow to look up.
 _PREPARING = 0  # an error is a bad argument, which the agreement round tells the others
 _MOVING = 1  # an error leaves the members out of step, and breaks the team
@@ -30,7 +33,7 @@ class Operation:
     """
 
     __slots__ = (
-        *("team", "sides", "rank", "name", "number", "deadline", "progress", "entries", "pins"),
+        *("team", "sides", "rank", "name", "number", "deadline", "progress", "entries", "pins", "watched"),
         *("_algorithm", "_arguments", "_since", "_seconds", "_progress_argument", "_stage"),
     )
 
@@ -51,6 +54,7 @@ class Operation:
         self.deadline = self._since + seconds
         self.progress: Progress | None = None
         self.pins = False  # whether to send with `pin` what stays as it is until `finish`
+        self.watched = False  # whether any member shows its progress; known after a vote
         self._algorithm = algorithm
         self._arguments = arguments
         self._seconds = seconds
@@ -163,7 +167,9 @@ class Operation:
     def vote(self, error: Exception | None) -> None:
         """Raises on every member if any has an error."""
         too_large = isinstance(error, PayloadTooLargeError | MemoryError)
-        votes = self._all_gather(None if error is None else (_text(error), too_large))
+        assent = _YES_AND_WATCHING if self.progress else _YES
+        votes = self._all_gather(assent if error is None else (_text(error), too_large))
+        self.watched = _YES_AND_WATCHING in votes.values()
         errors = {rank: vote[0] for rank, vote in votes.items() if vote}
         if errors:
             self._stage = _OVER

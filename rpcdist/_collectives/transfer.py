@@ -18,7 +18,8 @@ def transfer(
 ) -> None:
     """Each receiver lists spans of the same sizes as its sender. What arrives also goes on to `relay_to`.
 
-    Every member passes `relayed` if any relays. A run is then one piece, so that the pipeline fills quickly.
+    Every member passes `relayed` if any relays. A run is then one piece, so that the pipeline fills quickly,
+    as it is when a member shows its progress.
 
     No member can be stuck: the one in the earliest round finds its pieces already sent, and its own taken up
     to the window.
@@ -30,7 +31,7 @@ def transfer(
         relay_to = None
     peers = {*targets, *sources, *(() if relay_to is None else (relay_to,))}
     carrier.begin(peers, op.deadline)
-    pieces = {peer: 1 if relayed else carrier.run_pieces(peer) for peer in peers}
+    pieces = {peer: 1 if relayed or op.watched else carrier.run_pieces(peer) for peer in peers}
     outgoing = {peer: runs(sends[peer], chunk_bytes, pieces[peer]) for peer in targets}
     incoming = {peer: runs(receives[peer], chunk_bytes, pieces[peer]) for peer in sources}
     copies = zip(runs(sends.get(me, ()), chunk_bytes), runs(receives.get(me, ()), chunk_bytes), strict=True)

@@ -61,6 +61,10 @@ def check_progress(g):
             assert list(done) == sorted(done) and set(totals) == {done[-1]} and done[-1] > 0, name
             if name == "broadcast" and n > CHUNK and g.size > 1:
                 assert len(done) > 5 and done[-1] == n
+    inputs, steps = [data(rank, 200 * CHUNK) for rank in range(g.size)], []
+    gathered, _ = g.all_gatherv(inputs[g.rank], progress=None if g.rank else lambda *report: steps.append(report))
+    assert_same(gathered, np.concatenate(inputs))
+    assert g.rank or len(steps) >= 200
 
 
 def closing(g):
