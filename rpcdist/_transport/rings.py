@@ -15,7 +15,8 @@ import threading
 from collections import deque
 
 FORMAT = 2  # of all that only a Unix socket carries. Workers that differ in it talk over TCP.
-SLOTS = 6
+SLOTS = 4
+MOST_OWED = 2  # answers that a reader may put off for want of another slot
 MAX_SLOT_BYTES = 4 << 20
 _BUDGET_BYTES = 24 << 20
 
@@ -61,7 +62,7 @@ class Rings:
         self._free: deque[int] = deque()  # the most recently used last
         self._handover: list[int] = []  # the descriptors for the other end, until it has them
         self._answered = False  # so the other end has this end's ring
-        self._taken = 0
+        self._taken = self._owed = 0
 
     def _map(self, memfd: int, first: int) -> None:
         # The mapping goes with its last view, so one that a traceback still holds stays valid.
@@ -110,7 +111,7 @@ class Rings:
     def hear(self) -> None:
         """Read the answers. Raises BlockingIOError if there is none, and another OSError if the reader is gone."""
         assert self.own
-        if not (answers := self.own.recv(SLOTS + 1)):
+        if not (answers := self.own.recv(2 * SLOTS)):
             raise ConnectionResetError
         self._answered = True
         for answer in answers:
@@ -137,17 +138,24 @@ class Rings:
     def release(self) -> None:
         """This may read answers, so whoever waits for one must look again."""
         assert self.other
-        slot, free = self._taken, self._free
-        if self.own and not free:
+        free = self._free
+        if self.own and len(free) <= self._owed:
             try:
                 self.hear()
             except OSError:
                 pass
         if self._answered:
-            free.append(slot)
-            slot = free.popleft()
+            free.append(self._taken)
+            self._owed += 1
+            answers = b""
+            while self._owed and (len(free) > 1 or self._owed > MOST_OWED):
+                answers += _ACROSS[free.popleft()]
+                self._owed -= 1
+        else:
+            answers = _ACROSS[self._taken]
         try:
-            self.other.send(_ACROSS[slot])
+            if answers:
+                self.other.send(answers)
         except OSError:
             pass  # the writer may have finished and gone; if it had more to send, the lane will say so
 

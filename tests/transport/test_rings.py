@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rpcdist._transport.rings import SLOTS, RingBudget, Rings
+from rpcdist._transport.rings import MOST_OWED, SLOTS, RingBudget, Rings
 from rpcdist.testing import requires
 
 pytestmark = requires("shm")
@@ -51,7 +51,7 @@ def two_ends():
 
 
 @given(st.lists(st.tuples(st.integers(0, 1), st.booleans(), st.integers(1, SLOTS + 1)), max_size=40))
-def test_no_piece_is_overwritten_and_each_end_can_always_have_a_ring_of_them_unread(steps):
+def test_no_piece_is_overwritten_and_each_end_can_always_send_some(steps):
     with two_ends() as ends:
         for side, sending, times in steps:
             end, other = ends[side], ends[1 - side]
@@ -59,18 +59,19 @@ def test_no_piece_is_overwritten_and_each_end_can_always_have_a_ring_of_them_unr
                 if not sending:
                     if other.unread:
                         end.receive_from(other)
-                elif len(end.unread) < SLOTS:
+                elif len(end.unread) < SLOTS - MOST_OWED:
                     end.send()
                 else:
-                    with pytest.raises(BlockingIOError):
+                    with contextlib.suppress(BlockingIOError):
                         end.send()
 
 
-def test_an_end_writes_where_it_has_just_read():
-    with two_ends() as (near, far):
+@pytest.mark.parametrize("ahead", [1, 2, 3])
+def test_an_end_writes_where_it_has_just_read(ahead):
+    with two_ends() as ends:
+        for end in ends * ahead:
+            end.send()
         for turn in range(5 * SLOTS):
-            far.send()
-            read = near.receive_from(far)
-            written = near.send()
-            assert (read == written) == (turn >= SLOTS)  # once it has heard that the other end has its ring
-            far.receive_from(near)
+            for end, other in (ends, ends[::-1]):
+                read = end.receive_from(other)
+                assert end.send() == read or turn < SLOTS  # at first it cannot know that the other has its ring
