@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[2]
 
 def commands(library, ranks, tcp, indices):
     """Each process to start, with its own variables."""
-    program = [sys.executable, "-m", f"tests.benchmarks.libraries.{library}", *map(str, indices)]
+    program = [sys.executable, "-m", f"tests.benchmarks.libraries.{library.removesuffix('_off')}", *map(str, indices)]
     if library != "open_mpi":
         return [(program, {"RANK": str(rank)}) for rank in range(ranks)]
     mpirun = shutil.which("mpirun", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
@@ -47,6 +47,7 @@ def run(library, ranks, tcp, indices):
         "WORLD_SIZE": str(ranks),
         "RPCDIST_TOKEN": secrets.token_hex(16),
         "RPCDIST_TRANSPORT": "tcp" if tcp else "auto",
+        "RPCDIST_DIRECT_COPY": "off" if library == "ours_off" else "auto",
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "TP_SOCKET_IFNAME": "lo",
@@ -71,9 +72,15 @@ def run(library, ranks, tcp, indices):
 
 def show(times):
     """The median of the rounds, and their range."""
+    if not times:
+        return ""
     scale, unit = (1e6, "µs") if statistics.median(times) < 1e-3 else (1e3, "ms")
     low, middle, high = (f"{float(f'{t * scale:.3g}'):g}" for t in (min(times), statistics.median(times), max(times)))
     return f"{middle} {unit} ({low}-{high})"
+
+
+def ratio(ours, peers):
+    return f"{min(map(statistics.median, peers.values())) / statistics.median(ours):.2f}" if ours and peers else ""
 
 
 def main():
@@ -86,7 +93,8 @@ def main():
     jobs = defaultdict(list)
     for index in chosen:
         case = CASES[index]
-        for library in (*["ours"] * (case.peers != ("bare",)), *(() if args.no_peers else case.peers)):
+        ours = [] if case.peers == ("bare",) else ["ours", "ours_off"] if case.copies_directly else ["ours"]
+        for library in (*ours, *(() if args.no_peers else case.peers)):
             jobs[library, case.ranks, case.tcp].append(index)
     times = defaultdict(list)
     for round in range(args.rounds):
@@ -98,13 +106,20 @@ def main():
     packages = ("numpy", "grpcio", *(() if args.no_peers else ("torch", "mpi4py")))
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}\n")
-    print("| Work | rpcdist | Peers | Ratio |\n|---|---|---|---|")
+    print("| Work | rpcdist | Peers | Ratio | With direct copies off |\n|---|---|---|---|---|")
     for index in chosen:
         case, ours = CASES[index], times.get((index, "ours"))
         peers = {library: times[index, library] for library in case.peers if (index, library) in times}
         listed = "; ".join(f"{NAMES.get(library, '')} {show(found)}".strip() for library, found in peers.items())
-        ratio = f"{min(map(statistics.median, peers.values())) / statistics.median(ours):.2f}" if ours and peers else ""
-        print(f"| {case.title} | {show(ours) if ours else ''} | {listed} | {ratio} |")
+        off = times.get((index, "ours_off"))
+        cells = (
+            case.title,
+            show(ours),
+            listed,
+            ratio(ours, peers),
+            ", ".join(filter(None, [show(off), ratio(off, peers)])),
+        )
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

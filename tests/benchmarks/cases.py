@@ -17,6 +17,11 @@ class Case:
     tcp: bool = False
     calls: int = 1  # the time is divided by this
 
+    @property
+    def copies_directly(self):
+        """Whether RPCDIST_DIRECT_COPY matters to it."""
+        return self.nbytes >= MIB and (self.tcp or self.work != "all_reduce")
+
 
 _TORCH = ("torch_rpc",)
 _BOTH = ("open_mpi", "gloo")

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import socket
 import statistics
 import time
 
@@ -9,6 +10,7 @@ import numpy as np
 import psutil
 
 import rpcdist
+from rpcdist._transport.tcp import drop_pacing_on_loopback
 from rpcdist.testing import Ranks
 from tests import bigdata
 
@@ -17,10 +19,33 @@ WORKS = ("rpc_sync", "rpc_async", "broadcast", "all_reduce", "all_gatherv")
 MIB = 1 << 20
 
 
+def bare_socket(x):
+    """Sends `x` into new memory, as a call does, with nothing of rpcdist in the way."""
+    world = rpcdist.world()
+    if world.rank == 0:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            world.broadcast(server.getsockname())
+            sock, _ = server.accept()
+        drop_pacing_on_loopback(sock, "127.0.0.1")
+        return lambda: sock.sendall(x)
+    sock, nbytes = socket.create_connection(world.broadcast()), x.nbytes
+
+    def receive():
+        room = np.empty(nbytes, np.uint8).data
+        while room:
+            count = sock.recv_into(room, 0, socket.MSG_WAITALL)
+            assert count
+            room = room[count:]
+
+    return receive
+
+
 def action(work, nbytes):
     world = rpcdist.world()
     x = np.empty(nbytes // 4, np.float32)
     x[:] = 0
+    if work == "bare":
+        return bare_socket(x)
     if work.startswith("rpc") and world.rank:
         return lambda: None
     if work == "all_gatherv":
@@ -35,9 +60,9 @@ def action(work, nbytes):
 
 
 def measure(work, nbytes, repeats=2):
-    """The median seconds after a warm-up, and the most memory that this rank took beyond the data."""
+    """The seconds of each repeat after a warm-up, and the most memory that this rank took beyond the data."""
     world, act = rpcdist.world(), action(work, nbytes)
-    received = nbytes if work.startswith("rpc") and world.rank else 0
+    received = nbytes if work.startswith(("rpc", "bare")) and world.rank else 0
     batch = max(1, min(200, 32 * MIB // nbytes))
     times = []
     before = bigdata.reset_peak_memory()
@@ -48,7 +73,20 @@ def measure(work, nbytes, repeats=2):
             act()
         world.barrier()
         times.append((time.perf_counter() - began) / batch)
-    return statistics.median(times[1:]), bigdata.peak_memory() - before - received
+    return times[1:], bigdata.peak_memory() - before - received
+
+
+def sweep(ranks, work):
+    """The best of five whole sweeps, so that a slow moment of the machine does not pass for a cliff."""
+    times = [[statistics.median(ranks.run(measure, work, nbytes)[0][0]) for nbytes in SIZES] for _ in range(5)]
+    return np.min(times, axis=0)
+
+
+def huge_cells(ranks, work):
+    """5 GiB against 512 MiB: the time per byte by the medians and by the best times, and the extra memory."""
+    small, large = (ranks.run(measure, work, times * SIZES[-1], 11, timeout=600) for times in (1, 10))
+    ratios = [f"{pick(large[0][0]) / 10 / pick(small[0][0]):.2f}" for pick in (statistics.median, min)]
+    return [*ratios, f"{max(0, *(extra for _, extra in (*small, *large))) / MIB:.0f} MiB"]
 
 
 def plot(sweeps, path):
@@ -75,23 +113,23 @@ def main():
     args = parser.parse_args()
     huge = not args.no_huge and psutil.virtual_memory().available > 17 << 30
     sweeps = {}
-    print("| Work | Worst growth when the size doubles | Time per byte, 5 GiB over 512 MiB | Extra memory at both |")
-    print("|---|---|---|---|")
-    for transport, name in (("auto", "shared memory"), ("tcp", "TCP")):
+
+    def row(*cells):
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+    row("Work", "Worst growth when the size doubles", "5 GiB, by medians", "by best times", "Extra memory at both")
+    print("|---" * 5 + "|")
+    for transport, name in (("auto", "one host"), ("tcp", "TCP")):
         with Ranks(2, env={"RPCDIST_TRANSPORT": transport}) as ranks:
             for work in WORKS:
-                # The best of five whole sweeps, so that a slow moment of the machine does not pass for a cliff.
-                results = np.array([[ranks.run(measure, work, nbytes) for nbytes in SIZES] for _ in range(5)])
-                times = sweeps.setdefault(name, {})[work] = results[:, :, 0, 0].min(axis=0)
+                times = sweeps.setdefault(name, {})[work] = sweep(ranks, work)
                 growth, at = max((b / a, n) for (a, b), n in zip(itertools.pairwise(times), SIZES[1:], strict=True))
-                per_byte = memory = ""
-                if huge:
-                    large = ranks.run(measure, work, 10 * SIZES[-1], 5, timeout=600)
-                    per_byte = f"{large[0][0] / 10 / np.median(results[:, -1, 0, 0]):.2f}"
-                    memory = f"{max(extra for _, extra in (*results[-1, -1], *large)) / MIB:.0f} MiB"
-                print(f"| `{work}`, {name} | {growth:.1f}, at {at // 1024:,} KiB | {per_byte} | {memory} |", flush=True)
+                cells = huge_cells(ranks, work) if huge else [""] * 3
+                row(f"`{work}`, {name}", f"{growth:.1f}, at {at // 1024:,} KiB", *cells)
                 if args.verbose:
                     print(*(f"{seconds * 1e6:.0f}" for seconds in times))
+            if huge and transport == "tcp":
+                row("A bare TCP socket, into new memory", "", *huge_cells(ranks, "bare"))
     if args.plot:
         plot(sweeps, args.plot)
 
