@@ -270,6 +270,7 @@ class Lane:
         assert self._unix and self._rings.other
         terms, settings = self._read(loans.TERMS.size), self._settings
         verdict, nbytes = loans.NEVER, 0
+        self._pump_all()  # so that others can copy meanwhile
         if settings.direct_copy:
             verdict, nbytes = loans.borrow(self._unix, terms, room, settings.spare_core and not self.busy)
         try:
@@ -352,6 +353,9 @@ class Lane:
             poller.register(sock, mask)
         if not self._wait(poller, self.deadline):
             raise LaneTimeout
+        self._pump_all()
+
+    def _pump_all(self) -> None:
         for lane in tuple(self.busy):
             lane.pump()
 
