@@ -92,7 +92,6 @@ class Worker:
             listener, self.peers, credentials, session.roster.chunk_bytes, config.peer_timeout, config.direct_copy
         )
         undo.callback(transport.close)
-        undo.callback(listener.close)  # first, since the transport has not started it
         parcels = Parcels(transport)
         self.references = References(transport)
         self.caller = Caller(transport, parcels, self.references, config.rpc_timeout)

@@ -48,7 +48,11 @@ def join(
     try:
         require_free()
         worker = _worker = Worker(config, loop, cancelled, board)
-        worker.start()  # only now, since the first handler may already use the current worker
+        try:
+            worker.start()  # only now, since the first handler may already use the current worker
+        except BaseException as error:
+            leave(worker, failed_with(error))
+            raise
         return worker
     finally:
         _joining.release()

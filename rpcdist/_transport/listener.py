@@ -89,7 +89,7 @@ class Listener:
         for sock in list(self._handshakes):
             self._end_handshake(sock).close()
         for server in self._sockets:
-            self._loop.remove_reader(server.fileno())
+            asyncio.get_running_loop().remove_reader(server.fileno())
         self.close()
 
     def close(self) -> None:

@@ -6,7 +6,6 @@ import socket
 import pytest
 
 import rpcdist
-from rpcdist._agent import worker
 from rpcdist._rendezvous import Session
 
 from .processes import TOKEN
@@ -17,15 +16,24 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("part", ["Transport", "Teams"])
-def test_ctrl_c_just_after_the_join_leaves_the_job(threads, port, monkeypatch, part):
-    monkeypatch.setattr(worker, part, interrupt)
+@pytest.mark.parametrize(
+    ("part", "reason"),
+    [
+        ("Transport", "just after joining"),
+        ("Teams", "just after joining"),
+        ("_SessionEvents", "KeyboardInterrupt"),
+        ("Transport.start", "KeyboardInterrupt"),
+    ],
+)
+def test_ctrl_c_just_after_the_join_leaves_the_job(threads, port, monkeypatch, part, reason):
+    monkeypatch.setattr(f"rpcdist._agent.worker.{part}", interrupt)
     joining = threads.join(0, 2)
     with pytest.raises(KeyboardInterrupt):
         rpcdist.init_rpc(init_method=f"tcp://127.0.0.1:{port}?rank=1&world_size=2", token=TOKEN)
     host = Listener(joining.result(), 0, [])
     host.session.start(host)
-    assert "just after joining" in host.expect("lost", 1)[0]
+    assert reason in host.expect("lost", 1)[0]
+    assert not rpcdist.is_initialized()
 
 
 def test_a_signal_handler_may_shut_down_during_a_shutdown(port, monkeypatch):
