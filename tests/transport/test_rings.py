@@ -1,15 +1,20 @@
 """The two ends of a lane trade the slots of their rings."""
 
 import contextlib
+import os
 import socket
 from collections import deque
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import rpcdist
+from rpcdist._api import current
+from rpcdist._transport import rings
 from rpcdist._transport.rings import MOST_OWED, SLOTS, RingBudget, Rings
-from rpcdist.testing import requires
+from rpcdist.testing import Ranks, requires
 
 pytestmark = requires("shm")
 
@@ -75,3 +80,17 @@ def test_an_end_writes_where_it_has_just_read(ahead):
             for end, other in (ends, ends[::-1]):
                 read = end.receive_from(other)
                 assert end.send() == read or turn < SLOTS  # at first it cannot know that the other has its ring
+
+
+def join_with_another_format():
+    rings.FORMAT = f"of rank {os.environ['RANK']}"
+    with rpcdist.init_rpc() as agent:
+        x = np.arange(5 << 20)
+        assert np.array_equal(rpcdist.rpc_sync(1 - agent.rank, np.negative, (x,)), -x)
+        assert np.array_equal(rpcdist.world().all_reduce(x), 2 * x)
+        return [current.get().peers.is_local(rank) for rank in range(2)]
+
+
+def test_workers_whose_rings_differ_talk_over_tcp():
+    with Ranks(2, join=False) as ranks:
+        assert ranks.run(join_with_another_format) == [[True, False], [False, True]]
