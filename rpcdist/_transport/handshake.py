@@ -2,7 +2,7 @@
 
     listener: GREETING (magic, protocol version, challenge)
     dialer:   HELLO    (rank, purpose, challenge, proof)
-    listener: VERDICT  (proof, or None if refused)
+    listener: VERDICT  (proof, or None if refused; or proof and "busy" if it has no thread for a lane)
 
 The dialer proves first, so a stranger who connects gets nothing to guess the token from. A proof covers both
 challenges, the job, its generation, both ranks, the purpose and who gives it. Touches no socket.
@@ -13,13 +13,14 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from rpcdist._base.errors import AuthenticationError, RpcdistError
+from rpcdist._base.errors import AuthenticationError, OverloadedError, RpcdistError
 from rpcdist._base.proofs import PROTOCOL_VERSION, TOKEN_ADVICE, prove
 from rpcdist._wire.frames import MALFORMED, pack, unpack
 
 MAX_HANDSHAKE_BYTES = 512
 _MAGIC = "rpcdist worker"
 _CHALLENGE_BYTES = 16
+_BUSY = "busy"
 
 # What a connection is for. Any other purpose is the id of the group whose lane it is.
 LINK = b"link"
@@ -69,6 +70,10 @@ class Listening:
             return None
         return peer, purpose, pack((self._credentials.proof(b"listener", *facts),))
 
+    @staticmethod
+    def busy(verdict: bytes) -> bytes:
+        return pack((*unpack(verdict), _BUSY))
+
 
 class Dialing:
     """The dialer's side of one handshake. `where` names the listener in errors."""
@@ -96,6 +101,11 @@ class Dialing:
         return pack((rank, self._purpose, challenge, self._credentials.proof(b"dialer", *facts)))
 
     def check(self, verdict: bytes | memoryview) -> None:
-        fields = _fields(verdict, bytes)
+        fields = _fields(verdict, bytes) or _fields(verdict, bytes, str)
         if fields is None or not hmac.compare_digest(fields[0], self._expected):
             raise AuthenticationError(f"{self._where} does not hold this worker's token. {TOKEN_ADVICE}")
+        if _BUSY in fields[1:]:
+            raise OverloadedError(
+                f"{self._where} did not run the call: its system allows it no more threads. Make fewer blocking "
+                "calls at once, or raise `ulimit -u` or the container's limit on processes there."
+            )

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any
 
 from rpcdist._runtime.loops import call_on
@@ -40,6 +41,8 @@ class Lanes:
         self._open: set[Lane] = set()
         self._idle: list[deque[tuple[Lane, float]]] = [deque() for _ in peers.members]
         self._threads: set[threading.Thread] = set()
+        self._prepared: SimpleQueue[Lane | None] | None = None  # what a thread without a lane waits on
+        self._warned = False
         self._sweep_due = False
         self._past_sent = self._past_received = 0
 
@@ -85,18 +88,31 @@ class Lanes:
     def dial(self, peer: int, purpose: bytes, deadline: float) -> Lane:
         return self._dialer.dial(peer, purpose, deadline, self.wrap, self.discard)
 
-    def serve(self, lane: Lane) -> None:
-        """Give a lane that a peer dialed a thread, which reads its frames and runs their handlers."""
-        thread = threading.Thread(target=self._serve, args=(lane,), name=THREAD_NAME, daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:
-            logger.error("The system has no thread left for a call from %s", self._peers.infos[lane.peer])
-            self.discard(lane)
-            return
-        self._threads = {thread, *filter(threading.Thread.is_alive, self._threads)}
+    def prepare_thread(self) -> bool:
+        """On the I/O thread, before it admits a lane: closing one later would look like this worker's death."""
+        if self._prepared is None:
+            inbox: SimpleQueue[Lane | None] = SimpleQueue()
+            thread = threading.Thread(target=self._serve, args=(inbox,), name=THREAD_NAME, daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:
+                if not self._warned:
+                    logger.warning("The system allows no more threads, so calls are refused and large payloads wait")
+                self._warned = True
+                return False
+            self._threads = {thread, *filter(threading.Thread.is_alive, self._threads)}
+            self._prepared = inbox
+        return True
 
-    def _serve(self, lane: Lane) -> None:
+    def serve(self, lane: Lane | None) -> None:
+        """On the I/O thread: the prepared thread is to read a lane's frames and run their handlers, or to end."""
+        inbox, self._prepared = self._prepared, None
+        if inbox:
+            inbox.put(lane)
+
+    def _serve(self, inbox: SimpleQueue[Lane | None]) -> None:
+        if (lane := inbox.get()) is None:
+            return
         try:
             while True:
                 frame = unpack(lane.receive_frame())

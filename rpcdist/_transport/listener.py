@@ -16,7 +16,7 @@ from rpcdist._base.config import Tls
 from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
 from rpcdist._transport import rings
-from rpcdist._transport.handshake import MAX_HANDSHAKE_BYTES, Credentials, Listening
+from rpcdist._transport.handshake import LANE, MAX_HANDSHAKE_BYTES, Credentials, Listening
 from rpcdist._transport.tcp import drop_pacing_on_loopback
 from rpcdist._transport.tls import Connection, TlsContexts, TlsSocket, is_refusal
 from rpcdist._wire.frames import LENGTH, with_length
@@ -77,10 +77,12 @@ class Listener:
         loop: asyncio.AbstractEventLoop,
         credentials: Credentials,
         admit: Callable[[Connection, int, bytes], None],
+        prepare_thread: Callable[[], bool],
     ) -> None:
         self._loop = loop
         self._credentials = credentials
         self._admit = admit
+        self._prepare_thread = prepare_thread
         for server in self._sockets:
             server.setblocking(False)
             self._watch(server)
@@ -158,6 +160,9 @@ class Listener:
         if accepted is None:
             self._warn_once("Refused a connection that did not prove that it holds this job's token")
             _say(sock, Listening.REFUSAL)
+            sock.close()
+        elif accepted[1] == LANE and not self._prepare_thread():
+            _say(sock, Listening.busy(accepted[2]))
             sock.close()
         elif _say(sock, accepted[2]):
             self._admit(sock, accepted[0], accepted[1])

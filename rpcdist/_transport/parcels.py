@@ -7,11 +7,12 @@ and a call that is dropped from the queue moves no bytes.
 import itertools
 import math
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rpcdist._base.errors import PayloadTooLargeError, RpcdistError
+from rpcdist._base.errors import OverloadedError, PayloadTooLargeError, RpcdistError
 from rpcdist._runtime.future import Future
 from rpcdist._transport.lane import Lane, LaneClosed, LaneTimeout
 from rpcdist._transport.loans import RUN_PIECES
@@ -24,6 +25,8 @@ from rpcdist._wire.spans import Span, runs
 T = TypeVar("T")
 
 Body = Received | int
+
+_BUSY_SECONDS = 0.05
 
 
 class Withdrawn(RpcdistError):
@@ -163,7 +166,12 @@ class Parcels:
 
     def _pull_once(self, peer: int, number: int, deadline: float, receive: Callable[[Lane, Layout], T]) -> T:
         lanes = self._transport.lanes
-        lane = lanes.borrow(peer, deadline)
+        while True:
+            try:
+                lane = lanes.borrow(peer, deadline)
+                break
+            except OverloadedError:  # which would say that nothing ran; and the payload is not to be lost
+                time.sleep(_BUSY_SECONDS)
         try:
             lane.send_frame(pack((kinds.PULL, number)))
             layout = unpack(lane.receive_frame())

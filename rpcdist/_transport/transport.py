@@ -62,7 +62,7 @@ class Transport:
         self._lock = threading.Lock()
 
     def start(self) -> None:
-        call_on(self.loop, self._listener.start, self.loop, self._credentials, self._admit)
+        call_on(self.loop, self._listener.start, self.loop, self._credentials, self._admit, self.lanes.prepare_thread)
 
     def post(self, peer: int, frame: tuple[Any, ...], alone: bool = False) -> None:
         """Send a frame on the link, after those posted before it. Never blocks; dropped if the peer is lost."""
@@ -116,6 +116,7 @@ class Transport:
         live = self.peers.live()
         self.peers.close()
         self._listener.stop()
+        self.lanes.serve(None)
         for rank in live:
             self._cut_off(rank)
 
