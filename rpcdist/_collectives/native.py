@@ -52,7 +52,7 @@ class NativeCarrier:
 
     def run_pieces(self, peer: int) -> int:
         # Loans want long runs. Rings want the two ends in step, and a network must not be left idle for a run.
-        return RUN_PIECES if self._all_local and self._lanes[peer].lends else 1
+        return RUN_PIECES if self._all_local and self._lanes[peer].backlog.lends else 1
 
     def send_frame(self, peer: int, data: bytes) -> None:
         self._lanes[peer].send_frame(data)

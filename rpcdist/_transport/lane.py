@@ -1,8 +1,7 @@
 """A lane: a socket that one thread drives directly, with no hand-off to the I/O thread.
 
 It carries *frames* (small, each after its length) and *pieces* (at most a chunk of a span's bytes). Both ends
-know each piece's size. On a Unix socket a marker byte before each large piece says where it is: in a slot of a ring,
-on the socket, or with the pieces after it in the sender's memory, on loan.
+know each piece's size. `backlog.py` has the ways that pieces travel.
 """
 
 import array
@@ -11,23 +10,21 @@ import os
 import select
 import socket
 import threading
-from collections import deque
 from dataclasses import dataclass, field
 from time import monotonic
 
 import numpy as np
 
 from rpcdist._transport import loans
-from rpcdist._transport.pinning import PagePipe, Pinned
+from rpcdist._transport.backlog import IN_SOCKET, NEW_RING, ON_LOAN, Backlog
+from rpcdist._transport.pinning import PagePipe
 from rpcdist._transport.polling import Waiter
 from rpcdist._transport.rings import RingBudget, Rings
 from rpcdist._transport.tls import Connection, TlsContexts, TlsSocket
 from rpcdist._wire.frames import LENGTH, MAX_FRAME_BYTES
 from rpcdist._wire.spans import Span, piece_bytes
 
-_NEW_RING, _ON_LOAN, _IN_SOCKET = b"n", b"l", b"s"  # any other marker is a slot's number
 _READ_BYTES = 32 * 1024
-_RING_WORTHY_BYTES = 16 * 1024
 _ANCILLARY_BYTES = socket.CMSG_SPACE(2 * array.array("i").itemsize)
 _NOTHING = memoryview(b"")
 
@@ -68,7 +65,6 @@ class Lane:
         self.peer = peer
         self.deadline = math.inf
         self.busy: set[Lane] = set()
-        self.backlog: deque[memoryview | tuple[Span, int, int] | loans.Loan | Pinned] = deque()
         self.bytes_sent = self.bytes_received = 0
         self.unread = _NOTHING
         self.chunk_bytes = settings.chunk_bytes
@@ -77,11 +73,9 @@ class Lane:
         self._unix = sock if isinstance(sock, socket.socket) and sock.family == socket.AF_UNIX else None
         self._tls = sock if isinstance(sock, TlsSocket) else None
         self._rings = Rings(max(settings.chunk_bytes, 64), settings.rings)
-        self.lends = bool(self._unix)  # until either end has refused a loan for good
-        self._marked_from = min(settings.chunk_bytes // 2, _RING_WORTHY_BYTES) if self._unix else math.inf
+        self.backlog = Backlog(self._unix, self._rings, settings.chunk_bytes)
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
-        self._awaits_answer = False  # on the ring's socket, before the backlog can move
         self._descriptors = array.array("i")
         self._closing = threading.Lock()  # so that abort never hits a descriptor that was closed and reused
 
@@ -113,21 +107,16 @@ class Lane:
         """The bytes are read in place, until they leave the backlog."""
         if start < stop:
             self.bytes_sent += stop - start
-            # More than a piece, since whoever reads piece by piece takes no loan.
-            is_long = stop - start >= loans.LEAST_PIECES * max(self.chunk_bytes, span.itemsize)
-            lend = is_long and self.lends and span.direct is not None
-            self.backlog.append(loans.Loan(span, start, stop) if lend else (span, start, stop))
+            self.backlog.add_run(span, start, stop)
             self.pump()
 
     def send_pinned(self, span: Span, start: int, stop: int, pipe: PagePipe) -> None:
         """Like `send_span`, but the bytes may be read in place until the other end has received them."""
         if self._unix or self._tls or span.direct is None or stop - start < self.chunk_bytes // 8:
             self.send_span(span, start, stop)
-        elif monotonic() > self.deadline:
-            raise LaneTimeout
         else:
             self.bytes_sent += stop - start
-            self.backlog.append(Pinned(pipe, span.direct[start:stop]))
+            self.backlog.add_pinned(span.direct[start:stop], pipe)
             self.pump()
 
     def flush(self, keep: int = 0) -> None:
@@ -138,73 +127,17 @@ class Lane:
     def pump(self) -> None:
         """Send as much of the backlog as fits now."""
         backlog = self.backlog
-        self._awaits_answer = False
         try:
             while backlog:
-                entry = backlog[0]
-                if isinstance(entry, tuple):
-                    self._cut_piece(*entry)
-                elif isinstance(entry, loans.Loan):
-                    self._lend(entry)
-                elif isinstance(entry, Pinned):
-                    assert isinstance(self.sock, socket.socket)
-                    entry.data = entry.data[entry.pipe.send(self.sock, entry.data) :]
-                    if not entry.data:
-                        backlog.popleft()
-                elif (sent := self.sock.send(entry)) < len(entry):
-                    backlog[0] = entry[sent:]
-                else:
-                    backlog.popleft()
+                if type(backlog[0]) is not memoryview and monotonic() > self.deadline:
+                    raise LaneTimeout
+                backlog.step(self.sock)
         except BlockingIOError:
             self.busy.add(self)
         except OSError as error:
             raise LaneClosed(self.peer) from error
         else:
             self.busy.discard(self)
-
-    def _cut_piece(self, span: Span, start: int, stop: int) -> None:
-        """Replace the run at the head of the backlog by what the socket carries for its first piece."""
-        if monotonic() > self.deadline:
-            raise LaneTimeout
-        end = min(start + piece_bytes(self.chunk_bytes, span.itemsize), stop)
-        if end - start < self._marked_from:
-            parts = [span.read(start, end)]
-        elif end - start <= self._rings.slot_bytes and self._has_ring():
-            self._awaits_answer = True
-            marker, slot = self._rings.claim(end - start)
-            self._awaits_answer = False
-            span.read_into(start, slot)
-            parts = [memoryview(marker)]
-        else:
-            parts = [span.read(start, end), memoryview(_IN_SOCKET)]
-        if end < stop:
-            self.backlog[0] = (span, end, stop)
-        else:
-            self.backlog.popleft()
-        self.backlog.extendleft(parts)
-
-    def _lend(self, loan: loans.Loan) -> None:
-        """Take the next step for the loan at the head of the backlog. It stays there until its verdict."""
-        rings = self._rings
-        if loan.offered:
-            self._awaits_answer = True
-            while rings.verdict is None:
-                rings.hear()
-            self._awaits_answer = False
-            verdict, rings.verdict = rings.verdict, None
-            self.lends &= verdict != loans.NEVER
-            self.backlog.popleft()
-            if verdict != loans.TAKEN:
-                self.backlog.appendleft(loan.run)
-        elif self.lends and self._has_ring():
-            loan.offered = True
-            self.backlog.appendleft(memoryview(_ON_LOAN + loan.terms()))
-        else:
-            self.backlog[0] = loan.run
-
-    def _has_ring(self) -> bool:
-        assert self._unix
-        return self._rings.open(self._unix, _NEW_RING)
 
     # Receiving
 
@@ -229,7 +162,7 @@ class Lane:
         while start < stop:
             end = min(start + step, stop)
             marker = self._next_marker(end - start)
-            if marker == _ON_LOAN:
+            if marker == ON_LOAN:
                 start += self._take_loan(None if direct is None else direct[start:stop])
                 continue
             place = scratch[: end - start] if direct is None else direct[start:end]
@@ -246,21 +179,21 @@ class Lane:
 
     def return_piece(self) -> None:
         self._rings.release()
-        if self._awaits_answer:
+        if self.backlog.awaits_answer:
             self.pump()
 
     def _next_marker(self, nbytes: int) -> bytes:
         if monotonic() > self.deadline:
             raise LaneTimeout
-        if nbytes < self._marked_from:
-            return _IN_SOCKET
-        while (marker := bytes(self._read(1))) == _NEW_RING:
+        if nbytes < self.backlog.marked_from:
+            return IN_SOCKET
+        while (marker := bytes(self._read(1))) == NEW_RING:
             self._adopt_ring()
         return marker
 
     def _piece(self, marker: bytes, place: memoryview) -> memoryview:
         self.bytes_received += len(place)
-        if marker != _IN_SOCKET:
+        if marker != IN_SOCKET:
             return self._rings.take(marker[0], len(place))
         self._read_into(place)
         return place
@@ -277,7 +210,7 @@ class Lane:
             self._rings.other.send(bytes([verdict]))
         except OSError as error:  # the sender gave up, and its memory may have changed since
             raise LaneClosed(self.peer) from error
-        self.lends &= verdict != loans.NEVER
+        self.backlog.lends &= verdict != loans.NEVER
         self.bytes_received += nbytes
         return nbytes
 
@@ -344,7 +277,7 @@ class Lane:
         """Wait until this socket has `events` or a backlog can move, and move the backlogs."""
         wanted: dict[Connection, int] = {self.sock: events} if events else {}
         for lane in self.busy:
-            if lane._awaits_answer and lane._rings.own:
+            if lane.backlog.awaits_answer and lane._rings.own:
                 wanted[lane._rings.own] = select.POLLIN
             else:
                 wanted[lane.sock] = wanted.get(lane.sock, 0) | select.POLLOUT

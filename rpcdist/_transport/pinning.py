@@ -55,13 +55,3 @@ class PagePipe:
     def close(self) -> None:
         while self._descriptors:
             os.close(self._descriptors.pop())
-
-
-class Pinned:
-    """Bytes in a lane's backlog that go by way of `pipe`."""
-
-    __slots__ = ("pipe", "data")
-
-    def __init__(self, pipe: PagePipe, data: memoryview) -> None:
-        self.pipe = pipe
-        self.data = data

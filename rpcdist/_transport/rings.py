@@ -47,16 +47,13 @@ class RingBudget:
 
 
 class Rings:
-    """One end of a lane's two rings. Only the thread that drives the lane may touch it, but for `abort`.
-
-    An answer that is no slot's number is kept in `verdict`.
-    """
+    """One end of a lane's two rings. Only the thread that drives the lane may touch it, but for `abort`."""
 
     def __init__(self, slot_bytes: int, budget: RingBudget) -> None:
         self.slot_bytes = slot_bytes
         self.own: socket.socket | None = None  # brings the answers to what this end sends
         self.other: socket.socket | None = None  # takes this end's answers
-        self.verdict: int | None = None
+        self._verdict: int | None = None
         self._budget = budget
         self._slots = [memoryview(b"")] * (2 * SLOTS)
         self._free: deque[int] = deque()  # the most recently used last
@@ -102,13 +99,20 @@ class Rings:
         return True
 
     def claim(self, nbytes: int) -> tuple[bytes, memoryview]:
-        """A free slot: its marker for the lane, and its memory. Raises as `hear` does if there is none."""
+        """A free slot: its marker for the lane, and its memory. Raises as `_hear` does if there is none."""
         while not self._free:
-            self.hear()
+            self._hear()
         slot = self._free.pop()
         return _ACROSS[slot], self._slots[slot][:nbytes]
 
-    def hear(self) -> None:
+    def verdict(self) -> int:
+        """The next answer that is no slot's number. Raises as `_hear` does if there is none."""
+        while self._verdict is None:
+            self._hear()
+        verdict, self._verdict = self._verdict, None
+        return verdict
+
+    def _hear(self) -> None:
         """Read the answers. Raises BlockingIOError if there is none, and another OSError if the reader is gone."""
         assert self.own
         if not (answers := self.own.recv(2 * SLOTS)):
@@ -118,7 +122,7 @@ class Rings:
             if answer < 2 * SLOTS:
                 self._free.appendleft(answer)
             else:
-                self.verdict = answer
+                self._verdict = answer
 
     # Receiving
 
@@ -141,7 +145,7 @@ class Rings:
         free = self._free
         if self.own and len(free) <= self._owed:
             try:
-                self.hear()
+                self._hear()
             except OSError:
                 pass
         if self._answered:

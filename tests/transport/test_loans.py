@@ -81,13 +81,13 @@ def test_a_long_run_passes_through_no_ring(pair, nbytes, spare_core):
 def test_a_run_that_does_not_suit_its_place_goes_through_the_ring(pair, place):
     near, far = pair()
     assert not move(near, far, noise(9 * CHUNK), place(9 * CHUNK))
-    assert near.lends and far.lends
+    assert near.backlog.lends and far.backlog.lends
 
 
 def test_a_receiver_that_takes_no_loans_is_not_asked_again(pair):
     near, far = pair(direct_copy=False)
     assert not move(near, far, noise(9 * CHUNK), in_page(9 * CHUNK))
-    assert not near.lends and not far.lends
+    assert not near.backlog.lends and not far.backlog.lends
 
 
 @pytest.mark.parametrize("spare_core", [False, True])
@@ -133,7 +133,7 @@ def send_from_a_child(sock):
     lane = lane_on(sock)
     lane.send_span(Span(noise(9 * CHUNK)), 0, 9 * CHUNK)
     lane.flush()
-    os._exit(lane.lends)
+    os._exit(lane.backlog.lends)
 
 
 def receive_from_a_child(far, denied):
@@ -142,7 +142,7 @@ def receive_from_a_child(far, denied):
         os.seteuid(65534)  # root may read any process
     lane.receive_span(Span(place), 0, len(place))
     assert np.array_equal(place, noise(len(place)))
-    assert not lane.lends and os.wait()[1] == 0
+    assert not lane.backlog.lends and os.wait()[1] == 0
 
 
 def with_the_wrong_process_named():
