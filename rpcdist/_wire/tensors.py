@@ -40,7 +40,9 @@ def is_plain_tensor(obj: Any) -> bool:
     """Whether its dtype, shape and elements are all there is to it, and they are on the CPU or a CUDA device."""
     if not is_tensor(obj) or type(obj) is not sys.modules["torch"].Tensor:
         return False
-    return (obj.is_cpu or obj.is_cuda) and not (obj.requires_grad or vars(obj) or _obstacle(obj))
+    if obj.requires_grad or vars(obj) or _obstacle(obj):
+        return False
+    return bool(obj.is_cpu or (obj.is_cuda and not is_permuted(obj)))  # only a pickle keeps that order
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -62,6 +64,15 @@ def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
 
 def is_dense(tensor: Any) -> bool:
     return tensor.layout is sys.modules["torch"].strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def is_permuted(tensor: Any) -> bool:
+    """Whether a dense tensor fills its memory in an order that is neither C's nor Fortran's, as channels-last does."""
+    if tensor.is_contiguous() or tensor.permute(*reversed(range(tensor.ndim))).is_contiguous():
+        return False
+    return bool(
+        tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)).is_contiguous()
+    )
 
 
 def _obstacle(tensor: Any) -> str | None:

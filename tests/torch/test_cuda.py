@@ -81,6 +81,8 @@ def test_object_collectives(ranks, kind):
                 g.all_gather({"x": x})[1]["x"],
             ]:
                 verify(kind, n, got)
+                if kind in ("transposed", "channels-last"):
+                    assert got.stride() == x.stride()
 
     ranks.run(check)
 
