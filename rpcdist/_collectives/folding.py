@@ -53,6 +53,7 @@ class Folding:
         # The three stages run `lag` rounds apart, so that each finds its pieces waiting.
         lag, pins = carrier.window, self._op.pins
         for round in range(count_rounds(segments, tile) + 2 * lag):
+            self._op.check()
             done = 0
             for segment in giving:
                 if place := segment.tile(round, tile):

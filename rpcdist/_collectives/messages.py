@@ -22,7 +22,7 @@ from rpcdist._collectives.timers import unless_done
 from rpcdist._runtime.future import Deferred, Future, failure
 from rpcdist._runtime.pool import background
 from rpcdist._transport.lane import Lane
-from rpcdist._transport.loans import RUN_PIECES
+from rpcdist._transport.loans import run_pieces
 from rpcdist._transport.parcels import Body, Withdrawn
 from rpcdist._wire import kinds
 from rpcdist._wire.frames import pack
@@ -272,7 +272,7 @@ class Messages:
             delivery = Delivery(facts, None, layout, out, self._limit)
             if progress:
                 progress.start(sum(span.nbytes for span in delivery.spans))
-            for span, start, stop in runs(delivery.spans, lane.chunk_bytes, RUN_PIECES):
+            for span, start, stop in runs(delivery.spans, lane.chunk_bytes, run_pieces(lane.chunk_bytes)):
                 lane.receive_span(span, start, stop)
                 if progress:
                     progress.advance(stop - start)

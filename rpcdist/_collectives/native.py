@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from rpcdist._collectives.carrier import AwaitArrival
+from rpcdist._transport import loans
 from rpcdist._transport.lane import Lane, LaneClosed
-from rpcdist._transport.loans import RUN_PIECES
 from rpcdist._transport.pinning import PagePipe
 from rpcdist._transport.transport import Transport
 from rpcdist._wire.spans import Span
@@ -52,7 +52,8 @@ class NativeCarrier:
 
     def run_pieces(self, peer: int) -> int:
         # Loans want long runs. Rings want the two ends in step, and a network must not be left idle for a run.
-        return RUN_PIECES if self._all_local and self._lanes[peer].backlog.lends else 1
+        lane = self._lanes[peer]
+        return loans.run_pieces(lane.chunk_bytes) if self._all_local and lane.backlog.lends else 1
 
     def send_frame(self, peer: int, data: bytes) -> None:
         self._lanes[peer].send_frame(data)

@@ -179,6 +179,11 @@ class Operation:
                 raise PayloadTooLargeError(str(fault), **facts) from error
             raise fault from error
 
+    def check(self) -> None:
+        """Call between steps that write to `out`. A cancellation waits only so long, and not every step uses a lane."""
+        if self.number >= self.team.broken_from:
+            raise LaneClosed(self.rank)
+
     def expect(self, sizes: Iterable[int]) -> None:
         """Take the bytes that each member gives. Every member must pass the same."""
         if self.team.carrier.can_pin:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from rpcdist._collectives import arrays, objects, reductions
 from rpcdist._collectives.operation import Operation
 from rpcdist._wire.staging import StandIn, to_host
-from rpcdist._wire.tensors import is_dense
+from rpcdist._wire.tensors import is_dense, is_permuted
 
 T = TypeVar("T")
 
@@ -37,14 +37,18 @@ def into(out: Any, algorithm: Callable[..., Any]) -> Callable[..., Any]:
     def staged(op: Operation, x: Any, *rest: Any) -> Any:
         is_broadcast_root = algorithm is objects.broadcast and op.sides.resolve(rest[0], "root") == op.rank
         if is_broadcast_root and (x is None or x is out):
-            algorithm(op, out.detach(), rest[0], None)
+            algorithm(op, to_host(out) if is_permuted(out) else out.detach(), rest[0], None)
             return out
         stand_in = StandIn(out)
+        if is_broadcast_root and arrays.is_on_gpu(x) and is_dense(x) and is_permuted(x):
+            x = to_host(x)
         if algorithm is reductions.all_reduce and x is out:  # one buffer will do for both
             x = stand_in.host = to_host(x)
         result = algorithm(op, x, *rest[:-1], stand_in.host)
         if result is None:
             return None
+        stand_in.wait_for_stream()
+        op.check()
         return (stand_in.upload(), result[1]) if isinstance(result, tuple) else stand_in.upload()
 
     return staged

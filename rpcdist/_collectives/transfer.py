@@ -8,10 +8,6 @@ from rpcdist._wire.spans import Span, runs
 
 Runs = dict[int, Iterator[tuple[Span, int, int]]]
 
-# Beside long runs, which leave nothing in the cache to reuse, a member copies its own part in steps this long. memcpy
-# is fastest when it sees that much and bypasses the cache; a longer step would hold up a cancellation.
-_LONG_COPY_BYTES = 256 << 20
-
 
 def transfer(
     op: Operation,
@@ -38,16 +34,14 @@ def transfer(
     pieces = {peer: 1 if relayed or op.watched else carrier.run_pieces(peer) for peer in peers}
     outgoing = {peer: runs(sends[peer], chunk_bytes, pieces[peer]) for peer in targets}
     incoming = {peer: runs(receives[peer], chunk_bytes, pieces[peer]) for peer in sources}
-    own = sends.get(me, ()), receives.get(me, ())
-    copy_pieces, copies_a_round = 1, min(pieces.values(), default=1)
-    if copies_a_round > 1 and sources and all(span.direct is not None for spans in own for span in spans):
-        copy_pieces, copies_a_round = _LONG_COPY_BYTES // chunk_bytes, 1
-    copies = zip(*(runs(spans, chunk_bytes, copy_pieces) for spans in own), strict=True)
+    copies = zip(runs(sends.get(me, ()), chunk_bytes), runs(receives.get(me, ()), chunk_bytes), strict=True)
+    copies_a_round = min(pieces.values(), default=1)
     if progress:
         counted = [*(sends[peer] for peer in outgoing), *receives.values()]
         progress.start(sum(span.nbytes for spans in counted for span in spans))
     ahead = carrier.window
     while True:
+        op.check()
         moved = 0
         for peer, span, start, stop in _next_of_each(outgoing):
             carrier.send(peer, span, start, stop, op.pins)

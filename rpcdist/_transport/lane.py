@@ -12,6 +12,7 @@ import socket
 import threading
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import NoReturn
 
 import numpy as np
 
@@ -97,7 +98,7 @@ class Lane:
             except BlockingIOError:
                 pass
             except OSError as error:
-                raise LaneClosed(self.peer) from error
+                self._fail(error)
             if sent == len(data):
                 return
         self.backlog.append(memoryview(data)[sent:])
@@ -135,7 +136,7 @@ class Lane:
         except BlockingIOError:
             self.busy.add(self)
         except OSError as error:
-            raise LaneClosed(self.peer) from error
+            self._fail(error)
         else:
             self.busy.discard(self)
 
@@ -209,7 +210,7 @@ class Lane:
         try:
             self._rings.other.send(bytes([verdict]))
         except OSError as error:  # the sender gave up, and its memory may have changed since
-            raise LaneClosed(self.peer) from error
+            self._fail(error)
         self.backlog.lends &= verdict != loans.NEVER
         self.bytes_received += nbytes
         return nbytes
@@ -244,7 +245,7 @@ class Lane:
                 self._wait_for(select.POLLIN)
                 continue
             except OSError as error:
-                raise LaneClosed(self.peer) from error
+                self._fail(error)
             if not count:
                 raise LaneClosed(self.peer)
             done += count
@@ -267,7 +268,7 @@ class Lane:
             except BlockingIOError:
                 continue
             except OSError as error:
-                raise LaneClosed(self.peer) from error
+                self._fail(error)
             if not data:
                 raise LaneClosed(self.peer)
             self.unread = memoryview(data)
@@ -293,6 +294,11 @@ class Lane:
             lane.pump()
 
     # Ending
+
+    def _fail(self, error: OSError) -> NoReturn:
+        if isinstance(error, TimeoutError) and error.errno is None:  # from the user's signal handler, not the socket
+            raise error
+        raise LaneClosed(self.peer) from error
 
     def abort(self) -> None:
         """Make the driving thread, and the other end, raise LaneClosed. Nothing more gets sent."""

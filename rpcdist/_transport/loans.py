@@ -6,21 +6,20 @@ A run that is declined goes through the ring. Nothing ever writes to another pro
 """
 
 import ctypes
-import errno
 import secrets
 import socket
 import struct
 import threading
 from collections import deque
 from collections.abc import Callable
-from functools import cache
 
 from rpcdist._runtime.pool import background
 from rpcdist._wire.copying import address_of, is_awkward
 from rpcdist._wire.spans import Span
 
-RUN_PIECES = 64  # a run that is worth a round trip between the two ends
 LEAST_PIECES = 2
+MOST_PIECES = 64
+_MOST_BYTES = 32 << 20  # worth a round trip between the two ends, and short enough not to hold up a cancellation
 
 TAKEN, DECLINED, NEVER = b"tdx"
 
@@ -29,6 +28,15 @@ TERMS = struct.Struct("<QQQ16s")
 
 _SHARE_BYTES = 2 << 20
 _PEER_CREDENTIALS = struct.Struct("iII")
+
+_process_vm_readv = getattr(ctypes.CDLL(None), "process_vm_readv", None)
+if _process_vm_readv:
+    _process_vm_readv.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+    _process_vm_readv.restype = ctypes.c_ssize_t
+
+
+def run_pieces(chunk_bytes: int) -> int:
+    return min(MOST_PIECES, _MOST_BYTES // chunk_bytes)
 
 
 class Loan:
@@ -51,70 +59,61 @@ def borrow(lane: socket.socket, terms: memoryview, room: memoryview | None, with
     source, nbytes, seal_at, seal = TERMS.unpack(terms)
     if room is None or len(room) < nbytes or is_awkward(target := address_of(room), source):
         return DECLINED, 0
-    try:
-        pid, _, _ = _PEER_CREDENTIALS.unpack(
-            lane.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
-        )
-        found = ctypes.create_string_buffer(len(seal))
-        _read(pid, ctypes.addressof(found), seal_at, len(seal))
-    except OSError:
+    credentials = lane.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+    pid, _, _ = _PEER_CREDENTIALS.unpack(credentials)
+    found = ctypes.create_string_buffer(len(seal))
+    # A sandbox may give the number of another process.
+    if not _read(pid, ctypes.addressof(found), seal_at, len(seal)) or found.raw != seal:
         return NEVER, 0
-    if found.raw != seal:  # a sandbox may give the number of another process
-        return NEVER, 0
-    try:
-        if with_help and nbytes >= 2 * _SHARE_BYTES:
-            _read_on_two_threads(pid, room, source, nbytes)
-        else:
-            _read(pid, target, source, nbytes)
-    except OSError:  # memory that a driver maps, for one
-        return DECLINED, 0
-    return TAKEN, nbytes
+    if with_help and nbytes >= 2 * _SHARE_BYTES:
+        whole = _SharedRead(pid, room, source, nbytes).run()
+    else:
+        whole = _read(pid, target, source, nbytes)
+    return (TAKEN, nbytes) if whole else (DECLINED, 0)  # memory that a driver maps cannot be read, for one
 
 
-def _read_on_two_threads(pid: int, room: memoryview, source: int, nbytes: int) -> None:
-    """The sender only waits, so its core is free. The threads start at opposite ends, to fault different pages."""
-    shares = deque(range(0, nbytes, _SHARE_BYTES))
-    failures: list[BaseException] = []
-    helping = threading.Lock()
+class _SharedRead:
+    """A read on two threads: the sender only waits, so its core is free. They start at opposite ends, so that they
+    fault different pages."""
 
-    def work(take: Callable[[], int]) -> None:
+    def __init__(self, pid: int, room: memoryview, source: int, nbytes: int) -> None:
+        self._pid, self._target, self._source, self._nbytes = pid, address_of(room), source, nbytes
+        self._room: memoryview | None = room  # alive while the helper may write to it, and no longer
+        self._shares = deque(range(0, nbytes, _SHARE_BYTES))
+        self._missing = set(self._shares)
+        self._helping = threading.Lock()
+
+    def run(self) -> bool:
         try:
-            while True:
-                start = take()
-                _read(pid, address_of(room) + start, source + start, min(_SHARE_BYTES, nbytes - start))
-        except IndexError:
-            pass
+            background.submit(self._help)
+            self._work(self._shares.popleft)
+            self._end()
+        except BaseException:  # not `finally`, since Ctrl-C is likeliest to strike in `_end` itself
+            self._end()
+            raise
+        return not self._missing
 
-    def assist() -> None:
-        with helping:
+    def _help(self) -> None:
+        with self._helping:
+            self._work(self._shares.pop)
+
+    def _work(self, take: Callable[[], int]) -> None:
+        while True:
             try:
-                work(shares.pop)
-            except BaseException as error:
-                failures.append(error)
+                start = take()
+            except IndexError:
+                return
+            if _read(self._pid, self._target + start, self._source + start, min(_SHARE_BYTES, self._nbytes - start)):
+                self._missing.remove(start)
 
-    try:
-        background.submit(assist)
-        work(shares.popleft)
-    finally:
-        shares.clear()
-        with helping:  # a helper that comes later finds nothing to do
-            pass
-    if failures:
-        raise failures.pop()
+    def _end(self) -> None:
+        self._shares.clear()
+        with self._helping:  # a helper that comes later finds nothing to do
+            self._room = None
 
 
-def _read(pid: int, target: int, source: int, nbytes: int) -> None:
+def _read(pid: int, target: int, source: int, nbytes: int) -> bool:
     vectors = (ctypes.c_size_t * 4)(target, nbytes, source, nbytes)
     local = ctypes.addressof(vectors)
-    if _process_vm_readv()(pid, local, 1, local + ctypes.sizeof(vectors) // 2, 1, 0) != nbytes:
-        raise OSError(f"cannot read the memory of process {pid}")
-
-
-@cache
-def _process_vm_readv() -> Callable[..., int]:
-    function = getattr(ctypes.CDLL(None), "process_vm_readv", None)
-    if function is None:
-        raise OSError(errno.ENOSYS, "the C library has no process_vm_readv")
-    pointer, count = ctypes.c_void_p, ctypes.c_ulong
-    function.argtypes, function.restype = [ctypes.c_int, pointer, count, pointer, count, count], ctypes.c_ssize_t
-    return function  # type: ignore[no-any-return]
+    remote = local + ctypes.sizeof(vectors) // 2
+    return _process_vm_readv is not None and bool(_process_vm_readv(pid, local, 1, remote, 1, 0) == nbytes)

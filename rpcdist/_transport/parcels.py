@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from rpcdist._base.errors import OverloadedError, PayloadTooLargeError, RpcdistError
 from rpcdist._runtime.future import Future
 from rpcdist._transport.lane import Lane, LaneClosed, LaneTimeout
-from rpcdist._transport.loans import RUN_PIECES
+from rpcdist._transport.loans import run_pieces
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import kinds
 from rpcdist._wire.frames import pack, unpack
@@ -55,7 +55,7 @@ def send_on_lane(lane: Lane, header: tuple[Any, ...], payload: Payload) -> None:
 
 
 def _send_pieces(lane: Lane, payload: Payload, advance: Callable[[int], None] | None = None) -> None:
-    for span, start, stop in runs(payload.spans(), lane.chunk_bytes, RUN_PIECES):
+    for span, start, stop in runs(payload.spans(), lane.chunk_bytes, run_pieces(lane.chunk_bytes)):
         lane.send_span(span, start, stop)
         lane.flush()
         if advance:

@@ -5,6 +5,7 @@ that. So whoever pins must learn that the bytes arrived, and then tell the recei
 """
 
 import ctypes
+import errno
 import fcntl
 import os
 import socket
@@ -12,6 +13,7 @@ import socket
 from rpcdist._wire.copying import address_of
 
 _PIPE_BYTES = 1 << 20  # the most that any user may ask for
+_REFUSALS = errno.EINVAL, errno.ENOSYS, errno.EPERM
 
 _vmsplice = getattr(ctypes.CDLL(None), "vmsplice", None)
 
@@ -28,29 +30,46 @@ class PagePipe:
             self._descriptors += os.pipe()
             self._descriptors.append(os.open(os.devnull, os.O_WRONLY))
             fcntl.fcntl(self._descriptors[1], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        except (OSError, AttributeError):  # the latter on other systems than Linux
+        except (OSError, AttributeError) as error:  # the latter on other systems than Linux
             self.close()
+            if isinstance(error, TimeoutError):  # from a signal handler
+                raise
 
     def send(self, sock: socket.socket, data: memoryview) -> int:
         """Like `sock.send`, which takes over where the system or the memory allows no pinning."""
-        if self._descriptors and _vmsplice:
-            outlet, inlet, nowhere = self._descriptors
-            vector = (ctypes.c_size_t * 2)(address_of(data), min(len(data), _PIPE_BYTES))
-            left: int = _vmsplice(inlet, vector, ctypes.c_size_t(1), os.SPLICE_F_NONBLOCK)
-            if left > 0:
-                try:
-                    sent = os.splice(outlet, sock.fileno(), left)
-                    left -= sent
-                    return sent
-                except BlockingIOError:
-                    raise
-                except OSError:
-                    left = 0
-                finally:
-                    while left:
-                        left -= os.splice(outlet, nowhere, left)
+        try:
+            sent = self._splice(sock, data) if self._descriptors else None
+        except BlockingIOError:
+            raise
+        except BaseException:  # nobody knows what is left in the pipe
             self.close()
-        return sock.send(data)
+            raise
+        if sent is None:
+            self.close()
+            return sock.send(data)
+        return sent
+
+    def _splice(self, sock: socket.socket, data: memoryview) -> int | None:
+        outlet, inlet, _ = self._descriptors
+        vector = (ctypes.c_size_t * 2)(address_of(data), min(len(data), _PIPE_BYTES))
+        if not _vmsplice or (held := _vmsplice(inlet, vector, ctypes.c_size_t(1), os.SPLICE_F_NONBLOCK)) <= 0:
+            return None
+        try:
+            sent = os.splice(outlet, sock.fileno(), held)
+        except BlockingIOError:
+            self._discard(held)
+            raise
+        except OSError as error:
+            if error.errno in _REFUSALS:
+                return None
+            raise
+        self._discard(held - sent)
+        return sent
+
+    def _discard(self, nbytes: int) -> None:
+        outlet, _, nowhere = self._descriptors
+        while nbytes:
+            nbytes -= os.splice(outlet, nowhere, nbytes)
 
     def close(self) -> None:
         while self._descriptors:

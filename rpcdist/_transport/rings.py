@@ -8,6 +8,7 @@ A reader that sends too keeps the slot that it just read for its own next piece,
 cores that share no cache, writing over what the other core has read is several times slower than that.
 """
 
+import contextlib
 import mmap
 import os
 import socket
@@ -146,7 +147,7 @@ class Rings:
         if self.own and len(free) <= self._owed:
             try:
                 self._hear()
-            except OSError:
+            except (BlockingIOError, ConnectionError):
                 pass
         if self._answered:
             free.append(self._taken)
@@ -160,18 +161,16 @@ class Rings:
         try:
             if answers:
                 self.other.send(answers)
-        except OSError:
+        except ConnectionError:
             pass  # the writer may have finished and gone; if it had more to send, the lane will say so
 
     # Ending
 
     def abort(self) -> None:
-        """From now on no answer can be sent to this end, even while a forked child still has the socket."""
-        if self.own:
-            try:
-                self.own.shutdown(socket.SHUT_RDWR)
-            except OSError:
-                pass
+        """From now on no answer can be sent to this end or by it, even while a forked child still has the sockets."""
+        for sock in filter(None, (self.own, self.other)):
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.abort()

@@ -66,6 +66,10 @@ class StandIn:
         self._stream = sys.modules["torch"].cuda.current_stream(tensor.device)  # `upload` may run on another thread
         self.host = host_like(tensor.detach())
 
+    def wait_for_stream(self) -> None:
+        """Do the waiting of `upload`, which is as long as the user's kernels run."""
+        self._stream.synchronize()
+
     def upload(self) -> Any:
         """Fill the tensor, and return it."""
         torch, tensor = sys.modules["torch"], self._tensor

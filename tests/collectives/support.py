@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rpcdist
-from rpcdist._transport.loans import RUN_PIECES
+from rpcdist._transport.loans import MOST_PIECES
 from rpcdist._transport.rings import SLOTS
 from rpcdist.testing import Ranks, requires
 
@@ -66,7 +66,7 @@ def lengths(size, itemsize=1):
         1,
         *around(piece // 2, piece, 2 * piece, 4 * piece, SLOTS * piece, size * piece),
         9 * size * piece + 1,
-        4 * RUN_PIECES * piece + 1,
+        4 * MOST_PIECES * piece + 1,
     ]
 
 

@@ -53,7 +53,7 @@ def join_with_rank_1_off():
     if os.environ["RANK"] == "1":
         os.environ["RPCDIST_DIRECT_COPY"] = "off"
     used, read = [], loans._read
-    loans._read = lambda *args: (used.append(True), read(*args))
+    loans._read = lambda *args: used.append(True) or read(*args)
     pinning._vmsplice = lambda *args: used.append(True) or -1
     with rpcdist.init_rpc():
         g = rpcdist.world()
@@ -70,3 +70,27 @@ def test_one_member_may_turn_them_off(transport):
     with Ranks(3, env={"RPCDIST_TRANSPORT": transport, "RPCDIST_CHUNK_BYTES": CHUNK}, join=False) as ranks:
         lends = transport == "auto" and bool(rpcdist.capabilities()["shm"])
         assert ranks.run(join_with_rank_1_off) == [lends, False, lends]
+
+
+def cancel_while_held_up(name):
+    g, x, out = rpcdist.world().split(0), data(0, LARGE), np.zeros(LARGE, np.uint8)
+    held_up, go_on = threading.Event(), threading.Event()
+
+    def hold_up(done, total):
+        if out.any():
+            held_up.set()
+            go_on.wait()
+
+    future = getattr(g.aio, name)(x, out=out, progress=hold_up)
+    held_up.wait()
+    assert future.cancel()
+    out[:] = 0
+    go_on.set()
+    g.shrink()
+    assert not out.any()
+
+
+def test_a_member_with_only_its_own_part_left_stops_when_cancelled():
+    with Ranks(1, env={"RPCDIST_CHUNK_BYTES": CHUNK}) as ranks:
+        for name in ("all_gatherv", "all_reduce"):
+            ranks.run(cancel_while_held_up, name)

@@ -8,6 +8,7 @@ import torch
 import rpcdist
 from rpcdist._collectives import arrays, staging
 from rpcdist._wire.staging import StandIn, host_like, to_device
+from rpcdist._wire.tensors import is_permuted
 from tests.torch.gpus import assert_identical, check_out, noise, operations
 
 
@@ -22,12 +23,20 @@ def test_host_memory_has_the_order_of_the_tensor_and_no_gaps(dtype, side):
         assert host.untyped_storage().nbytes() == tensor.nbytes
 
 
+def test_only_an_order_that_an_array_cannot_keep_counts_as_permuted():
+    images = torch.empty(2, 3, 4, 5)
+    assert is_permuted(images.mT) and is_permuted(images.to(memory_format=torch.channels_last))
+    kept = images, images.permute(3, 2, 1, 0), images[..., ::2], images[0, 0, 0, 0], images[:0].mT
+    assert not any(map(is_permuted, kept))
+
+
 def test_every_operation_fills_its_out_from_a_stand_in(ranks):
     def check():
         g = rpcdist.world()
         with (
             mock.patch.object(staging, "_needs_stand_in", torch.is_tensor),
-            mock.patch("torch.cuda.current_stream", return_value=None),
+            mock.patch("torch.cuda.current_stream"),
+            mock.patch("torch.cuda.stream"),
             mock.patch.object(arrays, "apart_from", lambda x, out: x.clone()),  # a send from a GPU copies first
             mock.patch.object(StandIn, "upload", autospec=True, side_effect=StandIn.upload) as upload,
         ):

@@ -3,6 +3,7 @@
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -99,3 +100,9 @@ def test_a_silent_peer_ends_in_a_timeout_and_a_closed_one_in_an_error(lanes):
     near.close()
     with pytest.raises(LaneClosed):
         far.receive_frame()
+
+
+def test_a_timeout_that_a_signal_handler_raises_is_not_taken_for_a_broken_connection(lanes):
+    near, _ = lanes
+    with mock.patch.object(near, "sock", send=mock.Mock(side_effect=TimeoutError)), pytest.raises(TimeoutError):
+        near.send_frame(b"frame")

@@ -1,9 +1,11 @@
 """Runs that the receiver copies out of the sender's memory. Any system lets a process read its own."""
 
+import itertools
 import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +18,7 @@ from rpcdist._transport.lane import Lane, LaneClosed, LaneSettings
 from rpcdist._transport.polling import Waiter
 from rpcdist._wire.spans import Span
 from rpcdist.testing import requires
+from tests.interrupts import is_interrupted
 from tests.programs import ROOT
 
 pytestmark = requires("shm")
@@ -97,7 +100,7 @@ def test_a_run_that_cannot_all_be_read_goes_through_the_ring(pair, monkeypatch, 
     hole = data.ctypes.data + failing * (2 << 20)
 
     def read_but_for_the_hole(pid, target, source, nbytes):
-        read(pid, target, 0 if source <= hole < source + nbytes else source, nbytes)
+        return read(pid, target, 0 if source <= hole < source + nbytes else source, nbytes)
 
     monkeypatch.setattr(loans, "_read", read_but_for_the_hole)
     assert not move(*pair(spare_core=spare_core), data, in_page(len(data)))
@@ -118,7 +121,7 @@ def test_memory_that_the_sender_took_back_is_never_accepted(pair, monkeypatch, g
     def read_too_late(pid, target, source, nbytes):
         if nbytes == LEAST:
             take_back()
-        read(pid, target, source, nbytes)
+        return read(pid, target, source, nbytes)
 
     if while_copying:
         monkeypatch.setattr(loans, "_read", read_too_late)
@@ -127,6 +130,28 @@ def test_memory_that_the_sender_took_back_is_never_accepted(pair, monkeypatch, g
     with inherited, pytest.raises(LaneClosed):
         far.receive_span(Span(in_page(LEAST)), 0, LEAST)
     assert loan.offered
+
+
+def test_nothing_is_written_after_ctrl_c_at_any_step(monkeypatch):
+    data, read = noise(8 << 20), loans._read
+    writing = []
+
+    def read_slowly(*args):
+        if threading.current_thread() is not threading.main_thread():
+            writing.append(True)
+            time.sleep(0.02)
+            writing.pop()
+        return read(*args)
+
+    monkeypatch.setattr(loans, "_read", read_slowly)
+    for step in itertools.count():
+        shared = loans._SharedRead(os.getpid(), in_page(len(data)).data, data.ctypes.data, len(data))
+        interrupted = is_interrupted(step, shared.run)
+        assert not writing
+        background.drain(10)
+        if not interrupted:
+            break
+    assert step > 20
 
 
 def send_from_a_child(sock):

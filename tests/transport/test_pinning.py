@@ -1,6 +1,8 @@
 """Whatever the system allows, a pipe of pages behaves as `send` does."""
 
+import contextlib
 import errno
+import itertools
 import os
 import select
 import socket
@@ -10,6 +12,7 @@ import pytest
 
 from rpcdist._transport import pinning
 from rpcdist._transport.pinning import PagePipe
+from tests.interrupts import is_interrupted
 from tests.transport.test_lane import connected
 
 
@@ -54,3 +57,15 @@ def test_one_pipe_serves_several_sockets_that_fill_up(obstacle, monkeypatch):
         for sock in (*pairs, *received):
             sock.close()
     assert full and all(received[far] == data[near] for near, far in pairs.items())
+
+
+def test_ctrl_c_at_any_step_neither_hangs_nor_leaves_bytes_for_another_socket():
+    for step in itertools.count():
+        pipe, (first, first_far), (second, second_far) = PagePipe(), connected("tcp", None), connected("tcp", None)
+        with first, first_far, second, second_far, contextlib.closing(pipe):
+            interrupted = is_interrupted(step, pipe.send, first, memoryview(b"first"))
+            assert pipe.send(second, memoryview(b"second")) == 6
+            assert second_far.recv(100) == b"second"
+        if not interrupted:
+            break
+    assert step

@@ -32,7 +32,7 @@ class Config:
     join_timeout: float
     peer_timeout: float
     transport: str  # "auto" or "tcp"
-    direct_copy: bool  # whether large buffers may be read where they lie, by another process or by the network
+    direct_copy: bool  # whether this worker takes loans, and its groups pin pages
     chunk_bytes: int
     max_threads: int
     max_message_bytes: int
