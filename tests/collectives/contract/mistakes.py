@@ -174,12 +174,17 @@ def giving_up_at_any_moment_never_gives_wrong_data(g):
         return future.wait()
 
     with g.split(0) as group:
-        for step in range(12):
-            inputs = [data([step, rank], 1 + step % 3 * CHUNK, np.float32) for rank in range(g.size)]
+        for step in range(16):
+            length = 1 + (0, 1, 2, 20)[step % 4] * CHUNK
+            inputs = [data([step, rank], length, np.float32) for rank in range(g.size)]
             cases = [("all_reduce", fold("sum", inputs)), ("broadcast", inputs[0]), ("all_gather", inputs)]
             with contextlib.suppress(GroupBrokenError, RpcTimeoutError, concurrent.futures.CancelledError):
                 for name, expected in random.Random(step).sample(cases, 3):
-                    assert_same(attempt(group, name, inputs[g.rank]), expected)
+                    x = inputs[g.rank].copy()
+                    try:
+                        assert_same(attempt(group, name, x), expected)
+                    finally:
+                        x[:] = 0  # it is the user's again, however the operation ended
             assert group.shrink() is group
             assert_same(group.all_reduce(inputs[g.rank]), cases[0][1])
 
