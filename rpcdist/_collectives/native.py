@@ -25,10 +25,8 @@ class NativeCarrier:
         self._borrowed: list[Lane] = []
         self._pipe: PagePipe | None = None
         self._aborted = False
-        # On one host a deep window would only push the pieces out of the cache.
-        machines = {transport.peers.members[rank].endpoint.machine for rank in members}
-        self.window = 1 if len(machines) == 1 and all(machines) else 4
         self._all_local = all(map(transport.peers.is_local, members))
+        self.window = 1 if self._all_local else 4  # in rings, a deep window would only push pieces out of the cache
         self.can_pin = not self._all_local and all(transport.peers.members[rank].direct_copy for rank in members)
 
     def begin(self, peers: Collection[int], deadline: float) -> None:
