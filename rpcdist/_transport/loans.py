@@ -17,7 +17,7 @@ from rpcdist._runtime.pool import background
 from rpcdist._wire.copying import address_of, is_awkward
 from rpcdist._wire.spans import Span
 
-LEAST_PIECES = 2
+LEAST_PIECES = 8  # fewer are faster through the ring, in the caches of two cores
 MOST_PIECES = 64
 _MOST_BYTES = 32 << 20  # worth a round trip between the two ends, and short enough not to hold up a cancellation
 

@@ -20,7 +20,7 @@ class Case:
     @property
     def copies_directly(self):
         """Whether RPCDIST_DIRECT_COPY matters to it."""
-        return self.nbytes >= MIB and (self.tcp or self.work != "all_reduce")
+        return self.nbytes >= 4 * MIB and (self.tcp or self.work != "all_reduce")
 
 
 _TORCH = ("torch_rpc",)

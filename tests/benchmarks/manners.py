@@ -110,7 +110,7 @@ def main():
         print(f"| {what} | {figure} |", flush=True)
 
     print("| What | Measured |\n|---|---|")
-    for transport, name in (("auto", "shared memory"), ("tcp", "TCP")):
+    for transport, name in (("auto", "one host"), ("tcp", "TCP")):
         with Ranks(2, env={"RPCDIST_TRANSPORT": transport}) as ranks:
             for work in ("rpc_async", "all_reduce"):
                 call, lag = np.max(ranks.run(beside_a_transfer, work), axis=0) * 1e3

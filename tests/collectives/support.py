@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rpcdist
-from rpcdist._transport.loans import MOST_PIECES
+from rpcdist._transport.loans import LEAST_PIECES, MOST_PIECES
 from rpcdist._transport.rings import SLOTS
 from rpcdist.testing import Ranks, requires
 
@@ -59,12 +59,12 @@ def around(*boundaries):
 
 def lengths(size, itemsize=1):
     """Element counts around: a piece that is worth the ring, one piece (and the most that rides in the agreement
-    round), a loan, a full window or ring, a tile for each owner, a full pipeline of tiles, and several runs."""
+    round), a full window or ring, a loan, a tile for each owner, a full pipeline of tiles, and several runs."""
     piece = CHUNK // itemsize
     return [
         0,
         1,
-        *around(piece // 2, piece, 2 * piece, 4 * piece, SLOTS * piece, size * piece),
+        *around(piece // 2, piece, SLOTS * piece, LEAST_PIECES * piece, size * piece),
         9 * size * piece + 1,
         4 * MOST_PIECES * piece + 1,
     ]
