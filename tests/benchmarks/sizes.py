@@ -46,6 +46,9 @@ def action(work, nbytes):
     x[:] = 0
     if work == "bare":
         return bare_socket(x)
+    if work == "copy":
+        target = np.ones_like(x)
+        return lambda: np.copyto(target, x)
     if work.startswith("rpc") and world.rank:
         return lambda: None
     if work == "all_gatherv":
@@ -80,6 +83,11 @@ def sweep(ranks, work):
     """The best of five whole sweeps, so that a slow moment of the machine does not pass for a cliff."""
     times = [[statistics.median(ranks.run(measure, work, nbytes)[0][0]) for nbytes in SIZES] for _ in range(5)]
     return np.min(times, axis=0)
+
+
+def steepest(times):
+    growth, at = max((b / a, n) for (a, b), n in zip(itertools.pairwise(times), SIZES[1:], strict=True))
+    return f"{growth:.1f}, at {at // 1024:,} KiB"
 
 
 def huge_cells(ranks, work):
@@ -123,12 +131,13 @@ def main():
         with Ranks(2, env={"RPCDIST_TRANSPORT": transport}) as ranks:
             for work in WORKS:
                 times = sweeps.setdefault(name, {})[work] = sweep(ranks, work)
-                growth, at = max((b / a, n) for (a, b), n in zip(itertools.pairwise(times), SIZES[1:], strict=True))
                 cells = huge_cells(ranks, work) if huge else [""] * 3
-                row(f"`{work}`, {name}", f"{growth:.1f}, at {at // 1024:,} KiB", *cells)
+                row(f"`{work}`, {name}", steepest(times), *cells)
                 if args.verbose:
                     print(*(f"{seconds * 1e6:.0f}" for seconds in times))
-            if huge and transport == "tcp":
+            if transport == "auto":
+                row("A plain copy, on both cores", steepest(sweep(ranks, "copy")), "", "", "")
+            elif huge:
                 row("A bare TCP socket, into new memory", "", *huge_cells(ranks, "bare"))
     if args.plot:
         plot(sweeps, args.plot)
