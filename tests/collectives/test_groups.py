@@ -93,7 +93,7 @@ def test_a_send_that_gives_up_is_never_received(run):
     def check(g):
         if g.rank == 1:
             with pytest.raises(rpcdist.RpcTimeoutError, match="send to worker0"):
-                g.send(data(1, 100_000), 0, timeout=0.01)
+                g.send(bytes(64 << 10), 0, timeout=0.01)  # the smallest that waits
             cancelled = g.aio.send(data(2, 100_000), 0)
             assert cancelled.cancel()
             with pytest.raises(concurrent.futures.CancelledError):
