@@ -106,7 +106,7 @@ class Messages:
         if progress and payload.nbytes >= INLINE_BYTES:
             progress.start(payload.nbytes)
         taken: Future[bool] = Future()
-        body = parcels.wrap(peer, payload, taken, progress.advance if progress else None, offer_from=INLINE_BYTES)
+        body = parcels.wrap(peer, payload, taken, progress.advance if progress else None)
         self._transport.post(peer, (kinds.GROUP_MESSAGE, group, tag, facts, body, copies), True)
         if not isinstance(body, int):
             if progress:

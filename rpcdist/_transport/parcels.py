@@ -27,7 +27,6 @@ T = TypeVar("T")
 Body = Received | int
 
 _BUSY_SECONDS = 0.05
-_PULL_FROM_BYTES = 160 * 1024  # below this, the copies on a link cost less than the threads that a pull wakes
 
 
 class Withdrawn(RpcdistError):
@@ -89,13 +88,12 @@ class Parcels:
         payload: Payload,
         taken: Future[bool] | None = None,
         advance: Callable[[int], None] | None = None,
-        offer_from: int = _PULL_FROM_BYTES,
     ) -> Body:
         """The body for a link frame.
 
         For an offer, `advance` is told the bytes as they go, and `taken` whether the payload went out whole.
         """
-        if payload.nbytes < offer_from:
+        if payload.nbytes < INLINE_BYTES:
             return payload.inline()
         number = next(self._numbers)
         with self._lock:

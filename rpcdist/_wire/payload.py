@@ -9,7 +9,7 @@ import numpy as np
 from rpcdist._base.errors import PayloadTooLargeError
 from rpcdist._wire.spans import Span
 
-# A payload under this size is always copied into its frame.
+# A payload under this size is copied into its frame.
 INLINE_BYTES = 64 * 1024
 
 # What a receiver has: the stream alone, or the stream and then its buffers (None where a reference goes).

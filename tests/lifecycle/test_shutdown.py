@@ -102,8 +102,8 @@ def test_twenty_jobs_on_one_port_leave_nothing(ranks):
             if stale:
                 with pytest.raises(RpcdistError, match="job that has shut down"):
                     rpc_sync(peer, kit.echo, (stale,))
-            stale = rpcdist.remote(peer, kit.echo_async, (bytes([number]) * 200_000,))
-            assert stale.to_here() == bytes([number]) * 200_000
+            stale = rpcdist.remote(peer, kit.echo_async, (bytes([number]) * 100_000,))
+            assert stale.to_here() == bytes([number]) * 100_000
             rpc_async(peer, kit.note, (number,))
             time.sleep(skew.choice([0, 0, 0.03]))
             rpcdist.shutdown()

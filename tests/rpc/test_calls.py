@@ -91,9 +91,8 @@ def test_a_call_to_oneself_copies_its_arguments(form, size):
     assert not mine.any() and theirs.all()
 
 
-@pytest.mark.parametrize("size", [7000, 20_000])
-def test_small_arguments_are_copied_at_once(size):
-    array, futures = np.zeros(size), []
+def test_small_arguments_are_copied_at_once():
+    array, futures = np.zeros(7000), []
     for value in range(50):
         array[:] = value
         futures.append(rpc_async(1, np.unique, (array,)))
@@ -101,9 +100,8 @@ def test_small_arguments_are_copied_at_once(size):
 
 
 @every_form
-def test_payloads_around_the_inline_limits_arrive_whole_and_writable(form):
-    sizes = 0, 2000, *range(65_300, 65_700, 40), *range(163_600, 164_000, 40), 3 << 20
-    sent = [bigdata.fill(np.empty(size, np.uint8), size) for size in sizes]
+def test_payloads_around_the_inline_limit_arrive_whole_and_writable(form):
+    sent = [bigdata.fill(np.empty(size, np.uint8), size) for size in (0, 2000, *range(65_300, 65_700, 40), 3 << 20)]
     received = [FORMS[form](1, kit.echo, (array,)) for array in sent]
     for before, after in zip(sent, received, strict=True):
         assert np.array_equal(before, after) and after.flags.writeable
