@@ -1,4 +1,4 @@
-"""The physical limits."""
+"""The baselines: plain code, with no library."""
 
 import os
 import socket
