@@ -13,8 +13,10 @@ class Carrier(Protocol):
     LaneTimeout past the deadline, and LaneClosed after `abort` or when a peer's end is gone.
     """
 
-    window: int  # how many rounds a schedule should send ahead; the same on every member
-    can_pin: bool  # whether `send` has a use for `pin`; the same on every member
+    # These are the same on every member.
+    window: int  # how many rounds a schedule should send ahead
+    pin_from: int | None  # how many bytes some member must give for `pin` to pay, if it ever does
+    closing_rounds: int  # how many it takes to show that no member gave up before all that it pinned was read
 
     def begin(self, peers: Collection[int], deadline: float) -> None:
         """Get ready to talk to `peers`, each of whom names this worker in its own call."""
@@ -27,7 +29,10 @@ class Carrier(Protocol):
     def receive_frame(self, peer: int) -> bytes | memoryview: ...
 
     def send(self, peer: int, span: Span, start: int, stop: int, pin: bool = False) -> None:
-        """Queue one piece or run, which is read in place until it has left, or with `pin` until it is received."""
+        """Queue one piece or run, which is read in place until it has left.
+
+        With `pin` it may be read until it is received, even if the sender has given up.
+        """
 
     def receive(self, peer: int, span: Span, start: int, stop: int) -> None:
         """Read one piece or run into its place."""

@@ -22,12 +22,14 @@ _SPIN_SECONDS = 0.002
 _LONGEST_PAUSE = 0.002
 _CANCEL_SECONDS = 0.5
 
+_PIN_FROM_BYTES = 256 * 1024  # low, since below it a member holds a copy for each peer
+
 
 class MpiCarrier:
     """See `Carrier`. All teams share one communicator; each receiver picks a tag for a team, and never reuses it."""
 
     window = 4
-    can_pin = False
+    closing_rounds = 1  # a member enters it once its sends are complete, and so have been read
 
     def __init__(
         self,
@@ -47,6 +49,8 @@ class MpiCarrier:
         self._sending: defaultdict[int, deque[Any]] = defaultdict(deque)  # a request keeps its buffer alive
         self._deadline = 0.0
         self._aborted = False
+        can_pin = all(transport.peers.members[rank].direct_copy for rank in members)
+        self.pin_from = _PIN_FROM_BYTES if can_pin else None
 
     def begin(self, peers: Collection[int], deadline: float) -> None:
         self._deadline = deadline
@@ -68,7 +72,8 @@ class MpiCarrier:
         return self.borrow(peer, memoryview(bytearray(status.Get_count())))
 
     def send(self, peer: int, span: Span, start: int, stop: int, pin: bool = False) -> None:
-        self.send_frame(peer, span.read(start, stop))
+        piece = span.read(start, stop)
+        self.send_frame(peer, piece if pin else bytes(piece))  # MPI cannot take a send back, and reads it late
 
     def receive(self, peer: int, span: Span, start: int, stop: int) -> None:
         if span.direct is not None:

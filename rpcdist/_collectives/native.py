@@ -9,9 +9,13 @@ from rpcdist._transport.pinning import PagePipe
 from rpcdist._transport.transport import Transport
 from rpcdist._wire.spans import Span
 
+_PIN_FROM_CHUNKS = 32  # from here on, saving a copy is worth the closing rounds
+
 
 class NativeCarrier:
     """See `Carrier`. Of each pair, the lower rank dials."""
+
+    closing_rounds = 2  # the first shows that all has been read, and the second that no member had given up by then
 
     def __init__(
         self, transport: Transport, team_id: bytes, members: tuple[int, ...], await_arrival: AwaitArrival
@@ -27,7 +31,8 @@ class NativeCarrier:
         self._aborted = False
         self._all_local = all(map(transport.peers.is_local, members))
         self.window = 1 if self._all_local else 4  # in rings, a deep window would only push pieces out of the cache
-        self.can_pin = not self._all_local and all(transport.peers.members[rank].direct_copy for rank in members)
+        can_pin = not self._all_local and all(transport.peers.members[rank].direct_copy for rank in members)
+        self.pin_from = _PIN_FROM_CHUNKS * transport.chunk_bytes if can_pin else None
 
     def begin(self, peers: Collection[int], deadline: float) -> None:
         lanes = self._lanes

@@ -15,8 +15,6 @@ from rpcdist._wire.frames import pack, unpack
 
 T = TypeVar("T")
 
-_PIN_FROM_CHUNKS = 32  # from here on, saving a copy is worth two more rounds
-
 # A vote in favour is false. One against holds the error.
 _YES, _YES_AND_WATCHING = None, False
 
@@ -186,16 +184,14 @@ class Operation:
 
     def expect(self, sizes: Iterable[int]) -> None:
         """Take the bytes that each member gives. Every member must pass the same."""
-        if self.team.carrier.can_pin:
-            self.pins = max(sizes, default=0) >= _PIN_FROM_CHUNKS * self.team.services.transport.chunk_bytes
+        if (pin_from := self.team.carrier.pin_from) is not None:
+            self.pins = max(sizes, default=0) >= pin_from
 
     def finish(self) -> None:
         self.team.carrier.flush()
-        if self.pins:
-            # A member that gives up may change pinned memory that has yet to be read. The first round shows that all
-            # has been read, and the second that no member had given up by then.
-            self._all_gather(None)
-            self._all_gather(None)
+        if self.pins:  # a member that gives up may change pinned memory that has yet to be read
+            for _ in range(self.team.carrier.closing_rounds):
+                self._all_gather(None)
         self._stage = _OVER
         if self.progress:
             self.progress.finish(len(pack(list(self.entries.values()))))

@@ -1,5 +1,6 @@
 """Large collectives read the senders' arrays where they lie. That must never outlast the operation."""
 
+import contextlib
 import os
 import threading
 
@@ -11,14 +12,14 @@ from rpcdist import GroupBrokenError, RpcTimeoutError
 from rpcdist._api import current
 from rpcdist._runtime.loops import call_on
 from rpcdist._transport import loans, pinning
-from rpcdist.testing import Ranks
+from rpcdist.testing import Ranks, requires
 from tests.collectives.support import CHUNK, assert_same, data, fold, ranks_over
 
 LARGE = 40 * CHUNK  # bytes: enough to be pinned, and few enough for a socket's buffers
 
 
-def reuse_after_giving_up():
-    g, store, x = rpcdist.world(), rpcdist.store(), data(0, LARGE)
+def reuse_after_giving_up(nbytes, in_place):
+    g, store, x = rpcdist.world(), rpcdist.store(), data(0, nbytes)
     g.barrier()
     if g.rank == 0:
         store.get("deaf")
@@ -38,14 +39,24 @@ def reuse_after_giving_up():
         if not hear_soon.ident:
             hear_soon.start()
 
-    with pytest.raises(GroupBrokenError):
-        g.broadcast(progress=dawdle)
+    # A receiver of copies may finish, if MPI can deliver them without the sender's help.
+    with pytest.raises(GroupBrokenError) if in_place else contextlib.suppress(GroupBrokenError):
+        assert_same(g.broadcast(progress=dawdle), x)
     hear_soon.join()
 
 
 def test_a_slow_receiver_never_gets_what_a_sender_wrote_after_giving_up():
     with ranks_over("tcp", 2, RPCDIST_CHUNK_BYTES=CHUNK) as ranks:
-        ranks.run(reuse_after_giving_up)
+        ranks.run(reuse_after_giving_up, LARGE, True)
+
+
+@requires("mpi")
+@pytest.mark.parametrize(
+    ("nbytes", "setting", "in_place"), [(400_000, "auto", True), (400_000, "off", False), (200_000, "auto", False)]
+)
+def test_mpi_never_delivers_what_a_sender_wrote_after_giving_up(nbytes, setting, in_place):
+    with ranks_over("mpi", 2, RPCDIST_DIRECT_COPY=setting) as ranks:
+        ranks.run(reuse_after_giving_up, nbytes, in_place)
 
 
 def join_with_rank_1_off():
