@@ -36,6 +36,15 @@ def load(x: Any, same_script: bool) -> Cargo:
     return Cargo(facts, Payload([], [Span(array.T if fortran else array)], []), array)
 
 
+def keep_apart(payload: Payload, target: Array) -> None:
+    """Copy what a pickled object shares with `target`, which may be written before the object has left."""
+    payload.stream = [bytes(part) if arrays.overlap(Span.over(part).array, target) else part for part in payload.stream]
+    payload.buffers = [
+        Span(span.array.copy(), span.dtype) if span and arrays.overlap(span.array, target) else span
+        for span in payload.buffers
+    ]
+
+
 def check_fit(facts: ArrayFacts | None, out: Any) -> Array:
     if facts is None:
         raise TypeError("out= takes a plain array or tensor, but another kind of object was sent")

@@ -73,7 +73,8 @@ class MpiCarrier:
 
     def send(self, peer: int, span: Span, start: int, stop: int, pin: bool = False) -> None:
         piece = span.read(start, stop)
-        self.send_frame(peer, piece if pin else bytes(piece))  # MPI cannot take a send back, and reads it late
+        # MPI cannot take a send back, and reads it late. A piece that is not direct is a copy already.
+        self.send_frame(peer, piece if pin or span.direct is None else bytes(piece))
 
     def receive(self, peer: int, span: Span, start: int, stop: int) -> None:
         if span.direct is not None:

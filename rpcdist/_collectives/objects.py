@@ -81,7 +81,9 @@ def _check_own_out(own: Cargo, others: Sequence[Cargo], out: Any) -> Any:
     target = cargo.check_fit(own.facts, out)
     assert own.array is not None
     for load in others if arrays.same_memory(own.array, target) else [own, *others]:
-        if load.array is not None and arrays.overlap(load.array, target):
+        if load.array is None:
+            cargo.keep_apart(load.payload, target)
+        elif arrays.overlap(load.array, target):
             raise ValueError("out overlaps what is sent; it must be that very array, or apart from it")
     return target
 

@@ -190,6 +190,7 @@ class Operation:
     def finish(self) -> None:
         self.team.carrier.flush()
         if self.pins:  # a member that gives up may change pinned memory that has yet to be read
+            self.check()  # a cancellation does not wait for a thread that is held up
             for _ in range(self.team.carrier.closing_rounds):
                 self._all_gather(None)
         self._stage = _OVER

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import rpcdist
 from rpcdist import GroupBrokenError, RpcTimeoutError
 from rpcdist._api import current
+from rpcdist._collectives.mpi import MpiCarrier
 from rpcdist._runtime.loops import call_on
 from rpcdist._transport import loans, pinning
 from rpcdist.testing import Ranks, requires
@@ -59,6 +61,48 @@ def test_mpi_never_delivers_what_a_sender_wrote_after_giving_up(nbytes, setting,
         ranks.run(reuse_after_giving_up, nbytes, in_place)
 
 
+def reuse_after_cancelling_a_held_up_thread():
+    g, store, x = rpcdist.world(), rpcdist.store(), data(0, 400_000)
+    g.barrier()
+    if g.rank == 1:
+        hearing = threading.Event()
+        call_on(current.get()._transport.loop, hearing.wait, 60)
+        store.set("deaf", "")
+        with pytest.raises(RpcTimeoutError):  # nothing more comes, and it does not hear why
+            g.broadcast(progress=lambda done, total: store.get("reused"), timeout=3)
+        hearing.set()
+        return
+    held_up, go_on, poll = threading.Event(), threading.Event(), MpiCarrier._poll
+
+    def poll_late(carrier, peer, ready):
+        def look():
+            held_up.set()
+            go_on.wait()
+            while not ready():
+                pass
+            return True
+
+        poll(carrier, peer, look if sent.called else ready)
+
+    store.get("deaf")
+    with (
+        mock.patch.object(MpiCarrier, "send", autospec=True, side_effect=MpiCarrier.send) as sent,
+        mock.patch.object(MpiCarrier, "_poll", poll_late),
+    ):
+        future = g.aio.broadcast(x)
+        held_up.wait()
+        assert future.cancel()
+        x[:] = 0
+        store.set("reused", "")
+        go_on.set()
+
+
+@requires("mpi")
+def test_a_cancelled_sender_does_not_vouch_for_its_data():
+    with ranks_over("mpi", 2) as ranks:
+        ranks.run(reuse_after_cancelling_a_held_up_thread)
+
+
 def join_with_rank_1_off():
     """Returns whether this rank read another's memory or pinned its own."""
     if os.environ["RANK"] == "1":
@@ -105,3 +149,20 @@ def test_a_member_with_only_its_own_part_left_stops_when_cancelled():
     with Ranks(1, env={"RPCDIST_CHUNK_BYTES": CHUNK}) as ranks:
         for name in ("all_gatherv", "all_reduce"):
             ranks.run(cancel_while_held_up, name)
+
+
+def scatter_objects_that_hold_out():
+    g, memory = rpcdist.world(), bytearray(b"7" * 10 * LARGE)
+    out = np.frombuffer(memory, np.uint8)
+    for part in ([out], [out[::2]], [memory]):
+        out[:] = ord("7")
+        expected = bytes(part[0])
+        if g.rank == 0:
+            assert not g.scatter([np.zeros_like(out), part], out=out).any()
+        else:
+            assert bytes(g.scatter(None)[0]) == expected
+
+
+def test_the_root_of_a_scatter_may_receive_into_what_a_pickled_part_holds():
+    with Ranks(2, env={"RPCDIST_CHUNK_BYTES": CHUNK, "RPCDIST_DIRECT_COPY": "off"}) as ranks:
+        ranks.run(scatter_objects_that_hold_out)
