@@ -469,7 +469,8 @@ def proxies():
     counter, mine = rpc.remote(ONE, Counter, kwargs={"count": 10}), rpc.RRef(Counter())
     return [
         (counter.rpc_sync().add(), counter.rpc_async().add(step=5).wait(), counter.remote().add(2).to_here()),
-        counter.remote(timeout=20).add().owner_name(),
+        (added := counter.remote(timeout=20).add()).owner_name(),
+        added.to_here(),  # first, since calls in flight together have no order
         torch.futures.wait_all([counter.rpc_async(20).add(0)]),
         (mine.rpc_sync().add(3), mine.local_value().count),
         rpc.remote(ONE, same, args=(torch.ones(2, 3),)).rpc_sync().sum(dim=0),
