@@ -66,8 +66,11 @@ def test_no_piece_is_overwritten_and_each_end_can_always_send_some(steps):
                         end.receive_from(other)
                 elif len(end.unread) < SLOTS - MOST_OWED:
                     end.send()
-                else:
+                elif len(end.unread) < SLOTS + MOST_OWED:  # it depends on the answers that either end has put off
                     with contextlib.suppress(BlockingIOError):
+                        end.send()
+                else:
+                    with pytest.raises(BlockingIOError):
                         end.send()
 
 
