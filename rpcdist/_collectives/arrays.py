@@ -69,9 +69,13 @@ def take_out(out: Any) -> Array:
         raise TypeError(f"out must be an array or a tensor, not {type(out).__name__}")
     if not array.flags.writeable:
         raise ValueError("out is read-only")
-    if 0 in array.strides and array.size and any(array.shape[i] > 1 for i, s in enumerate(array.strides) if not s):
+    if array.size and repeats_elements(array.shape, array.strides):
         raise ValueError("out repeats its elements, as a broadcast or expanded view does")
     return array
+
+
+def repeats_elements(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return 0 in strides and any(length > 1 and not stride for length, stride in zip(shape, strides, strict=True))
 
 
 def check_out(out: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:

@@ -38,11 +38,8 @@ def load(x: Any, same_script: bool) -> Cargo:
 
 def keep_apart(payload: Payload, target: Array) -> None:
     """Copy what a pickled object shares with `target`, which may be written before the object has left."""
-    payload.stream = [bytes(part) if arrays.overlap(Span.over(part).array, target) else part for part in payload.stream]
-    payload.buffers = [
-        Span(span.array.copy(), span.dtype) if span and arrays.overlap(span.array, target) else span
-        for span in payload.buffers
-    ]
+    payload.stream = [arrays.apart_from(np.frombuffer(part, np.uint8), target).data for part in payload.stream]
+    payload.buffers = [span and Span(arrays.apart_from(span.array, target), span.dtype) for span in payload.buffers]
 
 
 def check_fit(facts: ArrayFacts | None, out: Any) -> Array:

@@ -49,8 +49,7 @@ class MpiCarrier:
         self._sending: defaultdict[int, deque[Any]] = defaultdict(deque)  # a request keeps its buffer alive
         self._deadline = 0.0
         self._aborted = False
-        can_pin = all(transport.peers.members[rank].direct_copy for rank in members)
-        self.pin_from = _PIN_FROM_BYTES if can_pin else None
+        self.pin_from = _PIN_FROM_BYTES if transport.peers.allow_pinning(members) else None
 
     def begin(self, peers: Collection[int], deadline: float) -> None:
         self._deadline = deadline

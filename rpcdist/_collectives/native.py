@@ -31,7 +31,7 @@ class NativeCarrier:
         self._aborted = False
         self._all_local = all(map(transport.peers.is_local, members))
         self.window = 1 if self._all_local else 4  # in rings, a deep window would only push pieces out of the cache
-        can_pin = not self._all_local and all(transport.peers.members[rank].direct_copy for rank in members)
+        can_pin = not self._all_local and transport.peers.allow_pinning(members)
         self.pin_from = _PIN_FROM_CHUNKS * transport.chunk_bytes if can_pin else None
 
     def begin(self, peers: Collection[int], deadline: float) -> None:

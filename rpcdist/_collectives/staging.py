@@ -19,8 +19,7 @@ def _needs_stand_in(out: Any) -> bool:
         return False
     if not out.numel():
         return True
-    repeats = any(length > 1 and not stride for length, stride in zip(out.shape, out.stride(), strict=True))
-    return not repeats and bool(out.untyped_storage().data_ptr())
+    return not arrays.repeats_elements(out.shape, out.stride()) and bool(out.untyped_storage().data_ptr())
 
 
 def receivable(out: Any) -> Any:

@@ -54,6 +54,10 @@ class Peers:
         mine, theirs = self.members[self.rank].endpoint, self.members[rank].endpoint
         return bool(mine.unix_name and theirs.unix_name) and mine.machine == theirs.machine
 
+    def allow_pinning(self, ranks: tuple[int, ...]) -> bool:
+        """Whether all have direct copies on, and are of a release that knows the closing rounds."""
+        return all(self.members[rank].direct_copy for rank in ranks)
+
     def live(self) -> list[int]:
         return [rank for rank in range(len(self.infos)) if rank not in self.lost]
 

@@ -13,7 +13,7 @@ import torch
 from rpcdist._base.errors import RpcdistError
 from rpcdist._wire.spans import Span
 from rpcdist._wire.staging import to_device, to_host
-from rpcdist._wire.tensors import TensorEscort, address_of, elements_of, is_dense
+from rpcdist._wire.tensors import TensorEscort, address_of, elements_of, is_dense, memory_order
 
 _Tensor = torch.Tensor
 _Parameter = torch.nn.Parameter
@@ -85,8 +85,7 @@ def _dense_parts(tensor: Any, reserve: Reserve, small: int) -> tuple[Any, ...]:
     strides = None
     if not tensor.is_contiguous():
         # A transposed or channels-last tensor keeps its order in memory, so neither side has to shuffle it.
-        order = sorted(range(len(shape)), key=tensor.stride().__getitem__, reverse=True)
-        if (permuted := tensor.detach().permute(order)).is_contiguous():
+        if (permuted := tensor.detach().permute(memory_order(tensor))).is_contiguous():
             strides, tensor = tensor.stride(), permuted
         elif nbytes < small:
             tensor = tensor.detach().contiguous()

@@ -66,13 +66,16 @@ def is_dense(tensor: Any) -> bool:
     return tensor.layout is sys.modules["torch"].strided and not (tensor.is_quantized or tensor.is_nested)
 
 
+def memory_order(tensor: Any) -> list[int]:
+    """A dense tensor's dimensions, from the longest stride to the shortest."""
+    return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+
+
 def is_permuted(tensor: Any) -> bool:
     """Whether a dense tensor fills its memory in an order that is neither C's nor Fortran's, as channels-last does."""
     if tensor.is_contiguous() or tensor.permute(*reversed(range(tensor.ndim))).is_contiguous():
         return False
-    return bool(
-        tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)).is_contiguous()
-    )
+    return bool(tensor.permute(memory_order(tensor)).is_contiguous())
 
 
 def _obstacle(tensor: Any) -> str | None:

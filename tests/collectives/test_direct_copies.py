@@ -20,6 +20,14 @@ from tests.collectives.support import CHUNK, assert_same, data, fold, ranks_over
 LARGE = 40 * CHUNK  # bytes: enough to be pinned, and few enough for a socket's buffers
 
 
+def go_deaf():
+    """Until the event is set, the news that the group is broken does not come, as it may not on a network."""
+    hearing = threading.Event()
+    call_on(current.get()._transport.loop, hearing.wait, 60)
+    rpcdist.store().set("deaf", "")
+    return hearing
+
+
 def reuse_after_giving_up(nbytes, in_place):
     g, store, x = rpcdist.world(), rpcdist.store(), data(0, nbytes)
     g.barrier()
@@ -30,11 +38,7 @@ def reuse_after_giving_up(nbytes, in_place):
         x[:] = 0
         store.set("reused", "")
         return
-    # The news that the group is broken comes last, as it may on a network.
-    hearing = threading.Event()
-    call_on(current.get()._transport.loop, hearing.wait, 60)
-    store.set("deaf", "")
-    hear_soon = threading.Timer(0.5, hearing.set)
+    hear_soon = threading.Timer(0.5, go_deaf().set)
 
     def dawdle(done, total):
         store.get("reused")
@@ -65,9 +69,7 @@ def reuse_after_cancelling_a_held_up_thread():
     g, store, x = rpcdist.world(), rpcdist.store(), data(0, 400_000)
     g.barrier()
     if g.rank == 1:
-        hearing = threading.Event()
-        call_on(current.get()._transport.loop, hearing.wait, 60)
-        store.set("deaf", "")
+        hearing = go_deaf()
         with pytest.raises(RpcTimeoutError):  # nothing more comes, and it does not hear why
             g.broadcast(progress=lambda done, total: store.get("reused"), timeout=3)
         hearing.set()
