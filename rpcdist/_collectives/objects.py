@@ -130,7 +130,8 @@ def _exchange(
         return Delivery(facts, inline, layout, out, limit)
 
     limit = team.peers.members[me].max_message_bytes
-    deliveries = op.prepare(lambda: {source: delivery_from(source) for source in sources})
+    # Without a vote all has arrived, and is unpacked last: a dtype that this member lacks then concerns no other.
+    deliveries = op.prepare(lambda: {source: delivery_from(source) for source in sources}) if op.votes else {}
     payloads = {target: loads[i % len(loads)].payload for i, target in enumerate(targets if loads else ())}
     for target, payload in payloads.items():
         if payload.references:  # straight to each receiver, even where the bytes are relayed
@@ -151,4 +152,5 @@ def _exchange(
     team.carrier.flush()
     holdings = {s: team.await_holdings(op.number, s, op.deadline) for s in sources if notice_from(s)[3]}
     op.finish()
+    deliveries = deliveries or {source: delivery_from(source) for source in sources}
     return [deliveries[source].open(holdings.get(source, ())) for source in sources]

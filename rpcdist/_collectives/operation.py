@@ -150,9 +150,13 @@ class Operation:
     def form(self, rank: int) -> Any:
         return self.entries[rank][FORM]
 
+    @property
+    def votes(self) -> bool:
+        return any(entry[WANTS_VOTE] for entry in self.entries.values())
+
     def prepare(self, allocate: Callable[[], T]) -> T:
         """Get the memory for the results. If that can fail on any member, all vote on it."""
-        if not any(entry[WANTS_VOTE] for entry in self.entries.values()):
+        if not self.votes:
             return allocate()
         try:
             result = allocate()

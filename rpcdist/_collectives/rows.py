@@ -82,8 +82,6 @@ def _exchange(
         code, _, runs, _ = op.extra(giver)
         return int(runs[-1][1] * math.prod(op.form(giver)["row shape"]) * arrays.decode_dtype(code).itemsize)
 
-    op.expect(bytes_from(rank) for rank in op.team.members if op.extra(rank) and op.extra(rank)[-1] is None)
-
     def run_from(source: int) -> tuple[int, int]:
         offered: Sequence[tuple[int, int]] = op.extra(source)[2]
         return offered[0] if len(offered) == 1 else offered[op.sides.facing(source).index(me)]
@@ -92,6 +90,7 @@ def _exchange(
     model = me if me in sources else next(iter(sources), me)  # whose byte order and kind the result takes
 
     def allocate() -> Array | None:
+        op.expect(bytes_from(rank) for rank in op.team.members if op.extra(rank) and op.extra(rank)[-1] is None)
         if not sources:
             return None
         dtype, shape = arrays.decode_dtype(op.extra(model)[0]), (sum(counts), *op.form(model)["row shape"])
@@ -101,6 +100,8 @@ def _exchange(
         arrays.check_out(result, dtype, shape)
         return result
 
+    if not op.votes:  # all rows are here, so a dtype that this member lacks concerns no other
+        op.finish()
     result = op.prepare(allocate)
     receives = {}
     for source, (start, stop) in zip(sources, bounds(counts), strict=True):

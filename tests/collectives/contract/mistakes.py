@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import random
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -99,6 +100,20 @@ def bad_arguments(g):
                 call()
             assert g.all_gather(g.rank) == list(range(g.size))
     assert_works(g)
+
+
+def a_dtype_that_one_member_lacks(g):
+    """As bfloat16 is without ml_dtypes. The others hear of it only if they have bytes left to send."""
+    last = g.size - 1
+    lacking = mock.patch("rpcdist._collectives.arrays.decode_dtype", side_effect=ImportError("no such dtype"))
+    small, large = data(0, g.size), data(0, g.size * 40 * CHUNK)
+    for call in (g.broadcast, g.scatterv, lambda x: g.scatter(np.split(x, g.size))):
+        with lacking if g.rank == last else contextlib.nullcontext():
+            with pytest.raises(CollectiveMismatchError, match=f"worker{last}.*no such dtype"):
+                call(large)
+            with pytest.raises(ImportError) if g.rank == last else contextlib.nullcontext():
+                call(small)
+        assert_works(g)
 
 
 def assert_broken_until_repaired(group):
