@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from rpcdist._collectives import arrays, objects, reductions
 from rpcdist._collectives.operation import Operation
 from rpcdist._wire.staging import StandIn, to_host
-from rpcdist._wire.tensors import is_dense, is_permuted
+from rpcdist._wire.tensors import address_of, is_dense, is_permuted
 
 T = TypeVar("T")
 
@@ -20,6 +20,14 @@ def _needs_stand_in(out: Any) -> bool:
     if not out.numel():
         return True
     return not arrays.repeats_elements(out.shape, out.stride()) and bool(out.untyped_storage().data_ptr())
+
+
+def _as_elements(tensor: Any) -> Any:
+    """A dense tensor in a form that travels unpickled, so that it fits an `out`, and still names its device."""
+    if not is_permuted(tensor):
+        return tensor.detach()
+    address_of(tensor)  # a kernel that reads freed storage would ruin the process's CUDA context
+    return tensor.detach().contiguous()
 
 
 def receivable(out: Any) -> Any:
@@ -36,11 +44,11 @@ def into(out: Any, algorithm: Callable[..., Any]) -> Callable[..., Any]:
     def staged(op: Operation, x: Any, *rest: Any) -> Any:
         is_broadcast_root = algorithm is objects.broadcast and op.sides.resolve(rest[0], "root") == op.rank
         if is_broadcast_root and (x is None or x is out):
-            algorithm(op, to_host(out) if is_permuted(out) else out.detach(), rest[0], None)
+            algorithm(op, _as_elements(out), rest[0], None)
             return out
         stand_in = StandIn(out)
-        if is_broadcast_root and arrays.is_on_gpu(x) and is_dense(x) and is_permuted(x):
-            x = to_host(x)
+        if is_broadcast_root and arrays.is_on_gpu(x) and is_dense(x):
+            x = _as_elements(x)
         if algorithm is reductions.all_reduce and x is out:  # one buffer will do for both
             x = stand_in.host = to_host(x)
         result = algorithm(op, x, *rest[:-1], stand_in.host)

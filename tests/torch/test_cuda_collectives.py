@@ -91,6 +91,16 @@ def test_each_rank_gets_its_reduction_on_the_device_of_its_x(ranks):
     ranks.run(check)
 
 
+def test_a_channels_last_broadcast_with_out_reaches_the_gpu_of_a_rank_without(ranks):
+    def check():
+        g, x = rpcdist.world(), noise(2, 3, 4, 5).to(memory_format=torch.channels_last)
+        for out in (x, torch.zeros_like(x)):
+            got = g.broadcast(x, out=None if g.rank == 1 else out)
+            assert got.is_cuda and torch.equal(got, noise(2, 3, 4, 5))
+
+    ranks.run(check)
+
+
 def test_parameters_scalars_and_inference_tensors_as_out(ranks):
     def check():
         g = rpcdist.world()

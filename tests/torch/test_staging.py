@@ -51,6 +51,8 @@ def test_every_operation_fills_its_out_from_a_stand_in(ranks):
                     if g.all_reduce(shape == x.shape, "and"):
                         both = x.clone()
                         check_out(call, both, both, expected)
+            images = noise(2, 3, 4, 5, seed=g.rank, device="cpu").to(memory_format=torch.channels_last)
+            assert g.broadcast(out=images) is images and torch.equal(images, noise(2, 3, 4, 5, device="cpu"))
             weight = torch.nn.Parameter(torch.full((3,), float(g.rank)))
             loss = weight.square().sum()
             assert g.broadcast(root=2, out=weight) is weight and weight.tolist() == [2, 2, 2]
