@@ -6,6 +6,7 @@ They match first in, first out for each group, source and tag, and take no part 
 import itertools
 import math
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ from rpcdist._runtime.future import Deferred, Future, failure
 from rpcdist._runtime.pool import background
 from rpcdist._transport.lane import Lane
 from rpcdist._transport.loans import run_pieces
-from rpcdist._transport.parcels import Body, Withdrawn
+from rpcdist._transport.parcels import BUSY_SECONDS, Body, Busy, Withdrawn
 from rpcdist._wire import kinds
 from rpcdist._wire.frames import pack
 from rpcdist._wire.payload import INLINE_BYTES, Layout
@@ -74,6 +75,7 @@ class _Box:
     messages: deque[_Message] = field(default_factory=deque)
     receives: deque[_Pending] = field(default_factory=deque)
     pulling: bool = False
+    pulled: _Message | None = None  # the offer, unless its sender has taken it back since
 
 
 class Messages:
@@ -205,6 +207,8 @@ class Messages:
             box = self._boxes[address]
             if copies is None:  # the sender takes this offer back
                 box.messages = deque(message for message in box.messages if message.body != body)
+                if box.pulled and box.pulled.body == body:
+                    box.pulled = None
             elif group in self._closed:
                 self._services.parcels.decline(peer, body)
             else:
@@ -232,7 +236,8 @@ class Messages:
                     receive._settle(failure(error))
                     continue
             box.messages.popleft()
-            box.pulling = isinstance(message.body, int)
+            if isinstance(message.body, int):
+                box.pulling, box.pulled = True, message
             if box.pulling or receive._out is not None or receive._progress:
                 background.submit(partial(self._complete, receive, message))
             else:
@@ -246,12 +251,15 @@ class Messages:
             outcome = self._open(message, receive._out, receive)
         except Withdrawn:  # its send gave up, so this recv waits for the next
             withdrawn = True
+        except Busy:
+            self._match_again_later(receive)
+            return
         except BaseException as failed:
             outcome = failure(failed)
         if isinstance(message.body, int):
             with self._lock:
                 box = self._boxes[receive._address]
-                box.pulling = False
+                box.pulling, box.pulled = False, None
                 if withdrawn:
                     box.receives.appendleft(receive)
                 self._match(receive._address)
@@ -259,6 +267,24 @@ class Messages:
             receive._settle(outcome)
         elif error := receive._overdue or self._obstacle(receive._address):
             receive._fail(error)
+
+    def _match_again_later(self, receive: _Pending) -> None:
+        """The message has not begun to arrive, so both wait in the box, where either may still give up."""
+        address = receive._address
+        with self._lock:
+            box = self._boxes[address]
+            box.receives.appendleft(receive)
+            message, box.pulled = box.pulled, None
+            if message and address.group in self._closed:
+                self._services.parcels.decline(address.peer, message.body)
+            elif message:
+                box.messages.appendleft(message)
+        if error := receive._overdue or self._obstacle(address):
+            receive._fail(error)
+        time.sleep(BUSY_SECONDS)
+        with self._lock:
+            box.pulling = False
+            self._match(address)
 
     def _open(self, message: _Message, out: Any, receive: _Pending | None) -> Any:
         facts, body, holdings = message
@@ -279,7 +305,7 @@ class Messages:
             return delivery
 
         assert receive is not None
-        return self._services.parcels.pull(receive._address.peer, body, math.inf, fill).open(holdings)
+        return self._services.parcels.pull(receive._address.peer, body, fill).open(holdings)
 
 
 def _give_up(pending: _Pending, reason: str) -> None:

@@ -28,5 +28,8 @@ class Incoming:
         self.cancelled = False
         self.stop: Callable[[], object] | None = None  # ends what the call waits for
 
+    def is_wanted(self) -> bool:
+        return not self.cancelled
+
     def __call__(self) -> None:
         self.run(self)

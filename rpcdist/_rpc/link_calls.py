@@ -240,9 +240,10 @@ class LinkCalls:
 
     def _pull_reply(self, call: Call, report: Report | None, offer: int, holdings: Sequence[Holding]) -> None:
         try:
-            received = self._parcels.unwrap(call._peer, offer)
-        except Withdrawn:  # a callee takes a reply back only as it leaves
-            self._fail(call, self.peers.verdict(call._peer) or self.peers.error(call._peer))
+            received = self._parcels.fetch(call._peer, offer, lambda: call._id in self.pending)
+        except Withdrawn:
+            if call._id in self.pending:  # a callee takes a reply back only as it leaves
+                self._fail(call, self.peers.verdict(call._peer) or self.peers.error(call._peer))
         except RpcdistError as error:
             self._fail(call, error)
         else:

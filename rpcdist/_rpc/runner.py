@@ -47,7 +47,9 @@ class Runner:
         """The result, and whether the reply must wait for it."""
         if call.cancelled:
             return None, False
-        received = self._parcels.unwrap(call.key[0], call.body)
+        received = call.body
+        if isinstance(received, int):
+            received = self._parcels.fetch(call.key[0], received, call.is_wanted)
         holdings, call.body, call.holdings = call.holdings, b"", ()
         try:
             func, args, kwargs = loads(received, holdings)

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from rpcdist._base.errors import OverloadedError, PayloadTooLargeError, RpcdistError
 from rpcdist._runtime.future import Future
-from rpcdist._transport.lane import Lane, LaneClosed, LaneTimeout
+from rpcdist._transport.lane import Lane, LaneClosed
 from rpcdist._transport.loans import run_pieces
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import kinds
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 Body = Received | int
 
-_BUSY_SECONDS = 0.05
+BUSY_SECONDS = 0.05
 
 
 class Withdrawn(RpcdistError):
@@ -34,6 +34,10 @@ class Withdrawn(RpcdistError):
 
     def __str__(self) -> str:
         return "The transfer was cut short."
+
+
+class Busy(Exception):
+    """The sender's system gives it no thread for a lane. The offer stands, and none of it has moved."""
 
 
 @dataclass
@@ -148,30 +152,38 @@ class Parcels:
         if isinstance(body, int):
             self._transport.post(peer, (kinds.DECLINE, body))
 
-    def unwrap(self, peer: int, body: Body) -> Received:
-        return self.pull(peer, body, math.inf, self.receive) if isinstance(body, int) else body
+    def fetch(self, peer: int, number: int, is_wanted: Callable[[], bool]) -> Received:
+        """`pull` into new memory. Waits for a busy sender while `is_wanted()`, and then raises Withdrawn."""
+        while True:
+            try:
+                return self.pull(peer, number, self.receive)
+            except Busy:
+                time.sleep(BUSY_SECONDS)
+            if not is_wanted():
+                self.decline(peer, number)
+                raise Withdrawn
 
-    def pull(self, peer: int, number: int, deadline: float, receive: Callable[[Lane, Layout], T]) -> T:
-        """Raises Withdrawn, LaneTimeout, or the error for an unreachable peer."""
+    def pull(self, peer: int, number: int, receive: Callable[[Lane, Layout], T]) -> T:
+        """Raises Withdrawn, Busy, or the error for an unreachable peer."""
         # A lane also breaks when the offer is withdrawn midway. Asking again tells that from a lost peer.
         for _ in range(2):
             try:
-                return self._pull_once(peer, number, deadline, receive)
+                return self._pull_once(peer, number, receive)
             except LaneClosed:
                 continue
+            except Busy:
+                raise
             except BaseException:
                 self.decline(peer, number)
                 raise
-        raise self._peers.verdict(peer, deadline) or LaneTimeout
+        raise self._peers.verdict(peer) or self._peers.error(peer)
 
-    def _pull_once(self, peer: int, number: int, deadline: float, receive: Callable[[Lane, Layout], T]) -> T:
+    def _pull_once(self, peer: int, number: int, receive: Callable[[Lane, Layout], T]) -> T:
         lanes = self._transport.lanes
-        while True:
-            try:
-                lane = lanes.borrow(peer, deadline)
-                break
-            except OverloadedError:  # which would say that nothing ran; and the payload is not to be lost
-                time.sleep(_BUSY_SECONDS)
+        try:
+            lane = lanes.borrow(peer, math.inf)
+        except OverloadedError:  # which would say that nothing ran; and the payload is not to be lost
+            raise Busy from None
         try:
             lane.send_frame(pack((kinds.PULL, number)))
             layout = unpack(lane.receive_frame())

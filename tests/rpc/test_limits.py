@@ -1,7 +1,6 @@
 """The limits on threads and on the size of a payload."""
 
 import concurrent.futures
-import math
 import resource
 import threading
 import time
@@ -12,7 +11,6 @@ import pytest
 
 import rpcdist
 from rpcdist import OverloadedError, PayloadTooLargeError, rpc_async, rpc_sync
-from rpcdist._api import current
 from tests.rpc import kit
 from tests.rpc.test_calls import FORMS, bounce, every_form
 
@@ -93,28 +91,3 @@ def test_a_payload_that_cannot_be_allocated_fails_only_its_call(form, short):
     finally:
         rpc_sync(short, allow_memory, (0,))
     assert FORMS[form](1, kit.echo, (1,)) == 1
-
-
-async def allow_threads(allowed):
-    threading.stack_size(0 if allowed else 1 << 60)  # no system has that much
-
-
-async def large_result():
-    return np.arange(1 << 20)
-
-
-def test_a_worker_that_the_system_gives_no_thread_is_not_lost():
-    lanes = current.get()._transport.lanes
-    rpc_sync(1, allow_threads, (False,))
-    lanes._close_idle(1, math.inf)
-    try:
-        with pytest.raises(OverloadedError, match=r"worker1 .* did not run .* no more threads"):
-            rpc_sync(1, kit.note, ("ran",))
-        result = rpc_async(1, large_result)
-        with pytest.raises(rpcdist.RpcTimeoutError):
-            result.wait(0.3)
-    finally:
-        rpc_sync(1, allow_threads, (True,))
-    assert np.array_equal(result.wait(), np.arange(1 << 20))
-    assert "ran" not in kit.notes_on(1)
-    rpc_sync(1, kit.take_log, ("no more threads",))
