@@ -243,7 +243,7 @@ class LinkCalls:
             received = self._parcels.fetch(call._peer, offer, lambda: call._id in self.pending)
         except Withdrawn:
             if call._id in self.pending:  # a callee takes a reply back only as it leaves
-                self._fail(call, self.peers.verdict(call._peer) or self.peers.error(call._peer))
+                self._fail(call, self.peers.verdict(call._peer))
         except RpcdistError as error:
             self._fail(call, error)
         else:

@@ -176,7 +176,7 @@ class Parcels:
             except BaseException:
                 self.decline(peer, number)
                 raise
-        raise self._peers.verdict(peer) or self._peers.error(peer)
+        raise self._peers.verdict(peer)
 
     def _pull_once(self, peer: int, number: int, receive: Callable[[Lane, Layout], T]) -> T:
         lanes = self._transport.lanes

@@ -4,7 +4,7 @@ import math
 import operator
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from rpcdist._base.errors import RpcdistError, WorkerLostError
 from rpcdist._base.members import Roster, WorkerInfo
@@ -74,6 +74,12 @@ class Peers:
         if rank in lost:
             return WorkerLostError(self.infos[rank], lost[rank])
         return RpcdistError(f"{self.infos[self.rank]} has shut down.")
+
+    @overload
+    def verdict(self, rank: int) -> RpcdistError: ...
+
+    @overload
+    def verdict(self, rank: int, deadline: float) -> RpcdistError | None: ...
 
     def verdict(self, rank: int, deadline: float = math.inf) -> RpcdistError | None:
         """Accuse a worker whose lane broke, and wait for the error to raise. None if the deadline comes first."""
