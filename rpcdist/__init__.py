@@ -3,6 +3,7 @@
 from rpcdist import aio, functions
 from rpcdist._api.calls import remote, rpc_async, rpc_sync, run_on_all
 from rpcdist._api.cluster import LocalCluster
+from rpcdist._api.group import Group, InterGroup
 from rpcdist._api.lifecycle import Agent, init_rpc, is_initialized, serve, shutdown
 from rpcdist._api.queries import (
     capabilities,
@@ -31,7 +32,6 @@ from rpcdist._base.errors import (
     WorkerLostError,
 )
 from rpcdist._base.members import WorkerInfo
-from rpcdist._collectives.group import Group, InterGroup
 from rpcdist._runtime.future import Future, collect_all, wait_all
 
 __all__ = [

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from rpcdist._rpc.requests import ASYNC_EXECUTION as _MARK
+from rpcdist._rpc.codec import ASYNC_EXECUTION as _MARK
 
 __all__ = ["async_execution"]
 

@@ -12,14 +12,14 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Self
 
-from rpcdist._agent.launch.environment import LOOPBACK, hold_port, inherited, overridden, placement
-from rpcdist._agent.launch.processes import Processes, describe_exit, python_calling
-from rpcdist._agent.launch.relay import STDERR, STDOUT, Relay
 from rpcdist._api import current
 from rpcdist._api.lifecycle import init_rpc, serve, shutdown
 from rpcdist._base.config import MAX_WORLD_SIZE, load_config
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import ConfigError, RendezvousError, RpcdistError
+from rpcdist._launch.environment import LOOPBACK, hold_port, inherited, overridden, placement
+from rpcdist._launch.log_forwarding import STDERR, STDOUT, Relay
+from rpcdist._launch.processes import Processes, describe_exit, python_calling
 
 _EXIT_SECONDS = 5.0  # for workers to run their exit handlers, once the job is over
 

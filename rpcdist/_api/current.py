@@ -7,14 +7,15 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from rpcdist._agent.worker import Worker
+from rpcdist._api.group import Group
 from rpcdist._base.config import Config
 from rpcdist._base.errors import RpcdistError
+from rpcdist._membership.peer_table import FORKED
 from rpcdist._runtime import blocking
-from rpcdist._transport.peers import FORKED
+from rpcdist._worker.worker import Worker
 
 if TYPE_CHECKING:
-    from rpcdist._rendezvous import Board
+    from rpcdist._membership.bootstrap.address_stores import Board
 
 _worker: Worker | None = None
 _joining = threading.Lock()
@@ -47,7 +48,7 @@ def join(
         raise RpcdistError("init_rpc is already running in this process.")
     try:
         require_free()
-        worker = _worker = Worker(config, loop, cancelled, board)
+        worker = _worker = Worker(config, loop, cancelled, Group, board)
         try:
             worker.start()  # only now, since the first handler may already use the current worker
         except BaseException as error:

@@ -9,13 +9,13 @@ from functools import partial
 from types import TracebackType
 from typing import Self, TypeGuard, TypeVar
 
-from rpcdist._agent.worker import Worker
 from rpcdist._api import current
 from rpcdist._base.config import load_config
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist._runtime.future import Future
+from rpcdist._worker.worker import Worker
 
 T = TypeVar("T")
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from rpcdist._api import current
+from rpcdist._api.group import Group
 from rpcdist._base.capabilities import Capabilities, Capability, capability
 from rpcdist._base.members import WorkerInfo
-from rpcdist._collectives.group import Group
 
 
 def get_worker_info(worker: str | int | WorkerInfo | None = None) -> WorkerInfo:
@@ -22,7 +22,8 @@ def workers() -> list[WorkerInfo]:
 
 def world() -> Group:
     """The group of all the workers that the job started with."""
-    return current.get().world
+    group: Group = current.get().world
+    return group
 
 
 def stats() -> dict[str, int]:

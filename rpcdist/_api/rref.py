@@ -3,16 +3,16 @@
 from collections.abc import Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
-from rpcdist._agent.worker import Worker
 from rpcdist._api import current
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError
 from rpcdist._base.members import WorkerInfo
-from rpcdist._rpc.references import Holding
-from rpcdist._rpc.requests import timeout_error
+from rpcdist._rpc.codec import timeout_error
+from rpcdist._rpc.rref.table import Holding
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist._runtime.future import Future
-from rpcdist._wire.pickling import Reference
+from rpcdist._wire.serialize.pickler import Reference
+from rpcdist._worker.worker import Worker
 
 T = TypeVar("T")
 

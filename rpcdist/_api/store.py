@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from rpcdist._agent.worker import Worker
 from rpcdist._api import current
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError
+from rpcdist._membership.peer_table import FORKED
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist._runtime.future import Future
-from rpcdist._transport.peers import FORKED
+from rpcdist._worker.worker import Worker
 
 if TYPE_CHECKING:
-    from rpcdist._rendezvous import StoreCalls
+    from rpcdist._membership.store_client import StoreCalls
 
 
 class AioStore:

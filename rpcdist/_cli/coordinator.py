@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 
 from rpcdist._base.config import Access, Address, load_access, parse_address
-from rpcdist._base.descriptors import allow_many_descriptors
 from rpcdist._base.errors import ConfigError, RendezvousError
-from rpcdist._coordinator.limits import DEFAULT_MAX_JOBS
+from rpcdist._base.rlimit import allow_many_descriptors
+from rpcdist._coordinator.protocol.limits import DEFAULT_MAX_JOBS
 
 _log = logging.getLogger("rpcdist.coordinator")
 
@@ -65,14 +65,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _serve(bind: Address, access: Access, max_jobs: int, metrics: Address | None, until: Callable[[], object]) -> None:
     # gRPC is slow to import, and the other commands and --help can do without it.
-    from rpcdist._coordinator.network import resolve
-    from rpcdist._coordinator.server import CoordinatorServer
+    from rpcdist._base.sockets import resolve
+    from rpcdist._coordinator.server.server import CoordinatorServer
 
     with contextlib.ExitStack() as stack:
         interceptors = []
         if metrics is not None:
             from rpcdist._base.metrics import Exporter
-            from rpcdist._coordinator.metrics import RequestMeter, job_metrics
+            from rpcdist._coordinator.server.metrics import RequestMeter, job_metrics
 
             exporter = stack.enter_context(contextlib.closing(Exporter("--metrics", metrics)))
             interceptors.append(RequestMeter(exporter))

@@ -10,8 +10,8 @@ from rpcdist._base.capabilities import Capabilities
 from rpcdist._base.config import Config, load_config
 from rpcdist._base.errors import ConfigError, RpcdistError
 from rpcdist._cli.tables import table
-from rpcdist._coordinator.refusals import NotNow, Refused, Unanswered
-from rpcdist._coordinator.wording import printable
+from rpcdist._coordinator.protocol.errors import NotNow, Refused, Unanswered
+from rpcdist._coordinator.protocol.formatting import printable
 
 _PACKAGES = ("rpcdist", "grpcio", "protobuf", "numpy", "uvloop")
 _PLACE = ("job", "rank", "world_size", "coordinator")
@@ -107,8 +107,8 @@ def _missing_packages(config: Config) -> Iterator[str]:
 
 
 def _check_coordinator(config: Config) -> str:
-    from rpcdist._coordinator.network import check_bindable, resolve
-    from rpcdist._coordinator.reports import visit  # gRPC is slow to import
+    from rpcdist._base.sockets import check_bindable, resolve
+    from rpcdist._coordinator.client.status import visit  # gRPC is slow to import
 
     address = config.coordinator
     if address is None or config.torchrun:

@@ -6,10 +6,10 @@ import os
 import sys
 from collections.abc import Callable
 
-from rpcdist._agent.launch.environment import hold_port, inherited, placement
 from rpcdist._base.config import MAX_WORLD_SIZE
 from rpcdist._base.errors import ConfigError
 from rpcdist._cli.supervisor import supervise
+from rpcdist._launch.environment import hold_port, inherited, placement
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 from rpcdist._base.config import Access, Address, load_access, load_coordinator_address, parse_address
 from rpcdist._base.errors import AuthenticationError, RendezvousError
 from rpcdist._cli.tables import table
-from rpcdist._coordinator.beacons import local_coordinators
-from rpcdist._coordinator.refusals import NotNow, Refused, Unanswered
-from rpcdist._coordinator.wording import name_ranks, printable
+from rpcdist._coordinator.protocol.errors import NotNow, Refused, Unanswered
+from rpcdist._coordinator.protocol.formatting import name_ranks, printable
+from rpcdist._coordinator.protocol.local_discovery import local_coordinators
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _NONE_HERE = (
@@ -70,7 +70,7 @@ def _interval(text: str) -> float:
 
 def _survey(address: Address | None, access: Access, job: str | None) -> tuple[list[Any], bool, list[str]]:
     """The jobs, whether any coordinator answered, and what went wrong."""
-    from rpcdist._coordinator.reports import fetch_jobs  # gRPC is slow to import
+    from rpcdist._coordinator.client.status import fetch_jobs  # gRPC is slow to import
 
     jobs: list[Any] = []
     answered = False

@@ -11,9 +11,9 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from rpcdist._agent.launch.processes import Processes, describe_exit
-from rpcdist._agent.launch.relay import STDERR, Relay
 from rpcdist._base.errors import RpcdistError
+from rpcdist._launch.log_forwarding import STDERR, Relay
+from rpcdist._launch.processes import Processes, describe_exit
 
 _SETTLE_SECONDS = 1.0  # for ranks that are failing too, to say why
 _STOP_SECONDS = 5.0  # between asking the ranks to end and killing them

@@ -13,8 +13,8 @@ from typing import Any, Generic, TypeVar
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
 from rpcdist._runtime.blocking import closed_gate, forbid_after_fork, forbid_on_handler_loop, pass_gate
-from rpcdist._runtime.loops import call_on
-from rpcdist._runtime.pool import background
+from rpcdist._runtime.loop_thread import call_on
+from rpcdist._runtime.thread_pool import background
 
 logger = logging.getLogger("rpcdist")
 

@@ -8,19 +8,19 @@ from functools import partial
 from typing import Any
 
 from rpcdist._base.errors import RpcdistError
-from rpcdist._runtime.loops import LoopThread, call_on
-from rpcdist._runtime.pool import background
-from rpcdist._transport.dialer import Dialer
-from rpcdist._transport.forks import cut_sockets
-from rpcdist._transport.handshake import LANE, LINK, Credentials
-from rpcdist._transport.lane import Lane, LaneClosed, LaneSettings
-from rpcdist._transport.lanes import Lanes
-from rpcdist._transport.link import Link
-from rpcdist._transport.listener import Listener
-from rpcdist._transport.peers import Peers
-from rpcdist._transport.polling import Lingering, Waiter
-from rpcdist._transport.rings import MAX_SLOT_BYTES
-from rpcdist._transport.tls import Connection
+from rpcdist._membership.peer_table import Peers
+from rpcdist._runtime.loop_thread import LoopThread, call_on
+from rpcdist._runtime.thread_pool import background
+from rpcdist._transport.after_fork import cut_sockets
+from rpcdist._transport.busy_poll import Lingering, Waiter
+from rpcdist._transport.connect.dialer import Dialer
+from rpcdist._transport.connect.handshake import LANE, LINK, Credentials
+from rpcdist._transport.connect.listener import Listener
+from rpcdist._transport.connect.tls import Connection
+from rpcdist._transport.control_channel import Link
+from rpcdist._transport.data.channel import Lane, LaneClosed, LaneSettings
+from rpcdist._transport.data.paths.shm import MAX_SLOT_BYTES
+from rpcdist._transport.data.pool import Lanes
 from rpcdist._wire.frames import pack
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rpcdist._base.errors import PayloadTooLargeError
-from rpcdist._wire.spans import Span
+from rpcdist._wire.buffers.view import Span
 
 # A payload under this size is copied into its frame.
 INLINE_BYTES = 64 * 1024

@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from rpcdist._wire.functions import reduce_cell, reduce_definition
+from rpcdist._wire.serialize.functions import reduce_cell, reduce_definition
 
 _LENGTH = struct.Struct("!Q")
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import pytest
 
-from rpcdist._agent.launch.processes import start_warden
 from rpcdist._api import lifecycle
+from rpcdist._launch.processes import start_warden
 from rpcdist.testing import _channel
 from rpcdist.testing._rewriting import RewritingFinder
 

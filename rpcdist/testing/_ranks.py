@@ -13,8 +13,8 @@ from typing import Any, Self
 
 import pytest
 
-from rpcdist._agent.launch.processes import describe_exit
 from rpcdist._base.durations import Duration, to_seconds
+from rpcdist._launch.processes import describe_exit
 from rpcdist.testing import _channel, _rank
 from rpcdist.testing._startup import Member, StartError, start
 

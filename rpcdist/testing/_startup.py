@@ -15,9 +15,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from rpcdist._agent.launch.environment import hold_port, inherited, overridden, placement
-from rpcdist._agent.launch.processes import Processes, describe_exit, python_calling
 from rpcdist._base.errors import BackendUnavailableError
+from rpcdist._launch.environment import hold_port, inherited, overridden, placement
+from rpcdist._launch.processes import Processes, describe_exit, python_calling
 from rpcdist.testing import _channel
 from rpcdist.testing._rewriting import rewritten_modules
 

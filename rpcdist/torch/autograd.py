@@ -1,7 +1,7 @@
 """Stands in for `torch.distributed.autograd`: backward passes that cross workers."""
 
-from rpcdist.torch._absent import explain_absence as _explain_absence
 from rpcdist.torch._autograd.api import backward, context, get_gradients, is_available
+from rpcdist.torch._unsupported import explain_absence as _explain_absence
 
 __all__ = ["backward", "context", "get_gradients", "is_available"]
 

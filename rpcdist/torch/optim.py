@@ -1,7 +1,7 @@
 """Stands in for the RPC part of `torch.distributed.optim`."""
 
-from rpcdist.torch._absent import explain_absence as _explain_absence
 from rpcdist.torch._optimizer import DistributedOptimizer
+from rpcdist.torch._unsupported import explain_absence as _explain_absence
 
 __all__ = ["DistributedOptimizer"]
 

@@ -67,9 +67,9 @@ async def join_as_many(n, port, token, measure):
     """
     import grpc  # not at the top, where the ranks would load it before rpcdist has set its variables
 
-    from rpcdist._base.proofs import PROTOCOL_VERSION
-    from rpcdist._coordinator.credentials import CREDENTIAL_KEY, client_proof
-    from rpcdist._coordinator.options import client_options
+    from rpcdist._base.auth import PROTOCOL_VERSION
+    from rpcdist._coordinator.protocol.auth import CREDENTIAL_KEY, client_proof
+    from rpcdist._coordinator.protocol.grpc_options import client_options
     from rpcdist._coordinator.v1 import coordinator_pb2 as pb
     from rpcdist._coordinator.v1.coordinator_pb2_grpc import CoordinatorStub
     from tests.coordinator.requests import joiner

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 import rpcdist
-from rpcdist._transport.tcp import drop_pacing_on_loopback
+from rpcdist._transport.connect.socket_options import drop_pacing_on_loopback
 from rpcdist.testing import Ranks
 from tests import bigdata
 

@@ -5,7 +5,7 @@ import textwrap
 import psutil
 import pytest
 
-from rpcdist._agent.launch.environment import hold_port
+from rpcdist._launch.environment import hold_port
 from tests.programs import RPCDIST, finished, started, wait_until_gone
 
 PRELUDE = "import os, signal, subprocess, sys, time\nrank = int(os.environ['RANK'])\n"

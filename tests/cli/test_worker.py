@@ -4,7 +4,7 @@ import signal
 import pytest
 
 import rpcdist
-from rpcdist._agent.launch.environment import hold_port
+from rpcdist._launch.environment import hold_port
 from tests.programs import RPCDIST, started
 
 

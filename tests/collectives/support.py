@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import rpcdist
-from rpcdist._transport.loans import LEAST_PIECES, MOST_PIECES
-from rpcdist._transport.rings import SLOTS
+from rpcdist._transport.data.paths.cma import LEAST_PIECES, MOST_PIECES
+from rpcdist._transport.data.paths.shm import SLOTS
 from rpcdist.testing import Ranks, requires
 
 CHUNK = 256

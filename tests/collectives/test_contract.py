@@ -6,13 +6,13 @@ import pytest
 
 import rpcdist
 from rpcdist.testing import requires
-from tests.collectives.contract import groups, intergroups, layouts, mistakes, objects, reductions, rows
+from tests.collectives.contract import groups, intergroups, layouts, mistakes, objects, reductions, v_collectives
 from tests.collectives.support import CHUNK, ThroughAio, assert_same, ranks_over
 
 SIZES = (1, 2, 3, 5)
 QUICK = {("shm", 1), ("tcp", 2), ("mpi", 3), ("shm", 5)}  # each size and each carrier; the rest run with the big tests
 OPERATIONS = [
-    check for module in (objects, rows, reductions, groups) for name, check in vars(module).items()
+    check for module in (objects, v_collectives, reductions, groups) for name, check in vars(module).items()
     if name.startswith("check_") and check.__module__ == module.__name__
 ]  # fmt: skip
 

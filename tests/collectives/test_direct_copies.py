@@ -11,9 +11,9 @@ import pytest
 import rpcdist
 from rpcdist import GroupBrokenError, RpcTimeoutError
 from rpcdist._api import current
-from rpcdist._collectives.mpi import MpiCarrier
-from rpcdist._runtime.loops import call_on
-from rpcdist._transport import loans, pinning
+from rpcdist._collectives.transports.mpi import MpiCarrier
+from rpcdist._runtime.loop_thread import call_on
+from rpcdist._transport.data.paths import cma, splice
 from rpcdist.testing import Ranks, requires
 from tests.collectives.support import CHUNK, assert_same, data, fold, ranks_over
 
@@ -109,9 +109,9 @@ def join_with_rank_1_off():
     """Returns whether this rank read another's memory or pinned its own."""
     if os.environ["RANK"] == "1":
         os.environ["RPCDIST_DIRECT_COPY"] = "off"
-    used, read = [], loans._read
-    loans._read = lambda *args: used.append(True) or read(*args)
-    pinning._vmsplice = lambda *args: used.append(True) or -1
+    used, read = [], cma._read
+    cma._read = lambda *args: used.append(True) or read(*args)
+    splice._vmsplice = lambda *args: used.append(True) or -1
     with rpcdist.init_rpc():
         g = rpcdist.world()
         inputs = [data(rank, 9 * LARGE, np.float32) for rank in range(g.size)]

@@ -3,10 +3,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from rpcdist._coordinator.job import Job
-from rpcdist._coordinator.refusals import NotNow, Refused
+from rpcdist._coordinator.protocol.errors import NotNow, Refused
+from rpcdist._coordinator.protocol.formatting import name_ranks, printable
+from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
-from rpcdist._coordinator.wording import name_ranks, printable
 
 from .requests import joiner
 

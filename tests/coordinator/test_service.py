@@ -7,14 +7,15 @@ import socket
 import psutil
 import pytest
 
+from rpcdist._base.auth import PROTOCOL_VERSION
 from rpcdist._base.config import Access, Address
 from rpcdist._base.errors import AuthenticationError
-from rpcdist._base.proofs import PROTOCOL_VERSION
-from rpcdist._coordinator import client as client_module
-from rpcdist._coordinator import credentials, service
-from rpcdist._coordinator.client import CoordinatorClient
-from rpcdist._coordinator.refusals import NotNow, Refused, UnknownSeat
-from rpcdist._coordinator.server import CoordinatorServer
+from rpcdist._coordinator.client import client as client_module
+from rpcdist._coordinator.client.client import CoordinatorClient
+from rpcdist._coordinator.protocol import auth
+from rpcdist._coordinator.protocol.errors import NotNow, Refused, UnknownSeat
+from rpcdist._coordinator.server import membership_service
+from rpcdist._coordinator.server.server import CoordinatorServer
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 from .requests import joiner
@@ -81,15 +82,15 @@ def test_every_other_method_needs_the_credential(connect):
 
 
 def test_the_coordinator_must_prove_itself_too(connect, monkeypatch):
-    monkeypatch.setattr(credentials, "coordinator_proof", lambda *_: b"a guess")
+    monkeypatch.setattr(auth, "coordinator_proof", lambda *_: b"a guess")
     with pytest.raises(AuthenticationError, match="could not prove"):
         connect("job")
 
 
 def test_challenges_and_credentials_hold_only_where_they_were_issued(monkeypatch):
-    issuer, other = credentials.Issuer(TOKEN), credentials.Issuer(TOKEN)
+    issuer, other = auth.Issuer(TOKEN), auth.Issuer(TOKEN)
     request = pb.AuthenticateRequest(job="job", coordinator_challenge=issuer.challenge())
-    request.proof = credentials.client_proof(TOKEN, issuer.instance, request)
+    request.proof = auth.client_proof(TOKEN, issuer.instance, request)
     credential = issuer.authenticate(request).credential
     assert issuer.job_of(credential) == "job"
     with pytest.raises(AuthenticationError):
@@ -98,7 +99,7 @@ def test_challenges_and_credentials_hold_only_where_they_were_issued(monkeypatch
         issuer.job_of(credential + b"2")
     with pytest.raises(NotNow):
         other.authenticate(request)
-    monkeypatch.setattr(credentials, "_CHALLENGE_SECONDS", -1)
+    monkeypatch.setattr(auth, "_CHALLENGE_SECONDS", -1)
     with pytest.raises(NotNow):
         issuer.authenticate(request)
 
@@ -109,7 +110,7 @@ def test_each_end_refuses_another_protocol_version(connect, monkeypatch):
     with pytest.raises(Refused, match=f"version {PROTOCOL_VERSION}.*version 99"):
         client.authenticate("job", TOKEN)
     monkeypatch.undo()
-    monkeypatch.setattr(service, "PROTOCOL_VERSION", 99)
+    monkeypatch.setattr(membership_service, "PROTOCOL_VERSION", 99)
     with pytest.raises(Refused, match=f"version 99.*version {PROTOCOL_VERSION}"):
         connect()
 

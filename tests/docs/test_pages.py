@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from rpcdist._base.proofs import PROTOCOL_VERSION
-from rpcdist._wire import kinds
+from rpcdist._base.auth import PROTOCOL_VERSION
+from rpcdist._wire import frame_types
 from tests.docs import reference
 from tests.programs import ROOT
 
@@ -49,5 +49,5 @@ def test_the_api_reference_is_current():
 def test_the_design_has_the_protocol_as_it_is():
     design = (ROOT / "docs/design.md").read_text()
     listed = {name: int(number) for number, name in re.findall(r"[|,] (\d+) `([A-Z_]+)`", design)}
-    assert listed == {name: number for name, number in vars(kinds).items() if name.isupper()}
+    assert listed == {name: number for name, number in vars(frame_types).items() if name.isupper()}
     assert f"protocol version {PROTOCOL_VERSION}." in design

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.rendezvous.conftest import port  # noqa: F401
+from tests.membership.conftest import port  # noqa: F401
 
 PROGRAM = str(Path(__file__).with_name("program.py"))
 

@@ -12,7 +12,7 @@ import pytest
 
 import rpcdist
 from rpcdist import RRef, WorkerLostError, remote, rpc_async, rpc_sync
-from rpcdist._rpc.credits import FEWEST_CALLS
+from rpcdist._rpc.client.flow_control import FEWEST_CALLS
 from rpcdist.testing import Ranks
 from tests.lifecycle.test_shutdown import await_loss, rank
 from tests.rpc import kit

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import rpcdist
-from rpcdist._agent.launch.environment import hold_port, inherited, placement
+from rpcdist._launch.environment import hold_port, inherited, placement
 
 COUNTER = """
 import rpcdist

@@ -15,7 +15,7 @@ import pytest
 
 import rpcdist
 from rpcdist import RpcdistError, RpcTimeoutError, WorkerLostError, rpc_async, rpc_sync
-from rpcdist._agent import shutdown as shutdown_module
+from rpcdist._worker import shutdown as shutdown_module
 from rpcdist.testing import Ranks
 from tests.rpc import kit
 

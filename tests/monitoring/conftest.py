@@ -1,8 +1,8 @@
 import pytest
 
 from rpcdist._cli.main import main
-from tests.rendezvous.conftest import cluster, log, port, threads  # noqa: F401
-from tests.rendezvous.processes import TOKEN
+from tests.membership.conftest import cluster, log, port, threads  # noqa: F401
+from tests.membership.processes import TOKEN
 
 
 @pytest.fixture

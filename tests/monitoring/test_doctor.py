@@ -5,8 +5,8 @@ import pytest
 
 from rpcdist._base.capabilities import Capability
 from rpcdist._cli import doctor
-from tests.rendezvous.processes import TOKEN
-from tests.rendezvous.test_joining import seated
+from tests.membership.processes import TOKEN
+from tests.membership.test_join import seated
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ import pytest
 
 import rpcdist
 from rpcdist.testing import Ranks, requires
-from tests.rendezvous.processes import PATIENCE, TOKEN
-from tests.rendezvous.test_joining import seated
+from tests.membership.processes import PATIENCE, TOKEN
+from tests.membership.test_join import seated
 
 
 def jobs(command, *arguments, **variables):

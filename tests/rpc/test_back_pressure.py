@@ -8,7 +8,7 @@ import pytest
 
 import rpcdist
 from rpcdist import RpcTimeoutError, remote, rpc_async, rpc_sync
-from rpcdist._rpc.credits import FEWEST_CALLS, MOST_CALLS
+from rpcdist._rpc.client.flow_control import FEWEST_CALLS, MOST_CALLS
 from rpcdist.functions import async_execution
 from tests import bigdata
 from tests.rpc import kit

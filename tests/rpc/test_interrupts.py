@@ -8,8 +8,8 @@ import time
 import pytest
 
 import rpcdist
-from rpcdist._rpc.alarm import Alarm
-from rpcdist._runtime.loops import LoopThread
+from rpcdist._rpc.client.deadlines import Alarm
+from rpcdist._runtime.loop_thread import LoopThread
 from tests.interrupts import is_interrupted
 from tests.rpc import kit
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from rpcdist import Future, RpcdistError, RpcTimeoutError, collect_all, wait_all
-from rpcdist._runtime.pool import background
+from rpcdist._runtime.thread_pool import background
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import torch
 import rpcdist
 from rpcdist.torch import rpc
 from rpcdist.torch.nn import RemoteModule
-from rpcdist.torch.rpc._escorts import Reply
+from rpcdist.torch.rpc._call_context import Reply
 from tests.torch.programs import same
 
 

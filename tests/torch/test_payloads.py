@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import rpcdist
 from rpcdist._wire.payload import loads
-from rpcdist._wire.pickling import dumps
+from rpcdist._wire.serialize.pickler import dumps
 from rpcdist.testing import run_ranks
 
 DTYPES = sorted(

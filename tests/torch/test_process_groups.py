@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from rpcdist._agent.launch.environment import hold_port
+from rpcdist._launch.environment import hold_port
 from rpcdist.testing import Ranks
 from rpcdist.torch import autograd, rpc
 from rpcdist.torch.nn import RemoteModule

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import rpcdist
-from rpcdist._collectives import arrays, staging
-from rpcdist._wire.staging import StandIn, host_like, to_device
-from rpcdist._wire.tensors import is_permuted
+from rpcdist._collectives.buffers import arrays, cuda
+from rpcdist._wire.buffers.cuda_staging import StandIn, host_like, to_device
+from rpcdist._wire.buffers.torch_views import is_permuted
 from tests.torch.gpus import assert_identical, check_out, noise, operations
 
 
@@ -34,7 +34,7 @@ def test_every_operation_fills_its_out_from_a_stand_in(ranks):
     def check():
         g = rpcdist.world()
         with (
-            mock.patch.object(staging, "_needs_stand_in", torch.is_tensor),
+            mock.patch.object(cuda, "_needs_stand_in", torch.is_tensor),
             mock.patch("torch.cuda.current_stream"),
             mock.patch("torch.cuda.stream"),
             mock.patch.object(arrays, "apart_from", lambda x, out: x.clone()),  # a send from a GPU copies first

@@ -7,11 +7,11 @@ import time
 import pytest
 
 from rpcdist._base.members import Endpoint, Member, Roster, WorkerInfo
-from rpcdist._transport.dialer import Dialer
-from rpcdist._transport.handshake import LANE, Credentials
-from rpcdist._transport.lane import Lane, LaneClosed, LaneSettings, LaneTimeout
-from rpcdist._transport.peers import Peers
-from rpcdist._transport.polling import Waiter
+from rpcdist._membership.peer_table import Peers
+from rpcdist._transport.busy_poll import Waiter
+from rpcdist._transport.connect.dialer import Dialer
+from rpcdist._transport.connect.handshake import LANE, Credentials
+from rpcdist._transport.data.channel import Lane, LaneClosed, LaneSettings, LaneTimeout
 from rpcdist.testing import requires
 
 

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from rpcdist import RendezvousError
-from rpcdist._transport.listener import Listener
+from rpcdist._transport.connect.listener import Listener
 
 
 def test_a_port_range_gives_its_first_free_port_and_is_named_when_full():

@@ -11,11 +11,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rpcdist import AuthenticationError, RpcdistError
-from rpcdist._base.proofs import PROTOCOL_VERSION
-from rpcdist._transport.handshake import LANE, MAX_HANDSHAKE_BYTES, Credentials, Dialing, Listening
-from rpcdist._transport.lane import Lane, LaneClosed, LaneSettings
-from rpcdist._transport.link import Link
-from rpcdist._transport.polling import Lingering, Waiter
+from rpcdist._base.auth import PROTOCOL_VERSION
+from rpcdist._transport.busy_poll import Lingering, Waiter
+from rpcdist._transport.connect.handshake import LANE, MAX_HANDSHAKE_BYTES, Credentials, Dialing, Listening
+from rpcdist._transport.control_channel import Link
+from rpcdist._transport.data.channel import Lane, LaneClosed, LaneSettings
 from rpcdist._wire.frames import for_link, pack, with_length
 
 LISTENER = Credentials(b"secret", "job", b"generation", 0)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from rpcdist import PayloadTooLargeError
 from rpcdist._wire.frames import pack, unpack
 from rpcdist._wire.payload import allocate, loads
-from rpcdist._wire.pickling import dumps
+from rpcdist._wire.serialize.pickler import dumps
 
 
 def by_frame(obj):

@@ -24,12 +24,12 @@ import torch
 
 import rpcdist
 from rpcdist._base.errors import RpcdistError
-from rpcdist._transport.peers import Peers
-from rpcdist._wire.staging import to_host
+from rpcdist._membership.peer_table import Peers
+from rpcdist._wire.buffers.cuda_staging import to_host
 from rpcdist.torch._autograd.contexts import Context, contexts
-from rpcdist.torch._autograd.edges import ANCHOR, Origin, running
-from rpcdist.torch._autograd.mail import Mail
-from rpcdist.torch._autograd.replicas import synchronize
+from rpcdist.torch._autograd.ddp import synchronize
+from rpcdist.torch._autograd.gradient_exchange import Mail
+from rpcdist.torch._autograd.send_recv import ANCHOR, Origin, running
 
 PassId: TypeAlias = tuple[int, int, int]  # the context's id, the rank that leads the pass, a serial
 

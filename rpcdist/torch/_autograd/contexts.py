@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import rpcdist
-from rpcdist._agent.worker import Worker
 from rpcdist._api import current
-from rpcdist._runtime.pool import background
-from rpcdist.torch._autograd import replicas
+from rpcdist._runtime.thread_pool import background
+from rpcdist._worker.worker import Worker
+from rpcdist.torch._autograd import ddp
 
 _SERIAL_BITS = 48  # an id is the creator's rank, then a serial
 
@@ -96,7 +96,7 @@ class Contexts:
             return self.open.get(context_id) or self._add(context_id)
 
     def _add(self, context_id: int) -> Context:
-        self._watch = self._watch or replicas.watch(_note_replica)
+        self._watch = self._watch or ddp.watch(_note_replica)
         context = self.open[context_id] = Context(context_id)
         return context
 

@@ -1,6 +1,6 @@
 """Stands in for the RPC part of `torch.distributed.nn`."""
 
-from rpcdist.torch._absent import explain_absence as _explain_absence
+from rpcdist.torch._unsupported import explain_absence as _explain_absence
 from rpcdist.torch.nn.api.remote_module import RemoteModule
 
 __all__ = ["RemoteModule"]

@@ -1,7 +1,7 @@
 """Stands in for `torch.distributed.rpc`, with torch's signatures, defaults and classes of errors."""
 
 from rpcdist import WorkerInfo
-from rpcdist.torch._absent import explain_absence as _explain_absence
+from rpcdist.torch._unsupported import explain_absence as _explain_absence
 from rpcdist.torch.rpc import functions
 from rpcdist.torch.rpc._calls import remote, rpc_async, rpc_sync
 from rpcdist.torch.rpc._lifecycle import get_rpc_timeout, get_worker_info, init_rpc, is_available, shutdown

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 import rpcdist
-from rpcdist._runtime.pool import background
-from rpcdist._wire.exceptions import portable
+from rpcdist._runtime.thread_pool import background
+from rpcdist._wire.serialize.exceptions import portable
 from rpcdist.torch._autograd.contexts import Context, active
 from rpcdist.torch._errors import as_torch_raises
 

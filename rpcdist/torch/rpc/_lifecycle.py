@@ -13,7 +13,7 @@ import rpcdist
 from rpcdist._api import current
 from rpcdist._base.config import Address, Config, load_config
 from rpcdist._base.errors import ConfigError
-from rpcdist._rendezvous import TorchBoard
+from rpcdist._membership.bootstrap.torch_store import TorchBoard
 from rpcdist.torch.rpc import _routing
 from rpcdist.torch.rpc._options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions, check_devices
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rpcdist._base.errors import ConfigError
-from rpcdist.torch.rpc._escorts import DeviceMap
+from rpcdist.torch.rpc._call_context import DeviceMap
 
 
 class BackendType(enum.Enum):

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from rpcdist._agent.worker import Worker
 from rpcdist._api import current
 from rpcdist._base.config import Config
 from rpcdist._base.errors import RpcdistError
+from rpcdist._worker.worker import Worker
 from rpcdist.torch._autograd.contexts import active
-from rpcdist.torch.rpc._escorts import DeviceMap, Request
+from rpcdist.torch.rpc._call_context import DeviceMap, Request
 
 UNSET = -1.0  # the timeout that stands for the job's
 

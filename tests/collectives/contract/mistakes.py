@@ -105,7 +105,7 @@ def bad_arguments(g):
 def a_dtype_that_one_member_lacks(g):
     """As bfloat16 is without ml_dtypes. The others hear of it only if they have bytes left to send."""
     last = g.size - 1
-    lacking = mock.patch("rpcdist._collectives.arrays.decode_dtype", side_effect=ImportError("no such dtype"))
+    lacking = mock.patch("rpcdist._collectives.buffers.arrays.decode_dtype", side_effect=ImportError("no such dtype"))
     small, large = data(0, g.size), data(0, g.size * 40 * CHUNK)
     for call in (g.broadcast, g.scatterv, lambda x: g.scatter(np.split(x, g.size))):
         with lacking if g.rank == last else contextlib.nullcontext():

@@ -7,7 +7,7 @@ import pytest
 
 import rpcdist
 from tests.collectives.contract.layouts import strided
-from tests.collectives.contract.rows import uneven
+from tests.collectives.contract.v_collectives import uneven
 from tests.collectives.support import CHUNK, UFUNCS, assert_same, check_both_ways, data, fold, lengths
 
 DTYPES = [np.dtype(code) for code in "?bBhHiIqQefdgFDG"]

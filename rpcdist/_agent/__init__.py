@@ -1,1 +1,0 @@
-"""Builds a worker from the layers below and takes it down again; starts local workers."""

@@ -1,0 +1,181 @@
+"""The public face of collectives: groups and intergroups, blocking and awaitable. `verbs.py` has the operations."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+from rpcdist._api.group_operations import Algorithm, GroupOperations, InterGroupOperations, Operations
+from rpcdist._base.durations import Duration
+from rpcdist._collectives.buffers.cuda import on_this_stream
+from rpcdist._collectives.comm.group_state import Membership
+from rpcdist._collectives.comm.ranks import Sides
+from rpcdist._collectives.comm.registry import derive_id
+from rpcdist._collectives.progress_bar import ProgressArgument
+from rpcdist._runtime.blocking import forbid_on_handler_loop, on_handler_loop
+from rpcdist._runtime.future import Future
+
+
+class _Awaitable(Operations[Future[Any]]):
+    """Any thread may touch it."""
+
+    def __init__(self, group: "_Face") -> None:
+        self._group = group
+        self._membership = group._membership
+
+    def _group_of(self, membership: Membership) -> "_Face":
+        return self._group._group_of(membership)
+
+    def _run(self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *arguments: Any) -> Future[Any]:
+        op = self._membership.operation(algorithm, arguments, timeout, progress)
+        return op.team.submit(on_this_stream(op.run), op.deadline)
+
+    def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Future[Any]:
+        return start()
+
+    def close(self) -> Future[None]:
+        """Close the group. That never waits, so the future is done at once."""
+        closed: Future[None] = Future()
+        closed._settle_with(self._group.close)
+        return closed
+
+    def __repr__(self) -> str:
+        return f"{self._group!r}.aio"
+
+
+class _AwaitableGroup(_Awaitable, GroupOperations[Future[Any]]):
+    """A group's operations, each returning a Future. Leave the arrays alone until it is done."""
+
+
+class _AwaitableInterGroup(_Awaitable, InterGroupOperations[Future[Any]]):
+    """An intergroup's operations, each returning a Future. Leave the arrays alone until it is done."""
+
+
+class _Face(Operations[Any]):
+    """Any thread may use a group, but the members must call its collectives in the same order."""
+
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+
+    @property
+    def rank(self) -> int:
+        """This worker's place in the group; in an intergroup, on its own side."""
+        return self._membership.sides.local.index(self._membership.me)
+
+    @property
+    def size(self) -> int:
+        """The number of members; in an intergroup, of this worker's side."""
+        return len(self._membership.sides.local)
+
+    @property
+    def ranks(self) -> list[int]:
+        """The members' world ranks; in an intergroup, those of this worker's side."""
+        return list(self._membership.sides.local)
+
+    def close(self) -> None:
+        """Free the group's connections once the collectives called so far are done. Does not wait.
+
+        Sends and receives that still wait for their match fail, as does every later operation. Leaving a
+        `with` block closes the group too.
+        """
+        self._membership.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A group cannot be pickled: each worker has its own, from rpcdist.world() and its methods.")
+
+    def _describe(self) -> str:
+        return f"rank {self.rank} of {self.size}, world ranks {_abridged(self._membership.sides.local)}"
+
+    def _condition(self) -> str:
+        team = self._membership.team
+        if team.closed or team.peers.closed:
+            return "; closed"
+        if lost := [rank for rank in team.members if rank in team.peers.lost]:
+            return f"; lost world ranks {_abridged(lost)}, call shrink()"
+        if team.broken_from <= team.called:
+            return f"; broken, since {team.reason}"
+        standing = team.standing()
+        return f"; in {standing.operation} for {standing.seconds:.1f} s" if standing.operation else ""
+
+    def _run(self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *arguments: Any) -> Any:
+        if on_handler_loop():
+            _forbid(algorithm.__name__)
+        op = self._membership.operation(algorithm, arguments, timeout, progress)
+        # Behind a running operation it is queued, and another thread runs it.
+        return op.team.call(op.run if op.team.running is None else on_this_stream(op.run), op.deadline)
+
+    def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Any:
+        _forbid(name)
+        return start()._wait_or_cancel()
+
+    def _group_of(self, membership: Membership) -> "_Face":
+        if membership is self._membership:
+            return self
+        return Group(membership) if len(membership.sides.each) == 1 else InterGroup(membership)
+
+
+def _abridged(ranks: Sequence[int]) -> str:
+    shown = ranks if len(ranks) <= 12 else [*ranks[:8], "...", ranks[-1]]
+    return f"[{', '.join(map(str, shown))}]"
+
+
+def _forbid(name: str) -> None:
+    forbid_on_handler_loop(f"group.{name}()", f"group.aio.{name}(...)")
+
+
+class Group(_Face, GroupOperations[Any]):
+    """Workers that run collectives together. Get one from `rpcdist.world()`, or from another group.
+
+    Any thread may use a group, but every member must call its collectives in the same order. Each operation
+    takes `timeout` (default: no limit) and `progress` (True for a bar, or a function of the bytes done and the
+    bytes in all). `out` is an array or tensor to receive into; a member that gets no result ignores it.
+
+    If the members disagree, or one passes a bad argument, all raise `CollectiveMismatchError` and the group
+    stays usable. A timeout, a cancellation or a lost member breaks the group until `shrink`.
+    """
+
+    @cached_property
+    def aio(self) -> _AwaitableGroup:
+        """The same operations, each returning a Future."""
+        return _AwaitableGroup(self)
+
+    def __repr__(self) -> str:
+        return f"<rpcdist.Group: {self._describe()}{self._condition()}>"
+
+
+class InterGroup(_Face, InterGroupOperations[Any]):
+    """Two sides, with data going from one to the other, as in an MPI intercommunicator.
+
+    `root`, `to`, `source` and the lists of `subgroup` and `intergroup` are ranks of the group that made it.
+    Lists follow the other side's order. The root's side-mates pass `x=None` and get None.
+    """
+
+    def __init__(self, membership: Membership) -> None:
+        super().__init__(membership)
+        side = membership.sides.local
+        self.local = Group(membership.child(derive_id(membership.id, side), Sides.plain(side)))
+        """This worker's own side, as a Group."""
+
+    @property
+    def remote_size(self) -> int:
+        """The number of members on the other side."""
+        return len(self._membership.sides.remote)
+
+    @cached_property
+    def aio(self) -> _AwaitableInterGroup:
+        """The same operations, each returning a Future."""
+        return _AwaitableInterGroup(self)
+
+    def close(self) -> None:
+        """Close the intergroup and its `local` group."""
+        super().close()
+        self.local.close()
+
+    def __repr__(self) -> str:
+        remote = _abridged(self._membership.sides.remote)
+        return f"<rpcdist.InterGroup: {self._describe()}, facing {remote}{self._condition()}>"

@@ -1,0 +1,67 @@
+"""The arithmetic of collectives: counts, offsets and tiles. All are Python ints, which cannot overflow."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from rpcdist._collectives.comm.ranks import whole_number
+
+_ROUND_BYTES = 4 << 20
+_LEAST_TILE_BYTES = 16 << 10
+
+
+def even_counts(total: int, parts: int) -> list[int]:
+    """As `numpy.array_split` cuts."""
+    share, extra = divmod(total, parts)
+    return [share + (i < extra) for i in range(parts)]
+
+
+def check_counts(counts: Any, total: int, parts: int) -> list[int]:
+    if counts is None:
+        return even_counts(total, parts)
+    if not isinstance(counts, Iterable) or isinstance(counts, Mapping | set):
+        raise TypeError(f"counts must be a list of row counts, one for each of {parts} ranks, not {counts!r}")
+    checked = [whole_number(count, "each of counts") for count in counts]
+    if len(checked) != parts:
+        raise ValueError(f"counts has {len(checked)} entries for {parts} ranks")
+    if min(checked) < 0 or sum(checked) != total:
+        raise ValueError(f"counts must be 0 or more and add up to the {total} rows of x, but are {checked}")
+    return checked
+
+
+def bounds(counts: Iterable[int]) -> list[tuple[int, int]]:
+    return list(pairwise(accumulate(counts, initial=0)))
+
+
+class Fold(NamedTuple):
+    """Combine the `senders`' elements from left to right. After k of them, the result goes to `receivers[k]`."""
+
+    senders: Sequence[int]
+    receivers: Mapping[int, Sequence[int]]
+
+
+class Segment(NamedTuple):
+    """The elements start:stop, for which `owner` does the folds, one *tile* in each round."""
+
+    owner: int
+    start: int
+    stop: int
+    folds: Sequence[Fold]
+
+    def tile(self, round: int, elements: int) -> tuple[int, int] | None:
+        start = self.start + round * elements
+        return (start, min(start + elements, self.stop)) if self.start <= start < self.stop else None
+
+
+def share_out(elements: int, owners: Sequence[int], folds: Sequence[Fold]) -> list[Segment]:
+    shares = bounds(even_counts(elements, len(owners)))
+    return [Segment(owner, *share, folds) for owner, share in zip(owners, shares, strict=True)]
+
+
+def count_rounds(segments: Iterable[Segment], tile: int) -> int:
+    return max((-((segment.start - segment.stop) // tile) for segment in segments), default=0)
+
+
+def tile_elements(chunk_bytes: int, itemsize: int, members: int) -> int:
+    """A tile is at most one piece, and smaller in a large group, so that a round's memory stays bounded."""
+    return max(1, min(chunk_bytes, max(_LEAST_TILE_BYTES, _ROUND_BYTES // members)) // itemsize)

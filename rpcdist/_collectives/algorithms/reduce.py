@@ -1,0 +1,204 @@
+"""The reductions. A small one rides in the agreement round, and each receiver folds for itself.
+
+A large one is streamed: see `folding.py`.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from rpcdist._collectives.algorithms.direct_reduce import Folding
+from rpcdist._collectives.algorithms.partition import Fold, Segment, bounds, check_counts, share_out
+from rpcdist._collectives.algorithms.reduce_ops import Reducer, reducer_for
+from rpcdist._collectives.buffers import arrays
+from rpcdist._collectives.comm.operation import Operation
+from rpcdist._wire.buffers.view import Array
+from rpcdist._wire.frames import pack
+
+
+def all_reduce(op: Operation, x: Any, how: Any, out: Any) -> Any:
+    sides = op.sides
+    if (out is None or out is x) and type(how) is str and len(sides.each) == 1 and not arrays.is_on_gpu(x):
+        source, kind = arrays.take(x)
+        if 0 < source.nbytes <= op.team.inline_bytes and (plan := _plan(how, source.dtype, source.shape, kind)):
+            head, reducer = plan
+            target = np.empty(source.shape, source.dtype) if out is None else arrays.take_out(out)
+            if target.flags.c_contiguous:
+                pieces = [np.frombuffer(tail, source.dtype) for tail in op.agree_packed(head, source.tobytes())]
+                reducer.fold(pieces, {len(pieces): target.ravel()})
+                return arrays.give(target, kind) if out is None else out
+    folds = [Fold(side, {len(side): sides.facing(side[0])}) for side in sides.each]
+    return _Reduction(op, x, how, out).of_whole({}, op.team.members, folds, sides.remote)
+
+
+@lru_cache(maxsize=256)
+def _plan(how: str, dtype: np.dtype[Any], shape: tuple[int, ...], kind: int) -> tuple[bytes, Reducer] | None:
+    """What is the same in each small all_reduce of a kind: its entry up to the data, as `_Reduction` would make it."""
+    reducer = reducer_for(how, dtype)
+    if reducer.result != dtype:
+        return None
+    data = bytes(math.prod(shape) * dtype.itemsize)
+
+    def head(padding: int) -> bytes:
+        extra = arrays.encode_dtype(dtype), kind, bytes(padding), data
+        return pack((all_reduce.__name__, {"op": how}, _form(dtype, shape), None, False, extra))[: -len(data)]
+
+    return head(-len(head(0)) % 8), reducer  # numpy is slow on data that is not aligned
+
+
+def _form(dtype: np.dtype[Any], shape: tuple[int, ...]) -> dict[str, Any]:
+    return {"dtype": arrays.label(dtype), "shape": shape}
+
+
+def reduce(op: Operation, x: Any, how: Any, root: Any, out: Any) -> Any:
+    sink = op.sides.resolve(root, "root")
+    senders = op.sides.facing(sink)
+    reduction = _Reduction(op, x, how, out if op.rank == sink else None, gives=op.rank in senders)
+    folds = [Fold(senders, {len(senders): [sink]})]
+    return reduction.of_whole({"root": int(root)}, senders, folds, senders if op.rank == sink else ())
+
+
+def scan(op: Operation, x: Any, how: Any, out: Any) -> Any:
+    ranks = op.sides.local
+    folds = [Fold(ranks, {index + 1: [rank] for index, rank in enumerate(ranks)})]
+    return _Reduction(op, x, how, out).of_whole({}, ranks, folds, ranks[: ranks.index(op.rank) + 1])
+
+
+def exscan(op: Operation, x: Any, how: Any, out: Any) -> Any:
+    ranks = op.sides.local
+    folds = [Fold(ranks[:-1], {index: [rank] for index, rank in enumerate(ranks) if index})] if ranks[1:] else []
+    before = ranks[: ranks.index(op.rank)]
+    return _Reduction(op, x, how, out if before else None).of_whole({}, ranks, folds, before)
+
+
+def reduce_scatter(op: Operation, x: Any, how: Any, counts: Any, out: Any) -> Any:
+    return _Reduction(op, x, how, out).of_rows(counts)
+
+
+class _Reduction:
+    """Only the thread that runs the operation may touch it."""
+
+    def __init__(self, op: Operation, x: Any, how: Any, out: Any, gives: bool = True) -> None:
+        self._op = op
+        self._how = how
+        self._out = out
+        self._target = None if out is None else arrays.take_out(out)
+        self._source: Array | None = None
+        self._kind = arrays.ARRAY
+        if gives:
+            self._source, self._kind = arrays.take(x)
+        # A member that gives nothing learns the dtype later; int64 suits every op.
+        self._reducer = reducer_for(how, np.dtype(np.int64) if self._source is None else self._source.dtype)
+
+    def of_whole(
+        self, common: dict[str, Any], givers: Sequence[int], folds: Sequence[Fold], mine: Sequence[int]
+    ) -> Any:
+        """`mine` are the ranks whose fold this member gets."""
+        op, source, target = self._op, self._source, self._target
+        if source is not None and target is not None:
+            arrays.check_out(target, self._reducer.result, source.shape)
+            if source is not target and arrays.overlap(source, target) and not arrays.same_memory(source, target):
+                raise ValueError("out overlaps x; it must be x itself, or apart from it")
+        self._agree(common, givers, None)
+        shape = op.form(givers[0])["shape"]
+        if source is None:
+            code, self._kind, *_ = op.extra(givers[0])
+            self._reducer = reducer_for(self._how, arrays.decode_dtype(code))
+        size = math.prod(shape)
+        segments = () if self._is_inline(givers) else share_out(size, givers, folds)
+        return self._run(givers, mine, shape, 0, segments)
+
+    def of_rows(self, counts: Any) -> Any:
+        op, sides = self._op, self._op.sides
+        assert self._source is not None
+        source = self._source = self._source if self._source.ndim else self._source.reshape(1)
+        counts = tuple(check_counts(counts, len(source), len(sides.local)))
+        start, stop = bounds(counts)[sides.local.index(op.rank)]
+        shape = (stop - start, *source.shape[1:])
+        if self._target is not None:
+            arrays.check_out(self._target, self._reducer.result, shape)
+            if arrays.overlap(source, self._target):
+                self._source = source.copy()  # results would overwrite rows that have yet to leave
+        self._agree({}, op.team.members, counts)
+        row = math.prod(source.shape[1:])
+        segments = []
+        for side in sides.each:
+            senders = sides.facing(side[0])
+            for rank, (first, last) in zip(side, bounds(op.form(side[0])["counts"]), strict=True):
+                segments.append(Segment(rank, first * row, last * row, [Fold(senders, {len(senders): [rank]})]))
+        return self._run(op.team.members, sides.remote, shape, start * row, segments)
+
+    def _agree(self, common: dict[str, Any], givers: Sequence[int], counts: tuple[int, ...] | None) -> None:
+        op, source, reducer = self._op, self._source, self._reducer
+        common["op"] = reducer.name
+        if source is None:
+            op.agree(common, None, [givers], wants_vote=self._out is not None)
+            return
+        form = _form(source.dtype, source.shape)
+        alike: Sequence[Sequence[int]] = [givers]
+        if counts is not None:  # each side of an intergroup has its own
+            common |= form
+            form, alike = {"counts": counts}, op.sides.each
+        inline = None
+        if source.nbytes <= op.team.inline_bytes:
+            inline = (source if source.dtype.isnative else source.astype(reducer.dtype)).tobytes()
+        extra = arrays.encode_dtype(reducer.dtype), self._kind, inline
+        # With `out` there is nothing to allocate, and it has been checked already.
+        op.agree(common, form, alike, extra, wants_vote=inline is None and self._target is None)
+
+    def _is_inline(self, givers: Sequence[int]) -> bool:
+        return self._op.extra(givers[0])[-1] is not None
+
+    def _run(
+        self,
+        givers: Sequence[int],
+        mine: Sequence[int],
+        shape: tuple[int, ...],
+        origin: int,
+        segments: Sequence[Segment],
+    ) -> Any:
+        op, reducer = self._op, self._reducer
+        target = op.prepare(lambda: self._memory(shape) if mine else None)
+        error = None
+        if self._is_inline(givers):
+            if target is not None and target.size:
+                error = self._fold_inline(mine, target, origin)
+        else:
+            op.expect(segment.stop * reducer.dtype.itemsize for segment in segments)
+            folding = Folding(op, reducer, self._source, target, origin)
+            folding.run(segments)
+            error = folding.error
+        if reducer.is_custom:
+            op.vote(error)
+        op.finish()
+        if target is None:
+            return None
+        return arrays.give(target, self._kind) if self._out is None else self._out
+
+    def _memory(self, shape: tuple[int, ...]) -> Array:
+        dtype = self._reducer.result
+        if self._target is not None:
+            arrays.check_out(self._target, dtype, shape)
+            return self._target
+        if self._source is not None and dtype == self._reducer.dtype:
+            dtype = self._source.dtype  # with its byte order
+        return arrays.allocate(dtype, shape, self._op.team.peers.members[self._op.rank].max_message_bytes)
+
+    def _fold_inline(self, senders: Sequence[int], target: Array, origin: int) -> Exception | None:
+        op, reducer = self._op, self._reducer
+        offset = origin * reducer.dtype.itemsize
+        pieces = [np.frombuffer(op.extra(rank)[-1], reducer.dtype, target.size, offset) for rank in senders]
+        direct = target.flags.c_contiguous
+        result = target.reshape(-1) if direct else np.empty(target.size, reducer.result)
+        try:
+            reducer.fold(pieces, {len(pieces): result})
+        except Exception as error:
+            if not reducer.is_custom:
+                raise
+            return error
+        if not direct:
+            target[...] = result.reshape(target.shape)
+        return None

@@ -1,0 +1,115 @@
+"""The arithmetic of reductions. Elements are combined in rank order, so the bits depend on nothing else."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from rpcdist._collectives.buffers.arrays import native
+from rpcdist._wire.buffers.view import Array
+
+# Each op's function, and the kinds of dtype that it makes sense for.
+_OPS: dict[str, tuple[np.ufunc, str]] = {
+    "sum": (np.add, "iufc"),
+    "prod": (np.multiply, "iufc"),
+    "min": (np.minimum, "biuf"),
+    "max": (np.maximum, "biuf"),
+    "mean": (np.add, "biufc"),
+    "and": (np.bitwise_and, "biu"),
+    "or": (np.bitwise_or, "biu"),
+    "xor": (np.bitwise_xor, "biu"),
+}
+
+
+def _multiply_complex(left: Array, right: Array, out: Array | None) -> Array:
+    """numpy's own loop fuses these products into the sums or not, by CPU, length and aliasing."""
+    real = left.real * right.real - left.imag * right.imag
+    imaginary = left.real * right.imag + left.imag * right.real
+    if out is None:
+        out = np.empty_like(left)
+    out.real, out.imag = real, imaginary
+    return out
+
+
+def _unify_nans(values: Array) -> None:
+    """Where two NaNs meet, numpy keeps the sign and payload of one or the other, by their place in the array."""
+    parts = values.view(values.real.dtype) if values.dtype.kind == "c" else values
+    top = parts[parts.argmax()]  # the quickest way to find a NaN
+    if top != top:
+        parts[np.isnan(parts)] = np.nan
+
+
+class Reducer:
+    """An op on one dtype. It keeps no state, so any thread may use it."""
+
+    def __init__(self, op: str | Callable[[Array, Array], Any], dtype: np.dtype[Any]) -> None:
+        self.dtype = self.result = self._wide = native(dtype)
+        is_bfloat16 = dtype.name == "bfloat16"
+        kind = "f" if is_bfloat16 else dtype.kind
+        self.is_custom = not isinstance(op, str)
+        self._is_mean = op == "mean"
+        if isinstance(op, str):
+            self.name = op
+            if op not in _OPS:
+                raise ValueError(f"op must be one of {', '.join(_OPS)} or a function of two arrays, not {op!r}")
+            self._combine: Callable[..., Any] = _multiply_complex if (op, kind) == ("prod", "c") else _OPS[op][0]
+            if kind not in _OPS[op][1]:
+                usable = ", ".join(name for name, (_, kinds) in _OPS.items() if kind in kinds) or "a function"
+                raise TypeError(f"op {op!r} makes no sense for {dtype}, which takes: {usable}")
+        else:
+            self.name = f"<function {getattr(op, '__name__', type(op).__name__)}>"
+            self._combine = op
+        if self._is_mean and kind in "biu":
+            self.result = self._wide = np.dtype(np.float64)
+        elif is_bfloat16 or self.dtype == np.float16:
+            self._wide = np.dtype(np.float32)
+        self._has_nans = self._wide.kind in "fc" and not self.is_custom
+        self._is_direct = self._wide == self.dtype and not self.is_custom
+
+    def fold(self, pieces: Iterable[Array], results: Mapping[int, Array]) -> None:
+        """Write the fold of the first k pieces to `results[k]`. The last result may be one of the pieces.
+
+        Each piece is done with when the next is asked for, except that the first lasts until the third.
+        """
+        last = max(results)
+        total: Any = None
+        with np.errstate(all="ignore"):  # else only the member that owns the tile would warn or raise
+            for count, piece in enumerate(pieces, 1):
+                if count == 1:
+                    total = piece if self._is_direct else piece.astype(self._wide)
+                elif self.is_custom:
+                    total = self._apply(total, piece.astype(self._wide))
+                elif not self._is_direct:
+                    self._combine(total, piece.astype(self._wide, copy=False), out=total)
+                elif count == last:
+                    total = self._combine(total, piece, out=results[last])
+                    if self._is_mean:
+                        total /= count
+                    if self._has_nans:
+                        _unify_nans(total)
+                    continue
+                else:
+                    total = self._combine(total, piece, out=None if count == 2 else total)
+                if count in results:
+                    result = total / count if self._is_mean else total
+                    if self._has_nans and count > 1:
+                        _unify_nans(result)
+                    results[count][...] = result
+
+    def _apply(self, left: Array, right: Array) -> Array:
+        result = np.asarray(self._combine(left, right))
+        if result.shape != right.shape:
+            raise ValueError(f"op must work element by element, but gave shape {result.shape} for {right.shape}")
+        return result.astype(self._wide, casting="same_kind")
+
+
+_builtin = lru_cache(maxsize=256)(Reducer)
+
+
+def reducer_for(op: Any, dtype: np.dtype[Any]) -> Reducer:
+    if isinstance(op, str):
+        return _builtin(op, dtype)
+    if not callable(op):
+        raise TypeError(f"op must be one of {', '.join(_OPS)} or a function of two arrays, not {op!r}")
+    return Reducer(op, dtype)

@@ -1,0 +1,1 @@
+"""Turns users' arrays, tensors and objects into send and receive buffers."""

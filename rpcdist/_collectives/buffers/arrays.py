@@ -1,0 +1,133 @@
+"""Users' arrays, tensors and numbers on their way into a collective, and out of it."""
+
+import math
+import pickle
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from rpcdist._base.errors import PayloadTooLargeError
+from rpcdist._wire.buffers import cuda_staging, torch_views
+from rpcdist._wire.buffers.view import Array
+from rpcdist._wire.payload import check_size
+
+# What the user passed, and so gets back. A tensor on GPU n is ON_GPU + n.
+ARRAY, TENSOR, SCALAR, NUMBER, ON_GPU = range(5)
+
+
+def take(x: Any, argument: str = "x") -> tuple[Array, int]:
+    if type(x) is np.ndarray:
+        array, kind = x, ARRAY
+    elif isinstance(x, np.ndarray) and not hasattr(x, "mask"):
+        array, kind = np.asarray(x), ARRAY
+    elif isinstance(x, np.generic):
+        array, kind = np.asarray(x), SCALAR
+    elif isinstance(x, int) and not isinstance(x, bool):
+        array, kind = np.asarray(x, np.int64), NUMBER
+    elif isinstance(x, bool | float | complex):
+        array, kind = np.asarray(x), NUMBER
+    elif is_on_gpu(x):
+        array, kind = torch_views.array_of(cuda_staging.to_host(x)), ON_GPU + x.device.index
+    elif torch_views.is_tensor(x):
+        array, kind = torch_views.array_of(x), TENSOR
+    else:
+        raise TypeError(f"{argument} must be an array, a tensor or a number, not {type(x).__name__}")
+    if array.dtype.hasobject:
+        raise TypeError(f"{argument} holds Python objects, which only broadcast, gather and their kin can move")
+    return array, kind
+
+
+def is_on_gpu(x: Any) -> bool:
+    return type(x) is not np.ndarray and torch_views.is_tensor(x) and x.is_cuda
+
+
+def give(array: Array, kind: int) -> Any:
+    if kind == ARRAY:
+        return array
+    if kind == TENSOR:
+        return torch_views.tensor_of(array)
+    if kind >= ON_GPU:
+        return cuda_staging.to_device(torch_views.tensor_of(array), f"cuda:{kind - ON_GPU}")
+    if array.ndim:
+        return array
+    return array[()] if kind == SCALAR else array.item()
+
+
+def take_out(out: Any) -> Array:
+    if type(out) is np.ndarray and out.flags.carray and not out.dtype.hasobject:
+        return out
+    if type(out) is cuda_staging.StandIn:
+        out = out.host
+    if torch_views.is_tensor(out):
+        if out.is_cuda:  # any other has a stand-in by now
+            raise ValueError("out is on a GPU, where it must be dense, with memory of its own for each element")
+        array = torch_views.array_of(out, to_write=True)
+    elif isinstance(out, np.ndarray):
+        array, _ = take(out, "out")
+    else:
+        raise TypeError(f"out must be an array or a tensor, not {type(out).__name__}")
+    if not array.flags.writeable:
+        raise ValueError("out is read-only")
+    if array.size and repeats_elements(array.shape, array.strides):
+        raise ValueError("out repeats its elements, as a broadcast or expanded view does")
+    return array
+
+
+def repeats_elements(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return 0 in strides and any(length > 1 and not stride for length, stride in zip(shape, strides, strict=True))
+
+
+def check_out(out: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+    if out.shape != shape or native(out.dtype) != native(dtype):
+        raise ValueError(f"out is {out.dtype} of shape {out.shape}, but the result is {dtype} of shape {shape}")
+
+
+def allocate(dtype: np.dtype[Any], shape: tuple[int, ...], limit: int) -> Array:
+    nbytes = math.prod(shape) * dtype.itemsize
+    check_size(nbytes, limit, "this worker")
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError:
+        raise PayloadTooLargeError(f"No memory for a result of {nbytes:,} bytes.", nbytes=nbytes) from None
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def overlap(a: Array, b: Array) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=10_000))  # type: ignore[arg-type, unused-ignore]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def same_memory(a: Array, b: Array) -> bool:
+    """Whether each element of one is the same element of the other."""
+    if a is b:
+        return True
+    if a.shape != b.shape or a.itemsize != b.itemsize or a.ctypes.data != b.ctypes.data:
+        return False
+    return all(s == t or length == 1 for s, t, length in zip(a.strides, b.strides, a.shape, strict=True))
+
+
+@lru_cache(maxsize=256)
+def label(dtype: np.dtype[Any]) -> str:
+    """A dtype's name for comparing and for errors. It ignores byte order, and is slow to work out."""
+    return str(native(dtype))
+
+
+def encode_dtype(dtype: np.dtype[Any]) -> str | bytes:
+    return dtype.str if dtype.isbuiltin == 1 else pickle.dumps(dtype)
+
+
+def decode_dtype(code: str | bytes) -> np.dtype[Any]:
+    return np.dtype(code if isinstance(code, str) else pickle.loads(code))
+
+
+def apart_from(x: Any, out: Array) -> Any:
+    """`x`, or a copy if it is an array or tensor that writing to `out` would change."""
+    if isinstance(x, np.ndarray):
+        return x.copy() if overlap(x, out) else x
+    return x.clone() if torch_views.is_plain_tensor(x) and x.is_cpu and overlap(torch_views.array_of(x), out) else x

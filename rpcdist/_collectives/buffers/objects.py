@@ -1,0 +1,86 @@
+"""Any object as something to move. A bare array goes as its bytes alone, so it can land in a receiver's `out`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rpcdist._collectives.buffers import arrays
+from rpcdist._wire.buffers import torch_views
+from rpcdist._wire.buffers.cuda_staging import StandIn
+from rpcdist._wire.buffers.view import Array, Span
+from rpcdist._wire.payload import Layout, Payload, Received, allocate, loads
+from rpcdist._wire.serialize.pickler import dumps
+
+
+class ArrayFacts(NamedTuple):
+    dtype: str | bytes
+    shape: tuple[int, ...]
+    fortran: bool  # the elements come in Fortran order
+    kind: int
+
+
+class Cargo(NamedTuple):
+    facts: ArrayFacts | None  # None for a pickled object
+    payload: Payload
+    array: Array | None
+
+
+def load(x: Any, same_script: bool) -> Cargo:
+    is_array = type(x) in (np.ndarray, np.memmap) and not x.dtype.hasobject and x.dtype.itemsize
+    if not is_array and not torch_views.is_plain_tensor(x):
+        return Cargo(None, dumps(x, same_script), None)
+    array, kind = arrays.take(x)
+    fortran = array.flags.fnc
+    facts = ArrayFacts(arrays.encode_dtype(array.dtype), array.shape, fortran, kind)
+    return Cargo(facts, Payload([], [Span(array.T if fortran else array)], []), array)
+
+
+def keep_apart(payload: Payload, target: Array) -> None:
+    """Copy what a pickled object shares with `target`, which may be written before the object has left."""
+    payload.stream = [arrays.apart_from(np.frombuffer(part, np.uint8), target).data for part in payload.stream]
+    payload.buffers = [span and Span(arrays.apart_from(span.array, target), span.dtype) for span in payload.buffers]
+
+
+def check_fit(facts: ArrayFacts | None, out: Any) -> Array:
+    if facts is None:
+        raise TypeError("out= takes a plain array or tensor, but another kind of object was sent")
+    array = arrays.take_out(out)
+    arrays.check_out(array, arrays.decode_dtype(facts[0]), facts[1])
+    return array
+
+
+class Delivery:
+    """The memory for one cargo. Fill `spans`, unless it came `inline`, and then `open` it.
+
+    One thread at a time may touch it.
+    """
+
+    def __init__(
+        self, facts: ArrayFacts | None, inline: Received | None, layout: Layout | None, out: Any, limit: int
+    ) -> None:
+        self.spans: list[Span] = []
+        self._facts, self._inline, self._out = facts, inline, out
+        target = None if out is None else check_fit(facts, out)
+        if facts is not None:
+            code, shape, fortran, _ = facts
+            dtype = arrays.decode_dtype(code)
+            if target is None:
+                target = (
+                    arrays.allocate(dtype, shape[::-1], limit).T if fortran else arrays.allocate(dtype, shape, limit)
+                )
+            self._array = target
+            self.spans = [Span(target.T if fortran else target, dtype)]
+        elif layout is not None:
+            self._inline, self.spans = allocate(layout, limit)
+
+    def open(self, holdings: Sequence[Any]) -> Any:
+        received = self._inline
+        if self._facts is None:
+            assert received is not None
+            return loads(received, holdings)
+        if received is not None and self._array.size:
+            self.spans[0].write(0, received[1])  # type: ignore[arg-type]
+        if self._out is None:
+            return arrays.give(self._array, self._facts[3])
+        return self._out.upload() if type(self._out) is StandIn else self._out

@@ -1,0 +1,1 @@
+"""Communicators: a group's ranks, the order of its operations, and how it fails."""

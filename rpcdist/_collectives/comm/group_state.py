@@ -1,0 +1,214 @@
+"""One worker's place in one group: it runs the group's operations, and makes the groups that come from it."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from time import monotonic
+from typing import Any, TypeVar
+
+from rpcdist._base.durations import Duration, to_seconds
+from rpcdist._base.errors import CollectiveMismatchError, GroupBrokenError, WorkerLostError
+from rpcdist._collectives.buffers import arrays
+from rpcdist._collectives.comm import constructors
+from rpcdist._collectives.comm.communicator import Team
+from rpcdist._collectives.comm.operation import Operation
+from rpcdist._collectives.comm.ranks import Sides, whole_number
+from rpcdist._collectives.comm.registry import Teams
+from rpcdist._collectives.point_to_point import Address, Messages
+from rpcdist._collectives.progress_bar import Progress, ProgressArgument
+from rpcdist._runtime.future import Future
+from rpcdist._runtime.thread_pool import background
+
+T = TypeVar("T")
+
+
+class Membership:
+    """Any thread may touch it.
+
+    `id` names the group for good, while a repair replaces its `team`. A group and those shrunk from it share
+    a `lineage`, so that members who saw the same losses in different orders still make the same team.
+    """
+
+    def __init__(
+        self,
+        teams: Teams,
+        messages: Messages,
+        group_id: bytes,
+        sides: Sides,
+        lineage: bytes | None = None,
+        team: Team | None = None,
+    ) -> None:
+        self.id = group_id
+        self.sides = sides
+        self.team = team or teams.open(group_id, sides.members)
+        self.me = self.team.peers.rank
+        self._teams = teams
+        self._messages = messages
+        self._lineage = lineage or group_id
+
+    def child(self, group_id: bytes, sides: Sides) -> "Membership":
+        return Membership(self._teams, self._messages, group_id, sides)
+
+    def operation(
+        self,
+        algorithm: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        timeout: Duration,
+        progress: ProgressArgument,
+    ) -> Operation:
+        self._refuse_fork()
+        try:
+            seconds = to_seconds(timeout, math.inf)
+        except (TypeError, ValueError) as error:
+            return _refusal(self.team, self.sides, algorithm.__name__, error)
+        return Operation(self.team, self.sides, algorithm, arguments, seconds, progress)
+
+    def close(self) -> None:
+        if not self.team.peers.forked:
+            self._teams.close(self.team)
+            self._messages.close(self.id)
+
+    def _refuse_fork(self) -> None:
+        """Call before taking any lock: a forked child lacks the thread that may have held it."""
+        if self.team.peers.forked:
+            raise self.team.peers.error(self.me)
+
+    # Point to point
+
+    def send(self, x: Any, to: Any, tag: Any, timeout: Duration, progress: ProgressArgument) -> Future[None]:
+        address, seconds = self.address(to, "to", tag), to_seconds(timeout, math.inf)
+        return self._messages.send(address, x, seconds, Progress(progress, "send") if progress else None)
+
+    def recv(self, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument) -> Future[Any]:
+        address, seconds = self.address(source, "source", tag), to_seconds(timeout, math.inf)
+        if out is not None:
+            arrays.take_out(out)
+        return self._messages.recv(address, out, seconds, Progress(progress, "recv") if progress else None)
+
+    def sendrecv(
+        self, x: Any, to: Any, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument
+    ) -> Future[Any]:
+        # The receiving half's arguments are checked before anything is sent.
+        address, seconds = self.address(source, "source", tag), to_seconds(timeout, math.inf)
+        shown = Progress(progress, "recv") if progress else None
+        if out is not None:
+            x = arrays.apart_from(x, arrays.take_out(out))
+        return _both(self.send(x, to, tag, timeout, None), self._messages.recv(address, out, seconds, shown))
+
+    def address(self, peer: Any, argument: str, tag: Any) -> Address:
+        self._refuse_fork()
+        rank = self.sides.resolve(peer, argument)
+        if rank not in self.sides.remote:
+            raise ValueError(f"{argument}={peer} is on this side of the intergroup; use its .local group")
+        if not -(2**63) <= (tag := whole_number(tag, "tag")) < 2**63:
+            raise ValueError(f"tag must fit in 64 bits, and {tag} does not")
+        return Address(self.id, rank, tag)
+
+    # New groups
+
+    def propose(self, *rank_lists: Iterable[Any]) -> "Membership":
+        """This member's end of a subgroup, or with two lists of an intergroup, before the others have agreed."""
+        self._require_open()
+        each = [tuple(self.sides.resolve(rank, "rank") for rank in ranks) for ranks in rank_lists]
+        members = sorted(rank for side in each for rank in side)
+        if not all(each) or len(set(members)) < len(members):
+            raise ValueError("Each list of ranks needs at least one, and no rank may appear twice.")
+        if self.me not in members:
+            raise ValueError(f"Only the new group's members call this, and {self.team.peers.infos[self.me]} is none.")
+        sides = Sides.plain(each[0]) if len(each) == 1 else Sides.two(each[0], each[1], self.me, self.sides.named)
+        # The id ignores the order, so that members who disagree on it meet, and find out.
+        return self.child(self._teams.next_id(self._lineage, "part", members), sides)
+
+    def shrink(self, timeout: Duration, progress: ProgressArgument, wrap: Callable[["Membership"], T]) -> Future[T]:
+        """A future of this membership, repaired, if nobody was lost; else of a new one."""
+        self._require_open()
+        deadline: float | Exception
+        try:
+            deadline = monotonic() + to_seconds(timeout, math.inf)
+        except (TypeError, ValueError) as error:
+            deadline = error
+        spent = self.team
+        # Else a member that went on to another collective would wait there for good.
+        spent.abandon(spent.called, f"{spent.peers.infos[self.me]} called shrink()")
+        future: Future[T] = Future()
+        background.submit(partial(future._settle_with, lambda: wrap(self._shrink(deadline, progress, future))))
+        return future
+
+    def _shrink(self, deadline: float | Exception, progress: ProgressArgument, future: Future[Any]) -> "Membership":
+        """`deadline` is the error, if the timeout was a bad argument."""
+        peers = self.team.peers
+        while True:
+            lost = peers.lost
+            sides = self.sides.rearranged(lambda side: tuple(r for r in side if r not in lost), self.me)  # noqa: B023
+            if sides is None or peers.unreachable(self.me):
+                raise self.team.error("shrink")
+            is_repair = sides.each == self.sides.each
+            team = self._teams.open(self._teams.next_id(self._lineage, "shrink", sides.members), sides.members)
+            given_up = team.broken_from == 0  # by a member whose own shrink timed out, and that may try again
+            future._listen(partial(_abandon_if_cancelled, future, team))
+            if isinstance(deadline, Exception):
+                op = _refusal(team, sides, "shrink", deadline)
+            else:
+                seconds = max(0.0, deadline - monotonic())
+                op = Operation(team, sides, constructors.shrink, (self.id if is_repair else None,), seconds, progress)
+            try:
+                group_id = team.call(op.run, op.deadline)
+            except BaseException as error:
+                if is_repair and isinstance(error, CollectiveMismatchError):
+                    self._replace_team(team)  # all have met, and a bad argument leaves a group usable
+                    raise
+                self._teams.close(team)
+                again = isinstance(error, WorkerLostError) or (given_up and isinstance(error, GroupBrokenError))
+                if again and not future.done():
+                    continue
+                raise
+            if not is_repair:
+                return Membership(self._teams, self._messages, group_id, sides, self._lineage, team)
+            self._replace_team(team)
+            return self
+
+    def _replace_team(self, team: Team) -> None:
+        spent, self.team = self.team, team
+        self._teams.close(spent)
+
+    def _require_open(self) -> None:
+        self._refuse_fork()
+        if self.team.closed:
+            raise GroupBrokenError("The group is closed.")
+
+
+def _abandon_if_cancelled(future: Future[Any], team: Team) -> None:
+    if future.cancelled():
+        team.abandon(0, f"{team.peers.infos[team.peers.rank]} cancelled shrink()")
+
+
+def _refusal(team: Team, sides: Sides, name: str, error: Exception) -> Operation:
+    """An operation that only tells the other members of a bad argument."""
+
+    def refuse(op: Operation) -> None:
+        raise error
+
+    refuse.__name__ = name
+    return Operation(team, sides, refuse, (), math.inf, None)
+
+
+def _both(sending: Future[None], receiving: Future[Any]) -> Future[Any]:
+    """The received value, once the send is done too. A failure of either gives up the other."""
+    both: Future[Any] = Future()
+
+    def conclude(ended: Future[Any], other: Future[Any]) -> None:
+        if ended._failed():
+            other.cancel()
+        if other.done():
+            if sending._failed():
+                receiving._overlook()
+            both._settle((sending if sending._failed() else receiving)._outcome)
+
+    def abort() -> None:
+        sending.cancel()
+        receiving.cancel()
+
+    both._abort = abort
+    sending._listen(lambda: conclude(sending, receiving))
+    receiving._listen(lambda: conclude(receiving, sending))
+    return both

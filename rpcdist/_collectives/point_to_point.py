@@ -1,0 +1,312 @@
+"""`send` and `recv`. A small message rides the link; a large one is offered there, and `recv` pulls it.
+
+They match first in, first out for each group, source and tag, and take no part in the order of collectives.
+"""
+
+import itertools
+import math
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from rpcdist._base.errors import GroupBrokenError, RpcdistError, RpcTimeoutError
+from rpcdist._collectives.buffers import objects
+from rpcdist._collectives.buffers.objects import ArrayFacts, Delivery
+from rpcdist._collectives.comm.dependencies import Services
+from rpcdist._collectives.progress_bar import Progress
+from rpcdist._collectives.watchdog.shutdown_probe import Key, Wait
+from rpcdist._runtime.future import Deferred, Future, failure
+from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime.timers import unless_done
+from rpcdist._transport.data.channel import Lane
+from rpcdist._transport.data.large_messages import BUSY_SECONDS, Body, Busy, Withdrawn
+from rpcdist._transport.data.paths.cma import run_pieces
+from rpcdist._wire import frame_types
+from rpcdist._wire.buffers.view import runs
+from rpcdist._wire.frames import pack
+from rpcdist._wire.payload import INLINE_BYTES, Layout
+
+
+class Address(NamedTuple):
+    group: bytes
+    peer: int
+    tag: int
+
+
+class _Message(NamedTuple):
+    facts: ArrayFacts | None
+    body: Body
+    holdings: list[Any]
+
+
+class _Pending(Future[Any]):
+    """A `send` or `recv` that waits for its match. `_stop` ends the waiting, and is False if it is too late."""
+
+    __slots__ = ("_address", "_serial", "_out", "_progress", "_stop", "_overdue")
+
+    def __init__(self, address: Address, serial: int, out: Any, progress: Progress | None) -> None:
+        super().__init__()
+        self._address = address
+        self._serial = serial
+        self._out = out
+        self._progress = progress
+        self._stop: Callable[[_Pending], bool]
+        self._overdue: RpcdistError | None = None  # what it would have failed with, had it not been matched
+        if progress:
+            self._listen(progress.close)
+
+    def cancel(self) -> bool:
+        return not self.done() and self._stop(self) and super().cancel()
+
+    def _fail(self, error: RpcdistError) -> None:
+        self._overdue = error
+        if not self.done() and self._stop(self):
+            self._settle(failure(error))
+
+
+@dataclass
+class _Box:
+    """While an offer is pulled, nothing else is matched: if it is withdrawn, its recv gets the next message."""
+
+    messages: deque[_Message] = field(default_factory=deque)
+    receives: deque[_Pending] = field(default_factory=deque)
+    pulling: bool = False
+    pulled: _Message | None = None  # the offer, unless its sender has taken it back since
+
+
+class Messages:
+    """Any thread may touch it."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._transport = services.transport
+        self._peers = services.transport.peers
+        self._limit = self._peers.members[self._peers.rank].max_message_bytes
+        self._lock = threading.RLock()
+        self._boxes: defaultdict[Address, _Box] = defaultdict(_Box)
+        self._pending: set[_Pending] = set()
+        self._closed: set[bytes] = set()
+        self._serials = itertools.count(-1, -1)  # negative, unlike the numbers of collectives
+        self._transport.handlers[frame_types.GROUP_MESSAGE] = self._on_message
+        self._transport.on_unreachable.append(self._on_unreachable)
+        services.absences.sources.append(self)
+
+    def send(self, address: Address, x: Any, seconds: float, progress: Progress | None) -> Future[None]:
+        group, peer, tag = address
+        parcels = self._services.parcels
+        facts, payload, _ = objects.load(x, self._peers.same_script[peer])
+        parcels.check(peer, payload)
+        sending = _Pending(address, next(self._serials), None, progress)
+        if error := self._obstacle(address):
+            sending._settle(failure(error))
+            return sending
+        copies = self._services.references.export(payload.references, peer)
+        if progress and payload.nbytes >= INLINE_BYTES:
+            progress.start(payload.nbytes)
+        taken: Future[bool] = Future()
+        body = parcels.wrap(peer, payload, taken, progress.advance if progress else None)
+        self._transport.post(peer, (frame_types.GROUP_MESSAGE, group, tag, facts, body, copies), True)
+        if not isinstance(body, int):
+            if progress:
+                progress.finish(payload.nbytes)
+            sending._settle(None)
+            return sending
+
+        def stop(_: _Pending) -> bool:
+            parcels.withdraw(body)
+            if not taken.done() or taken.value():  # its last byte has left
+                return False
+            self._transport.post(peer, (frame_types.GROUP_MESSAGE, group, tag, None, body, None))
+            return True
+
+        def conclude() -> None:
+            if taken.value():
+                sending._settle(None)
+            else:
+                # If the receiver died, that is known in a moment, and is the better error.
+                refusal = RpcdistError(f"{self._peers.infos[peer]} did not take the message: its recv failed.")
+                self._fail_later(sending, 0 if self._peers.unreachable(peer) else 1.0, refusal)
+
+        sending._stop = stop
+        self._track(sending, "send to", seconds)
+        taken._listen(conclude)
+        return sending
+
+    def recv(self, address: Address, out: Any, seconds: float, progress: Progress | None) -> Future[Any]:
+        receive = _Pending(address, next(self._serials), out, progress)
+        receive._stop = self._stop_receive
+        with self._lock:
+            self._boxes[address].receives.append(receive)
+            self._match(address)
+        self._track(receive, "recv from", seconds)
+        return receive
+
+    def close(self, group: bytes) -> None:
+        with self._lock:
+            self._closed.add(group)
+            for address in [address for address in self._boxes if address.group == group]:
+                while self._boxes[address].messages:
+                    self._services.parcels.decline(address.peer, self._boxes[address].messages.pop().body)
+                self._match(address)
+        self._fail_obstructed()
+
+    # Waiting
+
+    def watched(self) -> Iterator[Wait]:
+        for pending in self._pending.copy():
+            group, peer, _ = pending._address
+            yield Wait((group, pending._serial), [peer], partial(_give_up, pending))
+
+    def is_engaged(self, key: Key) -> bool:
+        with self._lock:
+            waiting = {receive for box in self._boxes.values() for receive in box.receives}
+            return key[1] < 0 and any(p._address.group == key[0] for p in self._pending.copy() - waiting)
+
+    def _track(self, pending: _Pending, what: str, seconds: float) -> None:
+        if pending.done():
+            return
+        self._pending.add(pending)
+        pending._listen(partial(self._pending.discard, pending))
+        self._services.absences.notice()
+        if error := self._obstacle(pending._address):
+            pending._fail(error)
+        elif seconds < math.inf:
+            worker = self._peers.infos[pending._address.peer]
+            text = f"{what} {worker} with tag {pending._address.tag} found no match within {seconds:g} s."
+            self._fail_later(pending, seconds, RpcTimeoutError(text, timeout=seconds, worker=worker))
+
+    def _fail_later(self, pending: _Pending, seconds: float, error: RpcdistError) -> None:
+        unless_done(
+            self._transport.loop, pending, seconds, lambda: pending._fail(self._obstacle(pending._address) or error)
+        )
+
+    def _obstacle(self, address: Address) -> RpcdistError | None:
+        if self._peers.unreachable(address.peer):
+            return self._peers.error(address.peer)
+        return GroupBrokenError("The group is closed.") if address.group in self._closed else None
+
+    def _on_unreachable(self, peer: int) -> None:
+        self._fail_obstructed()
+
+    def _fail_obstructed(self) -> None:
+        for pending in self._pending.copy():
+            if error := self._obstacle(pending._address):
+                pending._fail(error)
+
+    # Receiving
+
+    def _on_message(self, peer: int, frame: Any) -> None:
+        _, group, tag, facts, body, copies = frame
+        address = Address(group, peer, tag)
+        holdings = self._services.references.adopt(copies or ())
+        with self._lock:
+            box = self._boxes[address]
+            if copies is None:  # the sender takes this offer back
+                box.messages = deque(message for message in box.messages if message.body != body)
+                if box.pulled and box.pulled.body == body:
+                    box.pulled = None
+            elif group in self._closed:
+                self._services.parcels.decline(peer, body)
+            else:
+                box.messages.append(_Message(facts, body, holdings))
+            self._match(address)
+
+    def _stop_receive(self, receive: _Pending) -> bool:
+        with self._lock:
+            receives = self._boxes[receive._address].receives
+            waiting = receive in receives
+            if waiting:
+                receives.remove(receive)
+            self._match(receive._address)
+            return waiting
+
+    def _match(self, address: Address) -> None:
+        box = self._boxes[address]
+        while box.messages and box.receives and not box.pulling:
+            receive, message = box.receives.popleft(), box.messages[0]
+            if receive._out is not None:
+                try:
+                    objects.check_fit(message.facts, receive._out)
+                except Exception as error:
+                    error.add_note("The message is still there for the next recv.")
+                    receive._settle(failure(error))
+                    continue
+            box.messages.popleft()
+            if isinstance(message.body, int):
+                box.pulling, box.pulled = True, message
+            if box.pulling or receive._out is not None or receive._progress:
+                background.submit(partial(self._complete, receive, message))
+            else:
+                receive._settle(Deferred(partial(self._open, message, None, None)))
+        if not box.messages and not box.receives and not box.pulling:
+            del self._boxes[address]
+
+    def _complete(self, receive: _Pending, message: _Message) -> None:
+        outcome, withdrawn = None, False
+        try:
+            outcome = self._open(message, receive._out, receive)
+        except Withdrawn:  # its send gave up, so this recv waits for the next
+            withdrawn = True
+        except Busy:
+            self._match_again_later(receive)
+            return
+        except BaseException as failed:
+            outcome = failure(failed)
+        if isinstance(message.body, int):
+            with self._lock:
+                box = self._boxes[receive._address]
+                box.pulling, box.pulled = False, None
+                if withdrawn:
+                    box.receives.appendleft(receive)
+                self._match(receive._address)
+        if not withdrawn:
+            receive._settle(outcome)
+        elif error := receive._overdue or self._obstacle(receive._address):
+            receive._fail(error)
+
+    def _match_again_later(self, receive: _Pending) -> None:
+        """The message has not begun to arrive, so both wait in the box, where either may still give up."""
+        address = receive._address
+        with self._lock:
+            box = self._boxes[address]
+            box.receives.appendleft(receive)
+            message, box.pulled = box.pulled, None
+            if message and address.group in self._closed:
+                self._services.parcels.decline(address.peer, message.body)
+            elif message:
+                box.messages.appendleft(message)
+        if error := receive._overdue or self._obstacle(address):
+            receive._fail(error)
+        time.sleep(BUSY_SECONDS)
+        with self._lock:
+            box.pulling = False
+            self._match(address)
+
+    def _open(self, message: _Message, out: Any, receive: _Pending | None) -> Any:
+        facts, body, holdings = message
+        progress = receive._progress if receive else None
+        if not isinstance(body, int):
+            if progress:
+                progress.finish(len(pack(body)))
+            return Delivery(facts, body, None, out, self._limit).open(holdings)
+
+        def fill(lane: Lane, layout: Layout) -> Delivery:
+            delivery = Delivery(facts, None, layout, out, self._limit)
+            if progress:
+                progress.start(sum(span.nbytes for span in delivery.spans))
+            for span, start, stop in runs(delivery.spans, lane.chunk_bytes, run_pieces(lane.chunk_bytes)):
+                lane.receive_span(span, start, stop)
+                if progress:
+                    progress.advance(stop - start)
+            return delivery
+
+        assert receive is not None
+        return self._services.parcels.pull(receive._address.peer, body, fill).open(holdings)
+
+
+def _give_up(pending: _Pending, reason: str) -> None:
+    pending._fail(GroupBrokenError(f"A send or recv cannot finish, since {reason}."))

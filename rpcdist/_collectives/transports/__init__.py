@@ -1,0 +1,1 @@
+"""The transports that carry a communicator's bytes, one for each backend."""

@@ -1,0 +1,1 @@
+"""Finds the members that a collective is waiting for."""

@@ -1,0 +1,143 @@
+"""A blocking client of one coordinator."""
+
+import contextlib
+import hmac
+import secrets
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import grpc
+
+from rpcdist._base.auth import PROTOCOL_VERSION, TOKEN_ADVICE
+from rpcdist._base.config import Access, Address
+from rpcdist._base.errors import AuthenticationError
+from rpcdist._coordinator.protocol.auth import CREDENTIAL_KEY, client_proof, coordinator_proof
+from rpcdist._coordinator.protocol.errors import ForeignPort, NotNow, Refused, Unanswered, UnknownSeat
+from rpcdist._coordinator.protocol.formatting import printable
+from rpcdist._coordinator.protocol.grpc_options import client_credentials, client_options
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+from rpcdist._coordinator.v1.coordinator_pb2_grpc import CoordinatorStub, StoreStub
+
+Report: TypeAlias = (
+    pb.AccuseRequest | pb.BeginShutdownRequest | pb.ReportRoundRequest | pb.DepartRequest | pb.AnswerRollCallRequest
+)
+
+
+class CoordinatorClient:
+    """One thread greets and authenticates; after that, any thread may call. `close` ends every wait.
+
+    Calls have no deadline of their own: the coordinator's host may be busy for any time, and keepalive
+    finds one that is frozen. Failures are NotNow, Refused, UnknownSeat or AuthenticationError.
+    """
+
+    def __init__(self, address: Address, access: Access, certified_name: str | None = None) -> None:
+        """With TLS, `certified_name` is what `probe` returned."""
+        self.address = address
+        self.instance = b""
+        self.embedded = False
+        self.lasting_port = 0
+        self._challenge = b""
+        self._metadata: tuple[tuple[str, bytes], ...] = ()
+        # The address is literal, so skip gRPC's resolver.
+        target = f"{'ipv6' if ':' in address.host else 'ipv4'}:{address}"
+        options = client_options(access.peer_timeout)
+        if access.tls is None:
+            self._channel = grpc.insecure_channel(target, options)
+        else:
+            options.append(("grpc.ssl_target_name_override", certified_name or address.host))
+            self._channel = grpc.secure_channel(target, client_credentials(access.tls), options)
+        self._stub: Any = CoordinatorStub(self._channel)  # type: ignore[no-untyped-call]
+        self._store: Any = StoreStub(self._channel)  # type: ignore[no-untyped-call]
+
+    def hello(self, instance: bytes | None = None, timeout: float | None = None) -> None:
+        """Given an `instance`, any other coordinator counts as none."""
+        with self._translating():
+            hello = self._stub.Hello(pb.HelloRequest(protocol_version=PROTOCOL_VERSION), timeout=timeout)
+        if instance not in (None, hello.instance):
+            raise Unanswered("another coordinator has taken its address")
+        if hello.protocol_version != PROTOCOL_VERSION:
+            raise Refused(
+                f"The coordinator at {self.address} speaks protocol version {hello.protocol_version}, and "
+                f"this worker version {PROTOCOL_VERSION}. Install the same release of rpcdist on both."
+            )
+        if hello.state == pb.COORDINATOR_STATE_CLOSING:
+            raise NotNow("it is closing")
+        self.instance, self._challenge = hello.instance, hello.challenge
+        self.embedded = hello.kind == pb.COORDINATOR_KIND_EMBEDDED
+        self.lasting_port = hello.lasting_port
+
+    def authenticate(self, job: str, token: bytes, timeout: float | None = None) -> None:
+        request = pb.AuthenticateRequest(
+            protocol_version=PROTOCOL_VERSION,
+            job=job,
+            coordinator_challenge=self._challenge,
+            client_challenge=secrets.token_bytes(16),
+        )
+        request.proof = client_proof(token, self.instance, request)
+        with self._translating():
+            response = self._stub.Authenticate(request, timeout=timeout)
+        if not hmac.compare_digest(response.proof, coordinator_proof(token, self.instance, request)):
+            raise AuthenticationError(
+                f"The coordinator at {self.address} could not prove that it holds the token. {TOKEN_ADVICE}"
+            )
+        self._metadata = ((CREDENTIAL_KEY, response.credential),)
+
+    def follow(self, request: pb.JoinRequest | pb.ResumeRequest) -> Iterator[pb.JobUpdate]:
+        """The job's updates. They end only by an exception."""
+        method = self._stub.Join if isinstance(request, pb.JoinRequest) else self._stub.Resume
+        with self._translating():
+            yield from method(request, metadata=self._metadata)
+        raise NotNow("it closed")
+
+    def send(self, report: Report, timeout: float | None = None) -> None:
+        method = getattr(self._stub, report.DESCRIPTOR.name.removesuffix("Request"))
+        with self._translating():
+            method(report, metadata=self._metadata, timeout=timeout)
+
+    def status(self, job: str, timeout: float) -> list[pb.JobStatus]:
+        with self._translating():
+            return list(self._stub.Status(pb.StatusRequest(job=job), metadata=self._metadata, timeout=timeout).jobs)
+
+    def ask_store(self, request: Any, timeout: float | None, done: Callable[[Any], None]) -> Callable[[], object]:
+        """Pass the response, or the failure, to `done` on a thread of gRPC's. Returns the way to cancel."""
+
+        def finish(call: Any) -> None:
+            if call.code() == grpc.StatusCode.OK:
+                done(call.result())
+            elif call.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                done(TimeoutError())
+            else:
+                done(self._translate(call.code(), printable(call.details() or "")))
+
+        method = getattr(self._store, request.DESCRIPTOR.name.removesuffix("Request"))
+        with self._translating():
+            call = method.future(request, metadata=self._metadata, timeout=timeout)
+        call.add_done_callback(finish)
+        return call.cancel  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        self._channel.close()
+
+    @contextlib.contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError:  # how gRPC says that the channel was closed
+            raise NotNow("the connection was closed") from None
+        except grpc.RpcError as error:
+            # The error is also the call. Its traceback would hold it in a cycle, and gRPC's threads with it.
+            error.__traceback__ = None
+            raise self._translate(error.code(), printable(error.details() or "")) from None
+
+    def _translate(self, code: Any, details: str) -> Exception:
+        if code == grpc.StatusCode.UNAUTHENTICATED:
+            return AuthenticationError(f"The coordinator at {self.address} refused this worker's token. {TOKEN_ADVICE}")
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return ForeignPort(self.address)
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return NotNow("it is too busy to answer; the process that hosts it may be holding the GIL")
+        if code == grpc.StatusCode.FAILED_PRECONDITION:
+            return Refused(details)
+        if code == grpc.StatusCode.NOT_FOUND:
+            return UnknownSeat(details)
+        return NotNow(details if code == grpc.StatusCode.ABORTED else f"the connection failed ({details})")

@@ -1,0 +1,1 @@
+"""What the coordinator's client and server share."""

@@ -1,0 +1,70 @@
+"""Turning proof of the token into a credential for one job, at one coordinator."""
+
+import hmac
+import secrets
+import time
+
+from rpcdist._base.auth import prove
+from rpcdist._base.errors import AuthenticationError
+from rpcdist._coordinator.protocol.errors import NotNow
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+
+CREDENTIAL_KEY = "rpcdist-credential-bin"
+
+_CHALLENGE_SECONDS = 60
+_SEAL_BYTES = 32
+
+
+def client_proof(token: bytes, instance: bytes, request: pb.AuthenticateRequest) -> bytes:
+    return prove(token, b"to coordinator", instance, *_facts(request))
+
+
+def coordinator_proof(token: bytes, instance: bytes, request: pb.AuthenticateRequest) -> bytes:
+    return prove(token, b"from coordinator", instance, *_facts(request))
+
+
+def _facts(request: pb.AuthenticateRequest) -> tuple[bytes, ...]:
+    return request.job.encode(), request.coordinator_challenge, request.client_challenge
+
+
+class Issuer:
+    """Seals challenges and credentials instead of storing them, so strangers cost it no memory.
+
+    It never changes, so any thread may use it.
+    """
+
+    def __init__(self, token: bytes) -> None:
+        self.instance = secrets.token_bytes(16)
+        self._token = token
+        self._key = secrets.token_bytes(32)  # not the token, which a stranger could then guess at offline
+        self._born = time.monotonic()
+
+    def challenge(self) -> bytes:
+        return self._seal(b"challenge", self._age().to_bytes(8) + secrets.token_bytes(16))
+
+    def authenticate(self, request: pb.AuthenticateRequest) -> pb.AuthenticateResponse:
+        challenge = self._unseal(b"challenge", request.coordinator_challenge)
+        if challenge is None or self._age() - int.from_bytes(challenge[:8]) > _CHALLENGE_SECONDS:
+            raise NotNow("the challenge is stale")
+        if not hmac.compare_digest(request.proof, client_proof(self._token, self.instance, request)):
+            raise AuthenticationError("the token is wrong")
+        return pb.AuthenticateResponse(
+            proof=coordinator_proof(self._token, self.instance, request),
+            credential=self._seal(b"credential", request.job.encode()),
+        )
+
+    def job_of(self, credential: bytes) -> str:
+        job = self._unseal(b"credential", credential)
+        if job is None:
+            raise AuthenticationError("the credential is missing or wrong")
+        return job.decode()
+
+    def _age(self) -> int:
+        return int(time.monotonic() - self._born)
+
+    def _seal(self, purpose: bytes, content: bytes) -> bytes:
+        return prove(self._key, purpose, content) + content
+
+    def _unseal(self, purpose: bytes, sealed: bytes) -> bytes | None:
+        content = sealed[_SEAL_BYTES:]
+        return content if hmac.compare_digest(sealed, self._seal(purpose, content)) else None

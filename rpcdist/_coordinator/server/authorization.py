@@ -1,0 +1,48 @@
+"""Checking who calls, and turning refusals into gRPC statuses."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from rpcdist._base.errors import AuthenticationError
+from rpcdist._coordinator.protocol.auth import CREDENTIAL_KEY, Issuer
+from rpcdist._coordinator.protocol.errors import NotNow, Refused, UnknownSeat
+from rpcdist._coordinator.protocol.formatting import printable
+
+_log = logging.getLogger("rpcdist.coordinator")
+
+_STATUS = {
+    AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
+    Refused: grpc.StatusCode.FAILED_PRECONDITION,
+    NotNow: grpc.StatusCode.ABORTED,
+    UnknownSeat: grpc.StatusCode.NOT_FOUND,
+}
+
+
+class Gate:
+    """Belongs to the coordinator's loop."""
+
+    def __init__(self, issuer: Issuer) -> None:
+        self.issuer = issuer
+        self._strangers = 0
+
+    def job_name(self, context: Any) -> str:
+        return self.issuer.job_of(dict(context.invocation_metadata()).get(CREDENTIAL_KEY, b""))
+
+    @contextlib.asynccontextmanager
+    async def refusing(self, context: Any) -> AsyncIterator[None]:
+        try:
+            yield
+        except (AuthenticationError, Refused, NotNow, UnknownSeat) as error:
+            # Only text is logged. A record that is kept would hold an error's frames, and the server with them.
+            if isinstance(error, AuthenticationError):
+                self._log_stranger(context.peer(), str(error))
+            await context.abort(_STATUS[type(error)], printable(str(error)))
+
+    def _log_stranger(self, peer: str, problem: str) -> None:
+        self._strangers += 1
+        if self._strangers.bit_count() == 1:  # the 1st, 2nd, 4th, 8th..., so that none can fill the log
+            _log.warning("The coordinator refused %s: %s (%d so far)", peer, problem, self._strangers)

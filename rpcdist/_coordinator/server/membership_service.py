@@ -1,0 +1,121 @@
+"""The gRPC methods: check the caller, change the job, publish."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from rpcdist._base.auth import PROTOCOL_VERSION
+from rpcdist._base.config import name_problem
+from rpcdist._coordinator.protocol.errors import Refused
+from rpcdist._coordinator.server.authorization import Gate
+from rpcdist._coordinator.server.registry import Registry
+from rpcdist._coordinator.server.update_stream import Feed
+from rpcdist._coordinator.state.job import Job
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+
+_log = logging.getLogger("rpcdist.coordinator")
+
+
+class Service:
+    """Implements rpcdist.v1.Coordinator. Belongs to the coordinator's loop."""
+
+    def __init__(self, gate: Gate, registry: Registry, lasting_port: int = 0) -> None:
+        self._gate = gate
+        self._issuer = gate.issuer
+        self._registry = registry
+        self._lasting_port = lasting_port
+
+    async def Hello(self, request: pb.HelloRequest, context: Any) -> pb.HelloResponse:
+        registry = self._registry
+        return pb.HelloResponse(
+            protocol_version=PROTOCOL_VERSION,
+            kind=pb.COORDINATOR_KIND_EMBEDDED if registry.embedded else pb.COORDINATOR_KIND_DAEMON,
+            state=pb.COORDINATOR_STATE_CLOSING if registry.closing else pb.COORDINATOR_STATE_SERVING,
+            instance=self._issuer.instance,
+            challenge=self._issuer.challenge(),
+            lasting_port=self._lasting_port,
+        )
+
+    async def Authenticate(self, request: pb.AuthenticateRequest, context: Any) -> pb.AuthenticateResponse:
+        async with self._gate.refusing(context):
+            if request.protocol_version != PROTOCOL_VERSION:
+                raise Refused(
+                    f"The coordinator speaks protocol version {PROTOCOL_VERSION}, "
+                    f"not version {request.protocol_version}."
+                )
+            if problem := name_problem(request.job):
+                raise Refused(f"The job's name {problem}: choose a short, printable one.")
+            return self._issuer.authenticate(request)
+
+    async def Join(self, request: pb.JoinRequest, context: Any) -> None:
+        async with self._gate.refusing(context):
+            name = self._gate.job_name(context)
+            try:
+                feed = self._registry.admit(name, request)
+            except Refused as refusal:
+                _log.info("%s", str(refusal))
+                raise
+        await self._stream(feed, request.member.seat, context, with_roster=True)
+
+    async def Resume(self, request: pb.ResumeRequest, context: Any) -> None:
+        async with self._gate.refusing(context):
+            feed = self._registry.find(self._gate.job_name(context), request.seat)
+        feed.take_back(request.seat.rank, request.losses)
+        self._changed(feed)
+        await self._stream(feed, request.seat, context, with_roster=False)
+
+    async def Accuse(self, request: pb.AccuseRequest, context: Any) -> pb.AccuseResponse:
+        async with self._changing(request.seat, context) as job:
+            job.accuse(request.seat.rank, request.loss.rank, request.loss.reason)
+        return pb.AccuseResponse()
+
+    async def BeginShutdown(self, request: pb.BeginShutdownRequest, context: Any) -> pb.BeginShutdownResponse:
+        async with self._changing(request.seat, context) as job:
+            job.begin_shutdown(request.seat.rank, request.serving)
+        return pb.BeginShutdownResponse()
+
+    async def ReportRound(self, request: pb.ReportRoundRequest, context: Any) -> pb.ReportRoundResponse:
+        async with self._changing(request.seat, context) as job:
+            job.report(request.seat.rank, request.round, request.calls, request.busy)
+        return pb.ReportRoundResponse()
+
+    async def Depart(self, request: pb.DepartRequest, context: Any) -> pb.DepartResponse:
+        async with self._changing(request.seat, context) as job:
+            job.remove(request.seat.rank, request.reason)
+        return pb.DepartResponse()
+
+    async def Status(self, request: pb.StatusRequest, context: Any) -> pb.StatusResponse:
+        async with self._gate.refusing(context):
+            self._gate.job_name(context)
+        feeds = [feed for name, feed in sorted(self._registry.feeds.items()) if request.job in ("", name)]
+        return pb.StatusResponse(jobs=await asyncio.gather(*(feed.status() for feed in feeds)))
+
+    async def AnswerRollCall(self, request: pb.AnswerRollCallRequest, context: Any) -> pb.AnswerRollCallResponse:
+        async with self._gate.refusing(context):
+            feed = self._registry.find(self._gate.job_name(context), request.seat)
+        feed.roll.answer(request)
+        return pb.AnswerRollCallResponse()
+
+    async def _stream(self, feed: Feed, seat: pb.Seat, context: Any, *, with_roster: bool) -> None:
+        try:
+            await feed.stream(seat, context.write, with_roster=with_roster)
+        except grpc.aio.BaseError:
+            pass  # the member hung up during a write
+        finally:
+            self._registry.forget_if_over(feed)
+
+    def _changed(self, feed: Feed) -> None:
+        feed.publish()
+        self._registry.forget_if_over(feed)
+
+    @contextlib.asynccontextmanager
+    async def _changing(self, seat: pb.Seat, context: Any) -> AsyncIterator[Job]:
+        async with self._gate.refusing(context):
+            feed = self._registry.find(self._gate.job_name(context), seat)
+        feed.heed_notices()
+        yield feed.job
+        self._changed(feed)

@@ -1,0 +1,181 @@
+"""Running the coordinator on a thread of its own."""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import math
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import grpc
+import uvloop
+
+from rpcdist._base.config import Access, Address
+from rpcdist._base.sockets import check_bindable, from_here
+from rpcdist._coordinator.protocol.auth import Issuer
+from rpcdist._coordinator.protocol.failover_notice import Letterbox
+from rpcdist._coordinator.protocol.grpc_options import server_credentials, server_options
+from rpcdist._coordinator.protocol.limits import DEFAULT_MAX_JOBS
+from rpcdist._coordinator.protocol.local_discovery import beacon
+from rpcdist._coordinator.server.authorization import Gate
+from rpcdist._coordinator.server.membership_service import Service
+from rpcdist._coordinator.server.registry import Registry
+from rpcdist._coordinator.server.store_service import StoreService
+from rpcdist._coordinator.server.update_stream import Feed
+from rpcdist._coordinator.state.job import Job
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+from rpcdist._coordinator.v1 import coordinator_pb2_grpc
+
+_DRAIN_SECONDS = 2.0  # for members to read their last update
+_STOP_SECONDS = 0.25  # for gRPC to flush what is written
+
+_stubs: Any = coordinator_pb2_grpc
+
+
+def failover_patience(peer_timeout: float) -> float:
+    """How long survivors wait for each other. They notice a frozen coordinator at different moments."""
+    return peer_timeout + 2.0
+
+
+class CoordinatorServer:
+    """A daemon or, given a job, the coordinator embedded in that job's host. Any thread may call its methods."""
+
+    def __init__(
+        self,
+        bind: Address,
+        access: Access,
+        job: Job | None = None,
+        *,
+        free_ports: range | None = None,
+        first_port: int = 0,
+        give_port_back: bool = False,
+        max_jobs: int = DEFAULT_MAX_JOBS,
+        interceptors: Sequence[Any] = (),
+    ) -> None:
+        """Listen on a literal address, where port 0 picks one of `free_ports`. Raises OSError if that fails.
+
+        With `give_port_back`, the port only leads joiners to a free one, and is closed when the job starts.
+        `first_port` is the one that the job was told to meet at, by which `rpcdist status` may ask for it.
+        """
+        self._access = access
+        self._gate = Gate(Issuer(access.token))
+        self._registry = Registry(job, max_jobs)
+        self._free_ports = free_ports or (0,)
+        self._first_port = first_port
+        self._interceptors = interceptors
+        self._port: Future[int] = Future()
+        self._farewell: Future[str] = Future()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(
+            target=self._run, args=(bind, give_port_back), name="rpcdist-coordinator", daemon=True
+        )
+        self._thread.start()
+        try:
+            self.address = Address(bind.host, self._port.result())
+        except BaseException:
+            self.close()
+            raise
+        self.instance = self._gate.issuer.instance
+
+    def jobs(self) -> list[pb.JobStatus]:
+        """The jobs as they stand, without a roll call."""
+
+        async def describe() -> list[pb.JobStatus]:
+            return [feed.job.status() for feed in self._registry.feeds.values()]
+
+        return asyncio.run_coroutine_threadsafe(describe(), self._loop).result()
+
+    def close(self, reason: str = "it stopped its coordinator") -> None:
+        """Free the port. If the host's job still runs, its members first hear that it left for `reason`."""
+        with self._lock:
+            if not self._farewell.done():
+                self._farewell.set_result(reason)
+        self._thread.join()
+
+    def _run(self, bind: Address, give_port_back: bool) -> None:
+        try:
+            with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+                self._loop = runner.get_loop()
+                self._loop.set_exception_handler(_report_loop_error)
+                runner.run(self._serve(bind, give_port_back))
+        except BaseException as error:
+            if self._port.done():
+                raise
+            self._port.set_exception(error.with_traceback(None))  # whose frames hold gRPC's sockets
+
+    async def _serve(self, bind: Address, give_port_back: bool) -> None:
+        registry, feed = self._registry, self._registry.embedded
+        async with contextlib.AsyncExitStack() as stack:
+            server, port = self._listen(bind.host, [bind.port] if bind.port else self._free_ports)
+            stack.push_async_callback(server.stop, _STOP_SECONDS)
+            if give_port_back and feed is not None:
+                door = server
+                server, port = self._listen(bind.host, self._free_ports)
+                stack.push_async_callback(server.stop, _STOP_SECONDS)
+                _stubs.add_CoordinatorServicer_to_server(Service(self._gate, registry, lasting_port=port), door)
+                await door.start()
+                feed.before_start = functools.cache(lambda: asyncio.ensure_future(door.stop(None)))
+                stack.callback(setattr, feed, "before_start", None)  # even a stopped server holds gRPC's sockets
+            _stubs.add_CoordinatorServicer_to_server(Service(self._gate, registry), server)
+            _stubs.add_StoreServicer_to_server(StoreService(self._gate, registry), server)
+            stack.callback(registry.stop)
+            if feed is None:
+                stack.push_async_callback((await _add_health(server)).enter_graceful_shutdown)
+            else:
+                self._attend(feed, Address(bind.host, port), stack)
+            stack.enter_context(beacon(from_here(Address(bind.host, port)), self._first_port))
+            await server.start()
+            self._port.set_result(port)
+
+            reason = await asyncio.wrap_future(self._farewell)
+            if feed is not None and feed.job.host is not None:
+                feed.job.remove(feed.job.host, reason)
+                feed.publish()
+                if feed.job.roster is not None:
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(feed.drained(), _DRAIN_SECONDS)
+
+    def _listen(self, host: str, ports: Iterable[int]) -> tuple[Any, int]:
+        """A server that is not yet started, on the first of the ports that is free."""
+        server = grpc.aio.server(options=server_options(self._access.peer_timeout), interceptors=self._interceptors)
+        credentials = self._access.tls and server_credentials(self._access.tls)
+        for port in ports:
+            address = Address(host, port)
+            try:
+                check_bindable(address)
+                if credentials:
+                    return server, server.add_secure_port(str(address), credentials)
+                return server, server.add_insecure_port(str(address))
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            except RuntimeError:  # gRPC gives no cause, but the address could be bound a moment ago
+                pass
+        taken = "Every port of RPCDIST_PORT_RANGE is in use" if isinstance(ports, range) else "Address already in use"
+        raise OSError(errno.EADDRINUSE, taken)
+
+    def _attend(self, feed: Feed, address: Address, stack: contextlib.AsyncExitStack) -> None:
+        letterbox = Letterbox(address, self._access.token, self._gate.issuer.instance)
+        stack.callback(letterbox.close)
+        feed.notices = letterbox.senders
+        if feed.job.roster is not None and self._access.peer_timeout < math.inf:
+            self._loop.call_later(failover_patience(self._access.peer_timeout), feed.remove_absent)
+
+
+async def _add_health(server: Any) -> Any:
+    from grpc_health.v1 import health, health_pb2, health_pb2_grpc  # which workers have no use for
+
+    servicer = health.aio.HealthServicer()
+    for name in ("", *(service.full_name for service in pb.DESCRIPTOR.services_by_name.values())):
+        await servicer.set(name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    return servicer
+
+
+def _report_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # All loops that use grpc.aio share one wake-up socket, and before gRPC 1.86 a read's loser complains.
+    if not isinstance(context.get("exception"), BlockingIOError):
+        loop.default_exception_handler(context)

@@ -1,0 +1,129 @@
+"""Streaming one job's changes to its members."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+
+from rpcdist._coordinator.protocol.formatting import name_process
+from rpcdist._coordinator.server.straggler_query import Roll
+from rpcdist._coordinator.state.job import Job
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+
+_log = logging.getLogger("rpcdist.coordinator")
+
+
+class Feed:
+    """A job and its members' streams. Belongs to the coordinator's loop."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.roll = Roll(job)
+        self.before_start: Callable[[], Awaitable[None]] | None = None  # no member hears of the start before it is done
+        self.notices: Callable[[], Iterable[int]] = tuple  # the ranks that have newly given up on the coordinator
+        self._streams: dict[int, object] = {}  # each rank's newest stream
+        self._wakeup = asyncio.Event()
+        self._stream_ended = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._updates: dict[tuple[int, int, bool], pb.JobUpdate] = {}  # since the last change
+        self._milestones: tuple[object, ...] = ()
+        self._logged_losses = 0
+        self._ended = False
+
+    def publish(self) -> None:
+        """Call after each change to the job."""
+        job = self.job
+        self._updates.clear()
+        for loss in job.losses[self._logged_losses :]:
+            _log.info("Job %r lost %s: %s", job.name, name_process(job.members[loss.rank]), loss.reason)
+        self._logged_losses = len(job.losses)
+
+        milestones = job.roster is None, len(job.losses), len(job.refusals), job.rounds.number, self.roll.number
+        if milestones != self._milestones:
+            self._milestones = milestones
+            self._wake()
+        elif self._timer is None:
+            # Telling n members of each of n arrivals would take n² messages.
+            self._timer = asyncio.get_running_loop().call_later(0.02 + job.world_size / 1000, self._wake)
+
+    async def stream(
+        self, seat: pb.Seat, write: Callable[[pb.JobUpdate], Awaitable[None]], *, with_roster: bool
+    ) -> None:
+        """Write updates until cancelled, which takes the member out of the job, or until `end`."""
+        job = self.job
+        self._streams[seat.rank] = this = object()
+        losses = refusals = 0
+        try:
+            while job.holds(seat):
+                wakeup, last = self._wakeup, self._ended
+                starts = with_roster and job.roster is not None
+                update = self._update(losses, refusals, starts)
+                losses, refusals = len(job.losses), len(job.refusals)
+                if starts:
+                    with_roster = False
+                    if self.before_start is not None:
+                        await asyncio.shield(self.before_start())
+                await write(update)
+                if last:
+                    return
+                await wakeup.wait()
+        finally:
+            if self._streams.get(seat.rank) is this:
+                del self._streams[seat.rank]
+                self._stream_ended.set()
+                if not self._ended and job.holds(seat) and seat.rank != job.host:
+                    self.heed_notices()
+                    job.remove(seat.rank, "its process ended, or it stopped answering the coordinator")
+                    self.publish()
+
+    async def status(self) -> pb.JobStatus:
+        status = self.job.status()
+        if status.started:
+            self.roll.number += 1
+            self.publish()
+            await self.roll.fill_in(status)
+        return status
+
+    def heed_notices(self) -> None:
+        """Call before blaming a member, since the silence may have been the host's own."""
+        self.job.desert(self.notices())
+
+    def take_back(self, rank: int, losses: Iterable[pb.Loss]) -> None:
+        """A member that resumes has not given up after all, so a notice of its that is still unread is void."""
+        self.job.adopt_losses(rank, losses)
+        self.job.desert(sender for sender in self.notices() if sender != rank)
+
+    def remove_absent(self) -> None:
+        """Give up on the members that have not come to a coordinator that took over."""
+        for rank in self.job.members.keys() - self._streams.keys() - {self.job.host}:
+            self.job.remove(rank, "it did not come to the new coordinator")
+        self.publish()
+
+    async def drained(self) -> None:
+        """Wait until the live members have hung up, which shows that they have read their last update."""
+        while any(map(self.job.is_live, self._streams)):
+            self._stream_ended.clear()
+            await self._stream_ended.wait()
+
+    def end(self) -> None:
+        """End every stream, and blame no member for it."""
+        self._ended = True
+        self._wake()
+
+    def _update(self, losses: int, refusals: int, starts: bool) -> pb.JobUpdate:
+        """For a member that has heard so many of each. Members share it: n copies of the roster would grow as n²."""
+        job, key = self.job, (losses, refusals, starts)
+        if key not in self._updates:
+            update = self._updates[key] = job.state()
+            update.roll_call = self.roll.number
+            update.losses.extend(job.losses[losses:])
+            update.refusals.extend(job.refusals[refusals:])
+            if starts and job.roster is not None:
+                update.roster.CopyFrom(job.roster)
+        return self._updates[key]
+
+    def _wake(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        self._wakeup.set()
+        self._wakeup = asyncio.Event()

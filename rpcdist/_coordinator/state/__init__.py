@@ -1,0 +1,1 @@
+"""The coordinator's state machines. They do no I/O."""

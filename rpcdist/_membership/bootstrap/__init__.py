@@ -1,0 +1,1 @@
+"""Finds the coordinator and joins the job."""

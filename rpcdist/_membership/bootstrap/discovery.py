@@ -1,0 +1,218 @@
+"""Finding or embedding the coordinator, and holding a seat there until the job starts."""
+
+import errno
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from rpcdist._base.config import Address
+from rpcdist._base.errors import RendezvousError
+from rpcdist._base.members import Endpoint
+from rpcdist._base.sockets import bind_to, from_here, resolve
+from rpcdist._coordinator.client.client import CoordinatorClient
+from rpcdist._coordinator.protocol.errors import ForeignPort, NotNow, Refused, Unanswered, UnknownSeat
+from rpcdist._coordinator.state.job import Job
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+from rpcdist._membership.bootstrap.address_stores import Board, Post
+from rpcdist._membership.bootstrap.interfaces import (
+    advertised_bind,
+    every_interface,
+    hosts_to_post,
+    listening_host,
+    others_come_another_way,
+)
+from rpcdist._membership.bootstrap.torch_store import torch_may_want_port
+from rpcdist._membership.connection import Line
+from rpcdist._membership.proto_convert import join_request
+
+_log = logging.getLogger("rpcdist.rendezvous")
+
+_PROBE_SECONDS = 1.0
+_FIRST_PAUSE = 0.004
+_LONGEST_PAUSE = 0.25
+_PORT_PATIENCE = 2.0  # a coordinator that is starting or stopping holds its port for a moment without answering
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """A stream on which the job has just started."""
+
+    client: CoordinatorClient
+    start: pb.JobUpdate
+    updates: Iterator[pb.JobUpdate]
+    listening: str  # this worker's own literal address
+
+
+class Applicant:
+    """One thread calls `apply`. Others may read the public attributes, and end it by closing the line."""
+
+    def __init__(self, line: Line, listen: Callable[[str], Endpoint], script: bytes, board: Board | None) -> None:
+        self.client: CoordinatorClient | None = None  # set while this worker may have a seat
+        self.obstacle = "it has not answered yet"  # why it has none
+        self.unanswered = False  # whether that is because no coordinator is there
+        self.last_update: pb.JobUpdate | None = None
+        self.address = line.config.coordinator if board is None else None
+        self._line = line
+        self._config = line.config
+        self._listen = listen
+        self._script = script
+        self._board = board
+        self._request: pb.JoinRequest | None = None
+        self._listening = ""
+        self._port_taken_since: float | None = None
+
+    def apply(self) -> Admission:
+        began = time.monotonic()
+        while True:
+            try:
+                return self._await_start(self._reach())
+            except NotNow as obstacle:
+                self.client, self.obstacle = None, str(obstacle)
+                self.unanswered = isinstance(obstacle, Unanswered)
+                self._line.hang_up()
+            except (Refused, UnknownSeat) as refusal:
+                raise RendezvousError(str(refusal)) from None
+            # The pause grows with the wait, so it never adds much to it.
+            if self._line.closed.wait(min(_FIRST_PAUSE + (time.monotonic() - began) / 20, _LONGEST_PAUSE)):
+                raise RendezvousError("Joining the job was cancelled.")
+
+    def _await_start(self, client: CoordinatorClient) -> Admission:
+        assert self._request is not None
+        updates = client.follow(self._request)
+        self.client = client
+        while True:
+            update = next(updates)
+            for refusal in update.refusals:
+                _log.warning("%s", refusal)
+            if update.HasField("roster"):
+                return Admission(client, update, updates, self._listening)
+            self.last_update = update
+
+    def _introduce(self, written: str | None, literal: Address | None) -> pb.JoinRequest:
+        if self._request is None:
+            try:
+                self._listening = listening_host(self._config, written, literal and from_here(literal))
+            except OSError as error:
+                raise NotNow(f"there is no route to it ({error.strerror})") from None
+            if self._line.closed.is_set():
+                raise NotNow("this worker is leaving")
+            try:
+                endpoint = self._listen(self._listening)
+            except OSError as error:
+                raise Refused(f"{self._config.name} cannot listen for the other workers: {error}") from error
+            endpoint = replace(endpoint, host=self._config.advertised or endpoint.host)
+            self._request = join_request(self._config, self._line.seat, endpoint, self._script)
+        return self._request
+
+    def _reach(self) -> CoordinatorClient:
+        if self._line.server is None:
+            # Rank 0 gets a seat only from a daemon. Another's embedded coordinator says who holds it.
+            try:
+                if self._board is not None:
+                    return self._follow_post(self._board)
+                assert self.address is not None
+                return self._dial_any([self.address])
+            except Unanswered:
+                if not (self._config.may_embed and self._config.rank == 0):
+                    raise
+            if self._board is not None:
+                self._embed_and_post(self._board)
+            elif self.address is not None:
+                self._embed_at(self.address)
+        assert self._line.server is not None
+        return self._line.dial(from_here(self._line.server.address), _PROBE_SECONDS)
+
+    def _follow_post(self, board: Board) -> CoordinatorClient:
+        try:
+            post = Post.decode(board.read(), self._config.token)
+        except OSError as error:
+            raise NotNow(f"no address can be read {board.description} ({error})") from None
+        if post is None:
+            raise Unanswered(f"rank 0 has not posted its address {board.description}")
+        try:
+            return self._dial_any([Address(host, post.port) for host in post.hosts], post)
+        except Unanswered as error:
+            where = Address(post.hosts[0], post.port)
+            raise Unanswered(f"the address posted {board.description} is {where}, and {error}") from None
+
+    def _dial_any(self, addresses: Iterable[Address], post: Post | None = None) -> CoordinatorClient:
+        instance, trusted = (post.instance, post.signed) if post else (None, True)
+        failures: list[tuple[bool, str]] = []
+        for written in addresses:
+            try:
+                literals = resolve(written)
+            except OSError as error:
+                failures.append((False, _unresolved(error)))
+                continue
+            for literal in literals:
+                try:
+                    client = self._line.dial(from_here(literal), _PROBE_SECONDS, instance, trusted=trusted)
+                except Unanswered as error:
+                    failures.append((error.held, str(error)))
+                    continue
+                self._port_taken_since = None
+                self._introduce(written.host, literal)
+                return client
+        raise Unanswered(max(failures, key=lambda failure: failure[0])[1])
+
+    def _embed_and_post(self, board: Board) -> None:
+        near = board.near
+        request = self._introduce(near.host if near else None, _resolve(near)[0] if near else None)
+        try:
+            server = self._line.embed(Address(self._listening, 0), Job(self._config.job, request, embedded=True))
+        except OSError as error:
+            raise Refused(f"Rank 0 cannot start a coordinator on {self._listening} ({error.strerror}).") from None
+        post = Post(hosts_to_post(self._config, self._listening, near), server.address.port, server.instance)
+        try:
+            if take_down := board.post(post.encode(self._config.token)):
+                self._line.on_close(take_down)
+        except OSError as error:
+            raise Refused(f"Rank 0 cannot post its address {board.description} ({error}).") from None
+
+    def _embed_at(self, written: Address) -> None:
+        problem = None
+        for literal in _resolve(written):
+            bind = literal
+            if written.host == self._config.advertised:
+                bind = Address(advertised_bind(written.host), literal.port)
+            elif others_come_another_way(self._config, written.host, literal.host):
+                bind = Address(every_interface(), literal.port)
+            try:
+                self._embed_on(bind, written, literal)
+                return
+            except OSError as error:
+                if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    raise self._bind_failure(bind, error) from None
+                problem = error.strerror
+        raise NotNow(
+            f"no daemon answers there, and rank 0 cannot listen there itself ({problem}); MASTER_ADDR must be "
+            "an address of rank 0's host or, behind NAT, be its RPCDIST_ADVERTISE_ADDR too"
+        )
+
+    def _embed_on(self, bind: Address, written: Address, literal: Address) -> None:
+        with bind_to(bind) as holder:
+            if self._config.port_range and bind.port in self._config.port_range:
+                holder.listen()  # or this worker could take the port for itself
+            request = self._introduce(written.host, literal)
+        self._line.embed(bind, Job(self._config.job, request, embedded=True), give_port_back=torch_may_want_port())
+
+    def _bind_failure(self, address: Address, error: OSError) -> Exception:
+        if error.errno != errno.EADDRINUSE or "RPCDIST_PORT_RANGE" in str(error):
+            return Refused(f"Rank 0 cannot listen on {address} ({error.strerror}). Choose other ports.")
+        if self._port_taken_since is None:
+            self._port_taken_since = time.monotonic()
+        if time.monotonic() - self._port_taken_since > _PORT_PATIENCE:
+            return ForeignPort(address)
+        return NotNow("the port is held by another program")
+
+
+def _resolve(address: Address) -> list[Address]:
+    try:
+        return resolve(address)
+    except OSError as error:
+        raise NotNow(_unresolved(error)) from None
+
+
+def _unresolved(error: OSError) -> str:
+    return f"its name does not resolve ({error.strerror})"

@@ -1,0 +1,119 @@
+"""Joining a job: the wait, its limits, and what is said about it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from rpcdist._base.config import Config
+from rpcdist._base.errors import RendezvousError
+from rpcdist._base.members import Endpoint
+from rpcdist._coordinator.protocol.formatting import name_ranks
+from rpcdist._membership.bootstrap.address_stores import Board, FileBoard
+from rpcdist._membership.bootstrap.discovery import Admission, Applicant
+from rpcdist._membership.bootstrap.torch_store import find_torch_board, torch_may_want_port
+from rpcdist._membership.connection import Line
+from rpcdist._membership.proto_convert import new_seat
+from rpcdist._membership.session import Session
+
+_log = logging.getLogger("rpcdist.rendezvous")
+
+_POLL_SECONDS = 0.05
+_FIRST_WARNING_SECONDS = 10.0
+_WARNING_SECONDS = 30.0
+_ABANDON_SECONDS = 1.0  # only a name lookup takes longer, and nothing can interrupt that
+
+
+def join(
+    config: Config,
+    *,
+    listen: Callable[[str], Endpoint],
+    script: bytes,
+    cancelled: threading.Event,
+    board: Board | None = None,
+) -> Session:
+    """Block until every rank has come.
+
+    `listen` is called once, on another thread, with the literal address to bind, and the endpoint that it
+    returns is advertised. Ctrl-C or `cancelled` ends the wait. A failure frees the seat and the port.
+    Given a `board`, the workers meet through it, unless the settings name a daemon.
+    """
+    if not config.may_embed:
+        board = None
+    elif board is None:
+        board = FileBoard(config.meeting_file) if config.meeting_file else find_torch_board(config)
+    line = Line(config, new_seat(config))
+    applicant = Applicant(line, listen, script, board)
+    outcome: list[Admission | BaseException] = []
+    done = threading.Event()
+
+    def apply() -> None:
+        try:
+            outcome.append(applicant.apply())
+        except BaseException as error:
+            outcome.append(error)
+        done.set()
+
+    # Name lookups and gRPC calls cannot watch `cancelled`, so they get a thread that this one can cut off.
+    thread = threading.Thread(target=apply, name="rpcdist-join", daemon=True)
+    try:
+        thread.start()
+        _wait(config, applicant, done, cancelled)
+        thread.join()
+        if isinstance(outcome[0], BaseException):
+            raise outcome[0]
+        return Session(line, outcome[0])
+    except BaseException:
+        reason = "it gave up joining"
+        try:
+            # Hanging up frees the seat too, but a second try could overtake that.
+            line.depart(applicant.client, reason)
+        finally:
+            line.close(reason)
+        if thread.is_alive():
+            thread.join(_ABANDON_SECONDS)
+        raise
+    finally:
+        outcome.clear()
+
+
+def _wait(config: Config, applicant: Applicant, done: threading.Event, cancelled: threading.Event) -> None:
+    began = time.monotonic()
+    warn_after = min(_FIRST_WARNING_SECONDS, config.join_timeout / 2)
+    while not done.wait(_POLL_SECONDS):
+        waited = time.monotonic() - began
+        if cancelled.is_set():
+            raise RendezvousError(f"{config.name} stopped joining job {config.job!r}: it was cancelled.")
+        if waited >= config.join_timeout:
+            holdup, missing = _holdup(config, applicant)
+            raise RendezvousError(
+                f"{config.name} could not join job {config.job!r} within {config.join_timeout:g} s: "
+                f"{holdup}. Start all {config.world_size} workers with one address, or raise join_timeout.",
+                missing=missing,
+            )
+        if waited >= warn_after:
+            warn_after = waited + _WARNING_SECONDS
+            holdup, _ = _holdup(config, applicant)
+            _log.warning("%s has waited %.0f s to join job %r: %s", config.name, waited, config.job, holdup)
+
+
+def _holdup(config: Config, applicant: Applicant) -> tuple[str, list[int]]:
+    """Why the job has not started, and the ranks to blame."""
+    update = applicant.last_update
+    causes: list[str] = []
+    missing: list[int] = []
+    if update is not None:
+        missing = list(update.missing or update.withdrawn)
+        if update.missing:
+            causes.append(f"{name_ranks(update.missing)} did not come")
+        if update.withdrawn:
+            causes.append(f"{name_ranks(update.withdrawn)} came and left")
+    if applicant.client is None or not causes:
+        whose = "the coordinator"
+        if config.may_embed and config.rank != 0:
+            whose, missing = "the coordinator of rank 0", missing or [0]
+        where = f" at {applicant.address}" if applicant.address else ""
+        causes.append(f"there is no seat at {whose}{where}, as {applicant.obstacle}")
+        if update is None and missing and applicant.unanswered and applicant.address and torch_may_want_port():
+            causes.append(f"or the job has started with another rank {config.rank}, and left that port to torch")
+    return "; ".join(causes), missing

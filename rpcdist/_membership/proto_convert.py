@@ -1,0 +1,73 @@
+"""Members, to and from their form on the wire."""
+
+import os
+import secrets
+import socket
+
+from rpcdist._base.config import Config, is_wildcard
+from rpcdist._base.members import Endpoint, Member, Roster, WorkerInfo
+from rpcdist._coordinator.protocol.formatting import printable
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+from rpcdist._membership.events import Standing
+
+_UINT64_MAX = 2**64 - 1
+_NOTABLE_SECONDS = 1.0  # a healthy job is always in some shorter wait
+
+
+def new_seat(config: Config) -> pb.Seat:
+    return pb.Seat(rank=config.rank, worker_id=secrets.token_bytes(16))
+
+
+def join_request(config: Config, seat: pb.Seat, endpoint: Endpoint, script: bytes) -> pb.JoinRequest:
+    member = pb.Member(
+        seat=seat,
+        name=config.name,
+        endpoint=pb.Endpoint(
+            host=endpoint.host, port=endpoint.port, unix_name=endpoint.unix_name, machine=endpoint.machine
+        ),
+        hostname=printable(socket.gethostname(), 255) or endpoint.host,
+        pid=os.getpid(),
+        script=script,
+        max_message_bytes=min(config.max_message_bytes, _UINT64_MAX),
+        direct_copy=config.direct_copy,
+        chunk_bytes=min(config.chunk_bytes, _UINT64_MAX),
+    )
+    return pb.JoinRequest(member=member, world_size=config.world_size, backend=config.backend)
+
+
+def write_standing(standing: Standing) -> pb.Standing:
+    written = pb.Standing(group=standing.group, begun=standing.begun)
+    if standing.operation is not None and standing.seconds >= _NOTABLE_SECONDS:
+        written.operation, written.number, written.seconds = standing.operation, standing.number, standing.seconds
+        written.ranks.extend(standing.ranks)
+    return written
+
+
+def as_seen_from(roster: pb.Roster, coordinator_host: str) -> pb.Roster:
+    """Members that listen on every interface of the coordinator's host are reached the way that it is."""
+    seen = pb.Roster(generation=roster.generation, members=roster.members)
+    for member in seen.members:
+        if is_wildcard(member.endpoint.host):
+            member.endpoint.host = coordinator_host
+    return seen
+
+
+def read_roster(roster: pb.Roster) -> Roster:
+    return Roster(
+        generation=roster.generation,
+        members=tuple(map(_read_member, roster.members)),
+        chunk_bytes=min(member.chunk_bytes for member in roster.members),
+    )
+
+
+def _read_member(member: pb.Member) -> Member:
+    endpoint = member.endpoint
+    return Member(
+        info=WorkerInfo(member.name, member.seat.rank),
+        endpoint=Endpoint(endpoint.host, endpoint.port, endpoint.unix_name, endpoint.machine),
+        hostname=member.hostname,
+        pid=member.pid,
+        script=member.script,
+        max_message_bytes=member.max_message_bytes,
+        direct_copy=member.direct_copy,
+    )

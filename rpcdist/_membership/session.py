@@ -1,0 +1,159 @@
+"""One worker's membership of a running job."""
+
+import logging
+import threading
+import time
+
+from google.protobuf.message import DecodeError
+
+from rpcdist._base.config import Address
+from rpcdist._base.errors import RpcdistError, RpcTimeoutError
+from rpcdist._coordinator.protocol.formatting import printable
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+from rpcdist._membership.bootstrap.discovery import Admission
+from rpcdist._membership.connection import Line
+from rpcdist._membership.events import EventQueue, SessionEvents
+from rpcdist._membership.outbox import Reporter
+from rpcdist._membership.proto_convert import as_seen_from, read_roster
+from rpcdist._membership.store_client import StoreCalls
+from rpcdist._membership.view import Verdict, View
+from rpcdist._membership.watch import Follower
+
+_log = logging.getLogger("rpcdist.rendezvous")
+
+_POLL_SECONDS = 0.1
+_MOST_NAMES = 20
+
+
+class Session:
+    """Made by `join`. Any thread may call any method; only `settle` and `close` block."""
+
+    def __init__(self, line: Line, admission: Admission) -> None:
+        client = admission.client
+        roster = as_seen_from(admission.start.roster, client.address.host)
+        self.roster = read_roster(roster)
+        self._line = line
+        self._view = View(line.config.rank, line.config.world_size)
+        self._view.apply(client, admission.start)
+        host = self.roster.members[0].info if client.embedded else None
+        self.store = StoreCalls(self._view, line.seat, client.instance, host)
+        self._events = EventQueue()
+        self._closing = threading.RLock()
+        follower = Follower(line, self._view, self._events, roster, admission.listening)
+        self._threads = (
+            threading.Thread(target=follower.run, args=(admission,), name="rpcdist-follower", daemon=True),
+            threading.Thread(target=Reporter(self._view, line.seat).run, name="rpcdist-reporter", daemon=True),
+        )
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def leaving(self) -> frozenset[int]:
+        """The ranks known to be in a graceful shutdown, without those that merely serve."""
+        return self._view.leaving
+
+    @property
+    def coordinator_address(self) -> Address | None:
+        """The literal address that this worker is connected to just now. Takes no lock."""
+        return self._line.address
+
+    @property
+    def embedded_port(self) -> int | None:
+        """The port of the coordinator in this process, if there is one. Takes no lock."""
+        server = self._line.server
+        return None if server is None else server.address.port
+
+    def start(self, events: SessionEvents) -> None:
+        """Begin to deliver events, first those that came earlier."""
+        self._events.start(events)
+
+    def accuse(self, rank: int, reason: str) -> None:
+        """The link to `rank` broke. Unless the job has finished, it or this worker will be declared lost."""
+        view = self._view
+        with view.changed:
+            if rank != view.rank and rank not in view.lost:
+                view.accused.setdefault(rank, printable(reason))
+                view.changed.notify_all()
+
+    def announced(self, sender: int, note: bytes) -> None:
+        """Take a note that another worker's session announced."""
+        try:
+            news = pb.PeerNote.FromString(note)
+        except DecodeError:
+            _log.warning("Ignored an unreadable note from rank %d", sender)
+            return
+        if news.HasField("departure"):
+            self.accuse(sender, news.departure)
+        with self._view.changed:
+            if news.HasField("successor"):
+                self._view.successors[sender] = news.successor
+            elif news.standby:
+                self._view.standing_by.add(sender)
+            self._view.changed.notify_all()
+
+    def begin_shutdown(self, serving: bool) -> None:
+        with self._view.changed:
+            self._view.serving = serving
+            self._view.changed.notify_all()
+
+    def settle(self, calls: int, busy: bool, deadline: float, cancelled: threading.Event) -> Verdict:
+        """Take part in one shutdown round, which ends when every live worker has.
+
+        Call it with no outgoing call pending. `calls` is how many this worker ever started, and `busy`
+        whether handlers still run in it. It is also DONE if this worker was dropped or the session closed.
+        Raises RpcTimeoutError once `time.monotonic()` passes `deadline`, and RpcdistError once `cancelled`.
+        """
+        view = self._view
+        began = time.monotonic()
+        with view.changed:
+            view.report = calls, busy
+            view.changed.notify_all()
+            while not view.ended:
+                if view.report is None:
+                    return view.verdict
+                if cancelled.is_set():
+                    raise RpcdistError("The graceful shutdown was cancelled.")
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise self._timeout_error(max(deadline - began, 0.0))
+                view.changed.wait(min(left, _POLL_SECONDS))
+        return Verdict.DONE
+
+    def close(self, reason: str) -> None:
+        """Leave the job. If it has not finished, the others hear `reason`. May be repeated.
+
+        Close the message links only afterwards: their breaking would be taken for the cause.
+        """
+        view, reason = self._view, printable(reason)
+        ours = threading.current_thread() in self._threads
+        # A second caller waits for the first, unless it is a thread that the first is waiting for.
+        if not self._closing.acquire(blocking=not ours):
+            return
+        try:
+            with view.changed:
+                must_tell, client = not view.ended, view.client
+                view.closed = True
+                view.changed.notify_all()
+            try:
+                if must_tell and not self._line.depart(client, reason) and not view.over:
+                    self._events.announce(pb.PeerNote(departure=reason).SerializeToString())
+            finally:
+                self._events.stop()
+                self._line.close(reason)
+            for thread in self._threads:
+                if thread is not threading.current_thread():
+                    thread.join()
+        finally:
+            self._closing.release()
+
+    def _timeout_error(self, timeout: float) -> RpcTimeoutError:
+        view = self._view
+        late = [self.roster.members[rank].info for rank in view.awaited if rank not in (view.rank, *view.lost)]
+        names = ", ".join(map(str, late[:_MOST_NAMES])) or "the coordinator"
+        if len(late) > _MOST_NAMES:
+            names += f" and {len(late) - _MOST_NAMES} more"
+        return RpcTimeoutError(
+            f"The graceful shutdown timed out waiting for {names}. Every worker must call shutdown() and "
+            "finish its calls: allow more time, or leave at once with shutdown(graceful=False).",
+            timeout=timeout,
+            worker=late[0] if late else None,
+        )

@@ -1,0 +1,70 @@
+"""What one worker knows about its running job. No socket is touched here."""
+
+import enum
+import threading
+
+from rpcdist._coordinator.client.client import CoordinatorClient
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+
+
+class Verdict(enum.Enum):
+    """The outcome of a shutdown round."""
+
+    AGAIN = pb.VERDICT_AGAIN  # calls were started, or a worker was lost, since the previous round
+    ORPHANS = pb.VERDICT_ORPHANS  # nothing changed, but handlers still run somewhere
+    DONE = pb.VERDICT_DONE
+
+
+class View:
+    """Shared by all of the session's threads. Hold `changed` to touch it, and notify after a change."""
+
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.changed = threading.Condition()
+        self.rank = rank
+
+        # What the coordinator has said.
+        self.client: CoordinatorClient | None = None  # None while there is no stream
+        self.lost: dict[int, str] = {}
+        self.leaving: frozenset[int] = frozenset()
+        self.awaited = list(range(world_size))
+        self.round = 0
+        self.verdict = Verdict.AGAIN
+        self._instance = b""
+
+        # What this worker has to say. It is kept until it has had its effect, since a successor needs it too.
+        self.accused: dict[int, str] = {}
+        self.serving: bool | None = None  # None until shutdown begins
+        self.report: tuple[int, bool] | None = None
+        self.answer: pb.AnswerRollCallRequest | None = None
+
+        self.successors: dict[int, pb.Successor] = {}  # by the rank that announced it
+        self.standing_by: set[int] = set()  # the ranks that have said so since this worker came to its coordinator
+        self.closed = False
+
+    @property
+    def over(self) -> bool:
+        """Whether the job has finished, or goes on without this worker."""
+        return self.verdict is Verdict.DONE or self.rank in self.lost
+
+    @property
+    def ended(self) -> bool:
+        return self.over or self.closed
+
+    def lose(self, rank: int, reason: str) -> bool:
+        """Returns whether this is news."""
+        if rank in self.lost:
+            return False
+        self.lost[rank] = reason
+        self.accused.pop(rank, None)
+        return True
+
+    def apply(self, client: CoordinatorClient, update: pb.JobUpdate) -> None:
+        self.client = client
+        if client.instance != self._instance:
+            # A successor counts rounds afresh, since the last verdict may have reached only some workers.
+            self._instance, self.round, self.answer = client.instance, 0, None
+            self.standing_by.clear()
+        if update.round > self.round:
+            self.round, self.verdict, self.report = update.round, Verdict(update.verdict), None
+        self.leaving = self.leaving.union(update.leaving)
+        self.awaited = list(update.awaited)

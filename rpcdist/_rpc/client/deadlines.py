@@ -1,0 +1,46 @@
+"""One timer for all of a worker's calls, since a timer apiece would cost more than a small call."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from time import monotonic
+
+from rpcdist._runtime.loop_thread import call_on
+
+_STEP_SECONDS = 0.01  # each ring looks at every pending call, so they are not run more often
+_LONGEST_SECONDS = 86400
+
+
+class Alarm:
+    """Calls `expire(now)` on the loop, which returns the next deadline. Any thread may call `set`."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, expire: Callable[[float], float]) -> None:
+        self.due = math.inf  # a deadline that is not earlier needs no `set`
+        self._loop = loop
+        self._expire = expire
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_deadline = math.inf
+
+    def set(self, deadline: float) -> None:
+        try:
+            self.due = deadline
+            call_on(self._loop, self._schedule, deadline)
+        except BaseException:  # after Ctrl-C, later calls must not rely on an alarm that was never set
+            self.due = math.inf
+            raise
+
+    def _schedule(self, deadline: float) -> None:
+        if self._timer is not None:
+            if self._timer_deadline <= deadline:
+                return
+            self._timer.cancel()
+        self._timer_deadline = deadline
+        self._timer = self._loop.call_later(min(deadline - monotonic(), _LONGEST_SECONDS), self._ring)
+
+    def _ring(self) -> None:
+        self._timer = None
+        self.due = math.inf  # first: a call that `expire` misses then sets the alarm itself
+        now = monotonic()
+        if (earliest := self._expire(now)) < math.inf:
+            self.due = deadline = max(earliest, now + _STEP_SECONDS)
+            self._schedule(deadline)

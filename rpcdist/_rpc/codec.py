@@ -1,0 +1,81 @@
+"""What a call asks for and what it gets back, as payloads. Shared by both ends and by both routes."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from inspect import CO_COROUTINE
+from typing import Any
+
+from rpcdist._base.errors import RpcTimeoutError
+from rpcdist._base.members import WorkerInfo
+from rpcdist._rpc.rref.table import Holding
+from rpcdist._wire.payload import Payload, Received, loads
+from rpcdist._wire.serialize.exceptions import Report, revive
+from rpcdist._wire.serialize.pickler import dumps
+
+ASYNC_EXECUTION = "_rpcdist_async_execution"
+
+
+def name_of(func: Any) -> str:
+    """`func` is a callable; or, for a call on a reference, a method's name or None to fetch the value."""
+    if func is None:
+        return "to_here"
+    while isinstance(func, partial):
+        func = func.func
+    name = func if isinstance(func, str) else getattr(func, "__qualname__", None)
+    return name if isinstance(name, str) else type(func).__qualname__
+
+
+def is_coroutine_function(func: Any) -> bool:
+    """Only a hint for routing, so it is quick rather than complete."""
+    code = getattr(func, "__code__", None)
+    return code is not None and bool(getattr(code, "co_flags", 0) & CO_COROUTINE)
+
+
+def replies_with_future(func: Any) -> bool:
+    while type(func) is partial and not hasattr(func, ASYNC_EXECUTION):
+        func = func.func
+    return getattr(func, ASYNC_EXECUTION, None) is True
+
+
+def pickle_request(func: Any, args: Any, kwargs: Any, to: WorkerInfo, same_script: bool) -> Payload:
+    if type(args) is not tuple:
+        if args is not None and not isinstance(args, tuple | list):
+            raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write args=(x,).")
+        args = tuple(args or ())
+    if kwargs is not None and type(kwargs) is not dict:
+        if not isinstance(kwargs, Mapping):
+            raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
+        kwargs = dict(kwargs)
+    try:
+        return dumps((func, args, kwargs), same_script)
+    except Exception as error:
+        error.add_note(f"The call of {name_of(func)} on {to} was not sent: it or its arguments cannot be pickled.")
+        raise
+
+
+def load_result(received: Received, holdings: Sequence[Holding], func: Any, worker: WorkerInfo) -> Any:
+    try:
+        return loads(received, holdings)
+    except Exception as error:
+        error.add_note(f"{name_of(func)} ran on {worker}, but its result cannot be unpickled here.")
+        raise
+
+
+def load_error(received: Received, holdings: Sequence[Holding], report: Report, worker: WorkerInfo) -> Exception:
+    try:
+        error = loads(received, holdings)
+    except Exception:
+        error = None
+    return revive(error, report, worker)
+
+
+def timeout_error(func: Any, worker: WorkerInfo, seconds: float, sent: bool = True) -> RpcTimeoutError:
+    name = name_of(func)
+    cause = "" if sent else ": it was held back, since too many earlier calls to that worker are unanswered"
+    return RpcTimeoutError(
+        f"{name} on {worker} did not finish within {seconds:g} s{cause}. If it needs longer, pass a larger "
+        "timeout= (math.inf for no limit).",
+        timeout=seconds,
+        worker=worker,
+        function=name,
+    )

@@ -1,0 +1,1 @@
+"""Remote references and their counts."""

@@ -1,0 +1,256 @@
+"""A worker's references: the values it owns, the copies it holds, and the messages that count them."""
+
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from rpcdist._base.errors import RpcdistError
+from rpcdist._rpc.rref.refcount import Ledger, Token, ValueId, Wallet, first_token
+from rpcdist._runtime.blocking import forbid_after_fork
+from rpcdist._runtime.future import Failure, Future
+from rpcdist._runtime.loop_thread import call_on
+from rpcdist._runtime.thread_pool import background
+from rpcdist._transport.transport import Transport
+from rpcdist._wire import frame_types
+
+_DROPS_PER_FRAME = 1000
+_DROP_SECONDS = 0.002  # drops wait for company, since each batch wakes three threads
+
+
+def fail_value(value: Future[Any], make_error: Callable[[], Exception], unseen: str | None) -> bool:
+    """Put an error in a value's place.
+
+    Each use gets a new exception. A shared one would keep its last user's frames, and so a reference to the value.
+    """
+    return value._settle(Failure(make_error, unseen))
+
+
+class Holding:
+    """One copy of a reference. Its token is dropped when it is collected. Any thread may touch it."""
+
+    __slots__ = ("references", "owner", "value", "token", "ready", "released")
+
+    def __init__(self, references: "References", owner: int, value: ValueId, token: Token, ready: bool) -> None:
+        self.references = references
+        self.owner = owner
+        self.value = value
+        self.token = token
+        self.ready = ready  # the owner is known to have the value, or the error in its place
+        self.released = False
+
+    def release(self) -> None:
+        if not self.released:
+            self.released = True
+            self.references.drop_soon(self.token)
+
+    __del__ = release
+
+
+class References:
+    """Any thread may touch it. Frames that name a value are posted under `lock`, so none follows its DROP."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.lock = threading.RLock()  # reentrant, since a finalizer may use a reference
+        self._transport = transport
+        self.peers = transport.peers
+        self._wallet = Wallet(self.peers.rank)
+        self._ledger = Ledger(len(self.peers.infos))
+        self._values: dict[ValueId, Future[Any]] = {}
+        self._unclaimed: set[ValueId] = set()  # named by someone, but their creating call has not arrived
+        self._dropped: deque[Token] = deque()
+        self._drops_due = False
+        self._pins: Counter[Token] = Counter()
+        transport.handlers[frame_types.TOGGLE] = self._on_toggle
+        transport.handlers[frame_types.AUDIT] = self._on_audit
+        transport.handlers[frame_types.AUDIT_REPLY] = self._on_audit_reply
+        transport.on_unreachable.append(self._on_unreachable)
+
+    def counts(self) -> tuple[int, int]:
+        """How many values this worker owns, and how many references it holds."""
+        return len(self._values), len(self._wallet.held)
+
+    def close(self) -> None:
+        with self.lock:
+            values, self._values = self._values, {}
+        for value in values.values():
+            fail_value(value, partial(self.peers.error, self.peers.rank), None)
+
+    # Holding
+
+    def create(self, owner: int) -> Holding:
+        with self.lock:
+            value = self._wallet.create(owner)
+        return Holding(self, owner, value, first_token(value), False)
+
+    def wrap(self, obj: Any) -> Holding:
+        holding = self.create(self.peers.rank)
+        self.claim(holding.value)._settle(obj)
+        holding.ready = True
+        return holding
+
+    def check(self, holding: Holding) -> None:
+        if holding.references is not self or self.peers.closed:
+            forbid_after_fork()
+            raise RpcdistError("This RRef belongs to a job that has shut down.")
+        if holding.released:
+            raise RpcdistError("This RRef was released.")
+
+    def describe(self, holding: Holding) -> str:
+        """What is known here about a reference, without waiting or running users' code."""
+        if holding.released:
+            return "released"
+        if self.peers.unreachable(holding.owner):
+            return "shut down" if self.peers.closed else "owner lost"
+        if holding.owner != self.peers.rank:
+            return ""
+        value = self._values.get(holding.value)
+        if value is None or not value.done():
+            return "pending"
+        return "failed" if value._failed() else type(value.value()).__qualname__
+
+    def export(self, holdings: Sequence[Holding], peer: int) -> list[Any]:
+        """Mint copies for `peer`. The caller must post them to it on the link."""
+        if not holdings:
+            return []
+        with self.lock:
+            for holding in holdings:
+                self.check(holding)
+            return self.mint(holdings, peer)
+
+    def mint(self, holdings: Sequence[Holding], peer: int) -> list[Any]:
+        """Like `export`, for holdings that are pinned."""
+        grants = defaultdict(list)
+        copies = []
+        with self.lock:
+            if self.peers.unreachable(peer):  # its audit may be over
+                return []
+            for holding in holdings:
+                token = self._wallet.mint(peer)
+                grants[holding.owner].append((holding.value, token))
+                copies.append((holding.owner, holding.value, token, holding.ready))
+            for owner, pairs in grants.items():
+                self._transport.post(owner, (frame_types.TOGGLE, pairs))
+        return copies
+
+    def pin(self, holdings: Sequence[Holding]) -> None:
+        """Keep their tokens until `unpin`, even if they are released."""
+        with self.lock:
+            for holding in holdings:
+                self.check(holding)
+            self._pins.update(holding.token for holding in holdings)
+
+    def unpin(self, holdings: Sequence[Holding]) -> None:
+        with self.lock:
+            for holding in holdings:
+                self._pins[holding.token] -= 1
+                if not self._pins[holding.token]:
+                    del self._pins[holding.token]
+                    if holding.released:
+                        self.drop_soon(holding.token)
+
+    def adopt(self, copies: Iterable[Any]) -> list[Holding]:
+        """On the I/O thread, as the copies arrive. One that nobody then uses is collected, and so dropped."""
+        holdings = [Holding(self, *copy) for copy in copies]
+        with self.lock:
+            for holding in holdings:
+                self._wallet.held[holding.token] = holding.owner, holding.value
+        return holdings
+
+    def drop_soon(self, token: Token) -> None:
+        """Takes no lock, since a finalizer can run anywhere."""
+        self._dropped.append(token)
+        if not self._drops_due and not self.peers.closed:
+            loop = self._transport.loop
+            try:
+                self._drops_due = True
+                call_on(loop, loop.call_later, _DROP_SECONDS, self._send_drops)
+            except BaseException:  # after Ctrl-C, later drops must not wait for a batch that never goes
+                self._drops_due = False
+                raise
+
+    def _send_drops(self) -> None:
+        self._drops_due = False
+        drops = defaultdict(list)
+        with self.lock:
+            while self._dropped:
+                token = self._dropped.popleft()
+                # A token comes twice if two threads released it at once, or if it was pinned.
+                if token not in self._pins and (held := self._wallet.held.pop(token, None)):
+                    drops[held[0]].append((held[1], token))
+            for owner, pairs in drops.items():
+                for start in range(0, len(pairs), _DROPS_PER_FRAME):
+                    self._transport.post(owner, (frame_types.TOGGLE, pairs[start : start + _DROPS_PER_FRAME]))
+
+    # Owning
+
+    def name(self, value: ValueId) -> Future[Any]:
+        """The value, for someone who is known to hold a token of it still."""
+        with self.lock:
+            self._ledger.name(value)
+            self._follow_ledger()
+            return self._values[value]
+
+    def claim(self, value: ValueId) -> Future[Any]:
+        """The value, for the call that creates it."""
+        with self.lock:
+            future = self.name(value)
+            self._unclaimed.discard(value)
+            return future
+
+    def find(self, value: ValueId) -> Future[Any]:
+        """The value, for a call on a lane, which its caller's DROP can overtake."""
+        future = self._values.get(value)
+        if future is None:
+            raise RpcdistError("This RRef was released.")
+        return future
+
+    def _follow_ledger(self) -> None:
+        ledger = self._ledger
+        while ledger.named:
+            value = ledger.named.pop()
+            self._values[value] = Future()
+            self._unclaimed.add(value)
+            self._fail_if_orphaned(value)
+        if ledger.freed:
+            self._unclaimed.difference_update(ledger.freed)
+            garbage = [self._values.pop(value) for value in ledger.freed]
+            ledger.freed.clear()
+            background.submit(garbage.clear)  # the values' finalizers are users' code
+        for holder in ledger.start_audit():
+            self._transport.post(holder, (frame_types.AUDIT, list(self.peers.lost.items())))
+
+    def _fail_if_orphaned(self, value: ValueId) -> None:
+        if value[0] in self._ledger.lost:
+            fail_value(self._values[value], partial(self.peers.error, value[0]), None)
+
+    def _on_toggle(self, peer: int, frame: Any) -> None:
+        with self.lock:
+            for value, token in frame[1]:
+                self._ledger.toggle(value, token)
+            self._follow_ledger()
+
+    def _on_unreachable(self, peer: int) -> None:
+        if self.peers.closed:
+            return
+        with self.lock:
+            self._ledger.lose(self.peers.lost)
+            for value in list(self._unclaimed):
+                self._fail_if_orphaned(value)
+            self._follow_ledger()
+
+    def _on_audit(self, owner: int, frame: Any) -> None:
+        self._transport.lose(dict(frame[1]))
+        with self.lock:
+            lost = self.peers.lost
+            self._transport.post(
+                owner, (frame_types.AUDIT_REPLY, list(lost.items()), self._wallet.minted_by(lost, owner))
+            )
+
+    def _on_audit_reply(self, holder: int, frame: Any) -> None:
+        lost = dict(frame[1])
+        self._transport.lose(lost)
+        with self.lock:
+            self._ledger.take_answer(holder, lost, frame[2])
+            self._follow_ledger()

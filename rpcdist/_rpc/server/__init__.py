@@ -1,0 +1,1 @@
+"""The callee's side of a call."""

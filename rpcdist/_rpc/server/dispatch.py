@@ -1,0 +1,113 @@
+"""Running a served call: unpickle it, call the function, and follow the coroutine or future that it may return."""
+
+import asyncio
+import inspect
+import threading
+from functools import partial
+from types import CoroutineType
+from typing import Any
+
+from rpcdist._base.errors import RpcdistError
+from rpcdist._base.members import WorkerInfo
+from rpcdist._rpc.codec import name_of, replies_with_future
+from rpcdist._rpc.server.call import Incoming
+from rpcdist._rpc.server.handler_loop import Done, HandlerLoop
+from rpcdist._rpc.server.replies import Replies
+from rpcdist._runtime.loop_thread import call_on
+from rpcdist._transport.data.large_messages import Parcels, Withdrawn
+from rpcdist._wire.payload import loads
+
+_CANCEL_SECONDS = 1.0
+
+
+class Runner:
+    """Any thread but the I/O thread may touch it."""
+
+    def __init__(self, parcels: Parcels, replies: Replies, loop: HandlerLoop, me: WorkerInfo) -> None:
+        self._parcels = parcels
+        self._replies = replies
+        self._loop = loop
+        self._me = me
+
+    def run(self, call: Incoming) -> None:
+        call.stop = None
+        try:
+            result, is_pending = self._invoke(call)
+        except BaseException as error:
+            if isinstance(error, Withdrawn):
+                _await_cancel(call)
+            self._replies.finish(call, None, error)
+            return
+        if is_pending:
+            self._follow(call, result)
+        else:
+            self._replies.finish(call, result, None)
+
+    def _invoke(self, call: Incoming) -> tuple[Any, bool]:
+        """The result, and whether the reply must wait for it."""
+        if call.cancelled:
+            return None, False
+        received = call.body
+        if isinstance(received, int):
+            received = self._parcels.fetch(call.key[0], received, call.is_wanted)
+        holdings, call.body, call.holdings = call.holdings, b"", ()
+        try:
+            func, args, kwargs = loads(received, holdings)
+        except Exception as error:
+            error.add_note(f"The call did not run: {self._me} cannot unpickle the function or its arguments.")
+            raise
+        del received, holdings
+        if call.cancelled:
+            return None, False
+        call.func = func
+        if call.target is not None:
+            value = call.target.value()
+            if func is None:
+                return value, False
+            func = getattr(value, func) if type(func) is str else partial(func, value)
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        return result, type(result) is CoroutineType or replies_with_future(func)
+
+    def _follow(self, call: Incoming, pending: Any) -> None:
+        """Reply when a coroutine or future is done, holding no thread until then."""
+        replies = self._replies
+        replies.leave_lane(call)
+        done = partial(replies.finish, call)
+        if hasattr(pending, "add_done_callback"):
+            call.stop = partial(replies.end, call)  # not cancelled, since other calls may share the future
+            _when_done(pending, done)
+        elif inspect.isawaitable(pending):
+            call.stop = self._loop.run(pending, done)
+        else:
+            found = f"{name_of(call.func)} is marked async_execution, but returned {type(pending).__name__}"
+            done(None, TypeError(f"{found}, not a future."))
+        stop = call.stop
+        if call.key not in replies.owed:
+            call.stop = None
+        elif call.cancelled and stop:
+            stop()
+
+
+def _await_cancel(call: Incoming) -> None:
+    """A caller that withdraws its arguments also sends a CANCEL, which has the better explanation."""
+    cancelled = threading.Event()
+    call.stop = cancelled.set
+    if not call.cancelled:
+        cancelled.wait(_CANCEL_SECONDS)
+
+
+def _when_done(future: Any, done: Done) -> None:
+    deliver = partial(_deliver, done)
+    if not asyncio.isfuture(future):
+        future.add_done_callback(deliver)
+    elif not call_on(future.get_loop(), future.add_done_callback, deliver):
+        done(None, RpcdistError("The handler returned an asyncio future whose event loop is closed."))
+
+
+def _deliver(done: Done, future: Any) -> None:
+    try:
+        result = future.result() if hasattr(future, "result") else future.value()
+    except BaseException as error:
+        done(None, error)
+    else:
+        done(result, None)

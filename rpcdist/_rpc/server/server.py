@@ -1,0 +1,142 @@
+"""Where calls arrive, find a thread, and are cancelled.
+
+A call from a lane runs on the lane's thread. One from the link runs on the pool or, if it is a small call of a
+coroutine function, on the handler loop. Lanes and pool share the limit on threads.
+"""
+
+import asyncio
+import copy
+import threading
+from functools import partial
+from typing import Any
+
+from rpcdist._base.errors import OverloadedError, RpcdistError
+from rpcdist._rpc.codec import name_of, timeout_error
+from rpcdist._rpc.rref.table import References, fail_value
+from rpcdist._rpc.server.call import Incoming
+from rpcdist._rpc.server.dispatch import Runner
+from rpcdist._rpc.server.handler_loop import HandlerLoop
+from rpcdist._rpc.server.replies import Replies
+from rpcdist._runtime.future import Future
+from rpcdist._runtime.thread_pool import Pool
+from rpcdist._transport.data.channel import Lane, LaneClosed
+from rpcdist._transport.data.large_messages import Parcels
+from rpcdist._transport.data.pool import THREAD_NAME
+from rpcdist._transport.transport import Transport
+from rpcdist._wire import frame_types
+
+_POOL_NAME = "rpcdist-handler"
+
+
+class Callee:
+    """Any thread may touch it."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        parcels: Parcels,
+        references: References,
+        loop: asyncio.AbstractEventLoop | None,
+        max_threads: int,
+    ) -> None:
+        self._peers = transport.peers
+        self._me = self._peers.infos[self._peers.rank]
+        self._parcels = parcels
+        self._references = references
+        self._max_threads = max_threads
+        self._pool = Pool(_POOL_NAME, max_threads, self._refuse)
+        self._loop = HandlerLoop(loop)
+        self._replies = Replies(transport, parcels, references)
+        self._run = Runner(parcels, self._replies, self._loop, self._me).run
+        self.incoming = self._replies.owed
+        self.received = 0
+        transport.handlers[frame_types.CALL] = self._on_call
+        transport.handlers[frame_types.CANCEL] = self._on_cancel
+        transport.lanes.handlers[frame_types.LANE_CALL] = self._on_lane_call
+        transport.on_unreachable.append(self._on_unreachable)
+
+    def describe_running(self) -> list[str]:
+        calls = self.incoming.copy().values()
+        return [f"{name_of(call.func)} for {self._peers.infos[call.key[0]]}" for call in calls]
+
+    def is_in_handler(self) -> bool:
+        return threading.current_thread().name in (_POOL_NAME, THREAD_NAME) or self._loop.is_in_handler()
+
+    def close(self, seconds: float) -> None:
+        self._loop.close()
+        self._pool.drain(seconds)
+
+    # Arrival
+
+    def _on_call(self, peer: int, frame: Any) -> None:
+        _, call_id, is_coroutine, target, created, body, copies = frame
+        call = self.incoming[peer, call_id] = Incoming(self._run, (peer, call_id), body, None)
+        self.received += 1
+        if copies:
+            call.holdings = self._references.adopt(copies)
+        if created:
+            call.created = self._references.claim(created)
+        if target:
+            call.target = self._references.name(target)
+            call.stop = partial(self._replies.end, call)
+            call.target._listen(partial(self._pool.submit, call))
+        elif not (is_coroutine and type(body) is not int and self._loop.call_soon(call)):
+            self._pool.submit(call)
+
+    def _on_lane_call(self, lane: Lane, frame: Any) -> None:
+        _, call_id, target, body, layout = frame
+        call = Incoming(self._run, (lane.peer, call_id), body, lane)
+        self.incoming[call.key] = call
+        self.received += 1
+        try:
+            if body is None:
+                call.body = self._parcels.receive(lane, layout)
+            if target:
+                call.target = self._references.find(target)
+        except LaneClosed:
+            self._replies.end(call)
+            raise
+        except RpcdistError as error:
+            self._replies.finish(call, None, error)
+            return
+        if not self._pool.run_here(call):
+            self._replies.leave_lane(call)
+            self._pool.submit(call)
+
+    def _refuse(self, call: Any) -> None:
+        self._parcels.decline(call.key[0], call.body)
+        error = OverloadedError(
+            f"{self._me} did not run the call: all its {self._max_threads} handler threads are busy. Make fewer "
+            "calls at once, use `async def` handlers, or raise RPCDIST_MAX_THREADS there."
+        )
+        self._replies.finish(call, None, error)
+
+    # Cancellation
+
+    def _on_cancel(self, peer: int, frame: Any) -> None:
+        _, call_id, timeout, unsent = frame
+        if timeout:
+            error: RpcdistError = timeout_error(timeout[0], self._me, timeout[1])
+        else:
+            error = RpcdistError("The call that was to create this RRef's value was interrupted.")
+        if unsent:
+            self._fail_value(self._references.claim(unsent), error)
+        elif call := self.incoming.get((peer, call_id)):
+            self._cancel(call, error)
+
+    def _on_unreachable(self, peer: int) -> None:
+        for call in self.incoming.copy().values():
+            # Others may hold a reference to the value that a lost worker's call creates.
+            if call.key[0] == peer and (call.created is None or self._peers.closed):
+                self._cancel(call, self._peers.error(peer))
+
+    def _cancel(self, call: Incoming, error: RpcdistError) -> None:
+        if (created := call.created) is not None:
+            self._fail_value(created, error)
+        call.cancelled = True
+        call.body, call.holdings = b"", ()  # the caller has its credit back, so a queued call must not keep these
+        if (stop := call.stop) is not None:
+            stop()
+
+    def _fail_value(self, value: Future[Any], error: RpcdistError) -> None:
+        fail_value(value, partial(copy.copy, error), None if self._peers.closed else str(error))

@@ -1,0 +1,1 @@
+"""Opens authenticated connections between workers."""

@@ -1,0 +1,111 @@
+"""How two workers prove to each other that they hold the token, before either reads a message.
+
+    listener: GREETING (magic, protocol version, challenge)
+    dialer:   HELLO    (rank, purpose, challenge, proof)
+    listener: VERDICT  (proof, or None if refused; or proof and "busy" if it has no thread for a lane)
+
+The dialer proves first, so a stranger who connects gets nothing to guess the token from. A proof covers both
+challenges, the job, its generation, both ranks, the purpose and who gives it. Touches no socket.
+"""
+
+import hmac
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from rpcdist._base.auth import PROTOCOL_VERSION, TOKEN_ADVICE, prove
+from rpcdist._base.errors import AuthenticationError, OverloadedError, RpcdistError
+from rpcdist._wire.frames import MALFORMED, pack, unpack
+
+MAX_HANDSHAKE_BYTES = 512
+_MAGIC = "rpcdist worker"
+_CHALLENGE_BYTES = 16
+_BUSY = "busy"
+
+# What a connection is for. Any other purpose is the id of the group whose lane it is.
+LINK = b"link"
+LANE = b"lane"
+
+
+@dataclass(frozen=True)
+class Credentials:
+    token: bytes = field(repr=False)
+    job: str
+    generation: bytes
+    rank: int
+
+    def proof(self, role: bytes, challenges: bytes, dialer: int, listener: int, purpose: bytes) -> bytes:
+        ranks = b"%d>%d" % (dialer, listener)
+        return prove(self.token, role, challenges, self.job.encode(), self.generation, ranks, purpose)
+
+
+def _fields(frame: bytes | memoryview, *types: type) -> tuple[Any, ...] | None:
+    try:
+        fields = unpack(frame)
+    except MALFORMED:
+        return None
+    return fields if type(fields) is tuple and tuple(map(type, fields)) == types else None
+
+
+class Listening:
+    """The listener's side of one handshake."""
+
+    REFUSAL = pack((None,))
+
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+        self._challenge = secrets.token_bytes(_CHALLENGE_BYTES)
+
+    def greeting(self) -> bytes:
+        return pack((_MAGIC, PROTOCOL_VERSION, self._challenge))
+
+    def judge(self, hello: bytes) -> tuple[int, bytes, bytes] | None:
+        """The dialer's rank, its purpose and the verdict to send; None if it is a stranger."""
+        fields = _fields(hello, int, bytes, bytes, bytes)
+        if fields is None:
+            return None
+        peer, purpose, challenge, proof = fields
+        facts = self._challenge + challenge, peer, self._credentials.rank, purpose
+        if not hmac.compare_digest(proof, self._credentials.proof(b"dialer", *facts)):
+            return None
+        return peer, purpose, pack((self._credentials.proof(b"listener", *facts),))
+
+    @staticmethod
+    def busy(verdict: bytes) -> bytes:
+        return pack((*unpack(verdict), _BUSY))
+
+
+class Dialing:
+    """The dialer's side of one handshake. `where` names the listener in errors."""
+
+    def __init__(self, credentials: Credentials, peer: int, purpose: bytes, where: str) -> None:
+        self._credentials = credentials
+        self._peer = peer
+        self._purpose = purpose
+        self._where = where
+        self._expected = b""
+
+    def hello(self, greeting: bytes | memoryview) -> bytes:
+        fields = _fields(greeting, str, int, bytes)
+        if fields is None or fields[0] != _MAGIC:
+            raise RpcdistError(f"What answers for {self._where} is not an rpcdist worker.")
+        if fields[1] != PROTOCOL_VERSION:
+            raise RpcdistError(
+                f"{self._where} speaks protocol version {fields[1]}, and this worker {PROTOCOL_VERSION}. "
+                "Install the same rpcdist on both."
+            )
+        challenge = secrets.token_bytes(_CHALLENGE_BYTES)
+        rank = self._credentials.rank
+        facts = fields[2] + challenge, rank, self._peer, self._purpose
+        self._expected = self._credentials.proof(b"listener", *facts)
+        return pack((rank, self._purpose, challenge, self._credentials.proof(b"dialer", *facts)))
+
+    def check(self, verdict: bytes | memoryview) -> None:
+        fields = _fields(verdict, bytes) or _fields(verdict, bytes, str)
+        if fields is None or not hmac.compare_digest(fields[0], self._expected):
+            raise AuthenticationError(f"{self._where} does not hold this worker's token. {TOKEN_ADVICE}")
+        if _BUSY in fields[1:]:
+            raise OverloadedError(
+                f"{self._where} did not run the call: its system allows it no more threads. Make fewer blocking "
+                "calls at once, or raise `ulimit -u` or the container's limit on processes there."
+            )

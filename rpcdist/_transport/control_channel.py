@@ -1,0 +1,187 @@
+"""A message link: small frames to and from one worker, in order."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from rpcdist._runtime.loop_thread import call_on
+from rpcdist._transport.busy_poll import Lingering
+from rpcdist._transport.connect.tls import Connection, TlsSocket
+from rpcdist._wire.frames import MALFORMED, for_link, link_splitter, unpack
+
+FEW_FRAMES = 4  # up to this many, a system call for each costs less than one hand-off to the I/O thread
+
+_READ_BYTES = 64 * 1024
+_BATCH_FRAMES = 256
+
+
+class Link:
+    """Any thread may `post`; the rest is for the I/O thread.
+
+    If both ends dial at once there are two sockets. Each end reads both and writes only to the first it got,
+    which keeps the order with no need to agree on one.
+    """
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        deliver: Callable[[Any], None],
+        broken: Callable[[], None],
+        lingering: Lingering,
+    ) -> None:
+        self._lingering = lingering
+        self.bytes_sent = self.bytes_received = 0
+        self._loop = loop
+        self._deliver = deliver
+        self._broken = broken
+        self._splitters: dict[Connection, Any] = {}
+        self._lock = threading.Lock()
+        self._sock: Connection | None = None
+        self._outbox: deque[bytes | memoryview] = deque()
+        self._send_now: Callable[[bytes], int] | None = None  # not with TLS, whose sends have several steps
+        self._attempt: list[Any] | None = None  # a frame ahead of the outbox, and how much of it went, if any
+        self._due = True  # the I/O thread will flush without being asked: on attach, when writable, or soon
+        self._closed = False
+
+    def post(self, data: bytes, alone: bool = False) -> None:
+        """Queue a frame. If the caller expects few more soon (`alone`), it saves the hand-off and sends."""
+        data = for_link(data)
+        if self._closed:
+            return
+        try:
+            if not alone or self._due or self._send_now is None:
+                # No lock, on which a flood of calls would queue up: `_flush` looks again after it clears `_due`.
+                self._outbox.append(data)
+                if self._due:
+                    return
+            elif self._send_at_once(data, self._send_now):
+                return
+            self._due = True
+            call_on(self._loop, self._flush)
+        except BaseException:  # Ctrl-C must not leave a frame, or a part of one, with nobody to send it
+            call_on(self._loop, self._flush)
+            raise
+
+    def _send_at_once(self, data: bytes, send: Callable[[bytes], int]) -> bool:
+        """False if the frame, or the rest of it, is left for `_flush`."""
+        with self._lock:
+            if self._attempt or self._outbox or self._closed:
+                self._outbox.append(data)
+                return False
+            # Ctrl-C can strike between any two steps, but not inside `extend`, so the count is never lost.
+            attempt = self._attempt = [data]
+            try:
+                attempt.extend(map(send, (data,)))
+            except OSError:
+                return False
+            if attempt[1] < len(data):
+                return False
+            self._attempt = None
+            self.bytes_sent += len(data)
+            return True
+
+    def attach(self, sock: Connection, unread: bytes) -> None:
+        if self._closed:
+            sock.close()
+            return
+        self._splitters[sock] = link_splitter()
+        self._loop.add_reader(sock.fileno(), self._read, sock)
+        if self._sock is None:
+            self._sock = sock
+            self._send_now = None if isinstance(sock, TlsSocket) else sock.send
+            self._flush()
+        if not self._feed(sock, unread):
+            self._broken()
+
+    def read_rest(self) -> None:
+        """Deliver what has arrived already: the last words of a worker that is about to be marked lost."""
+        for sock in list(self._splitters):
+            for _ in range(128):
+                if sock not in self._splitters or not self._read(sock):
+                    break
+
+    def close(self) -> None:
+        with self._lock:
+            if self._sock and not self._closed:
+                self._send()
+            self._closed = True
+            self._outbox.clear()
+        while self._splitters:
+            sock, _ = self._splitters.popitem()
+            self._loop.remove_reader(sock.fileno())
+            self._loop.remove_writer(sock.fileno())
+            sock.close()
+
+    def _send(self) -> bool:
+        """With the lock held, send what is queued by now. False if that does not fit."""
+        assert self._sock
+        outbox = self._outbox
+        if self._attempt:
+            data, *counts = self._attempt
+            outbox.appendleft(data[sum(counts) :])
+            self.bytes_sent += sum(counts)
+            self._attempt = None
+        left = len(outbox)
+        while left:
+            if left > 1 and len(outbox[0]) < _READ_BYTES:  # not the rest of a batch: that would grow
+                count = min(left, _BATCH_FRAMES)
+                outbox.appendleft(b"".join([outbox.popleft() for _ in range(count)]))
+                left -= count - 1
+            try:
+                sent = self._sock.send(outbox[0])
+            except BlockingIOError:
+                return False
+            except OSError:  # the reading side notices too, after what the peer sent last
+                outbox.clear()
+                break
+            self.bytes_sent += sent
+            if sent < len(outbox[0]):
+                outbox[0] = memoryview(outbox[0])[sent:]  # a batch can be 16 MiB, and leave in a hundred sends
+                return False
+            outbox.popleft()
+            left -= 1
+        return True
+
+    def _flush(self, waited: bool = False) -> None:
+        with self._lock:
+            if self._closed or self._sock is None:
+                return
+            blocked = self._due = not self._send()
+        if blocked:
+            self._loop.add_writer(self._sock.fileno(), self._flush, True)
+            return
+        if waited:
+            self._loop.remove_writer(self._sock.fileno())
+        if self._outbox:
+            self._due = True
+            self._loop.call_soon(self._flush)
+
+    def _read(self, sock: Connection) -> bool:
+        try:
+            data = sock.recv(_READ_BYTES)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        if data and self._feed(sock, data):
+            return True
+        self._loop.remove_reader(sock.fileno())
+        self._broken()
+        return False
+
+    def _feed(self, sock: Connection, data: bytes) -> bool:
+        """False if the bytes are no frames."""
+        self.bytes_received += len(data)
+        splitter = self._splitters[sock]
+        try:
+            splitter.feed(data)
+            frames = list(map(unpack, splitter))
+        except MALFORMED:
+            return False
+        for frame in frames:
+            self._deliver(frame)
+        if 0 < len(frames) <= FEW_FRAMES:
+            self._lingering.renew()
+        return True

@@ -1,0 +1,1 @@
+"""Data channels, which the waiting thread drives itself, and the large messages that they carry."""

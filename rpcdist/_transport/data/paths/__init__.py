@@ -1,0 +1,1 @@
+"""Copy paths: the ways in which a data channel's chunks reach the peer."""

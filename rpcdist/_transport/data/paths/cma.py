@@ -1,0 +1,119 @@
+"""Loans: the receiver copies a long run straight out of the sender's process, where the system allows that.
+
+The sender names the memory on the lane, and leaves it alone until the receiver's verdict comes, or until it has shut
+the socket that would bring it. The receiver gives its verdict after copying, so if that can be sent, the copy is true.
+A run that is declined goes through the ring. Nothing ever writes to another process.
+"""
+
+import ctypes
+import secrets
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from rpcdist._runtime.thread_pool import background
+from rpcdist._wire.buffers.memcpy import address_of, is_awkward
+from rpcdist._wire.buffers.view import Span
+
+LEAST_PIECES = 8  # fewer are faster through the ring, in the caches of two cores
+MOST_PIECES = 64
+_MOST_BYTES = 32 << 20  # worth a round trip between the two ends, and short enough not to hold up a cancellation
+
+TAKEN, DECLINED, NEVER = b"tdx"
+
+# The run's address and size, then the address and value of a random seal.
+TERMS = struct.Struct("<QQQ16s")
+
+_SHARE_BYTES = 2 << 20
+_PEER_CREDENTIALS = struct.Struct("iII")
+
+_process_vm_readv = getattr(ctypes.CDLL(None), "process_vm_readv", None)
+if _process_vm_readv:
+    _process_vm_readv.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+    _process_vm_readv.restype = ctypes.c_ssize_t
+
+
+def run_pieces(chunk_bytes: int) -> int:
+    return min(MOST_PIECES, _MOST_BYTES // chunk_bytes)
+
+
+class Loan:
+    """A run in a lane's backlog. It keeps the memory that its terms name alive."""
+
+    def __init__(self, span: Span, start: int, stop: int) -> None:
+        self.run = span, start, stop
+        self.offered = False
+        self._seal = ctypes.create_string_buffer(secrets.token_bytes(16), 16)
+
+    def terms(self) -> bytes:
+        span, start, stop = self.run
+        return TERMS.pack(
+            address_of(span.read(start, stop)), stop - start, ctypes.addressof(self._seal), self._seal.raw
+        )
+
+
+def borrow(lane: socket.socket, terms: memoryview, room: memoryview | None, with_help: bool) -> tuple[int, int]:
+    """Copy a loan to the start of `room`. Returns the verdict, and the number of bytes that it covers."""
+    source, nbytes, seal_at, seal = TERMS.unpack(terms)
+    if room is None or len(room) < nbytes or is_awkward(target := address_of(room), source):
+        return DECLINED, 0
+    credentials = lane.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+    pid, _, _ = _PEER_CREDENTIALS.unpack(credentials)
+    found = ctypes.create_string_buffer(len(seal))
+    # A sandbox may give the number of another process.
+    if not _read(pid, ctypes.addressof(found), seal_at, len(seal)) or found.raw != seal:
+        return NEVER, 0
+    if with_help and nbytes >= 2 * _SHARE_BYTES:
+        whole = _SharedRead(pid, room, source, nbytes).run()
+    else:
+        whole = _read(pid, target, source, nbytes)
+    return (TAKEN, nbytes) if whole else (DECLINED, 0)  # memory that a driver maps cannot be read, for one
+
+
+class _SharedRead:
+    """A read on two threads: the sender only waits, so its core is free. They start at opposite ends, so that they
+    fault different pages."""
+
+    def __init__(self, pid: int, room: memoryview, source: int, nbytes: int) -> None:
+        self._pid, self._target, self._source, self._nbytes = pid, address_of(room), source, nbytes
+        self._room: memoryview | None = room  # alive while the helper may write to it, and no longer
+        self._shares = deque(range(0, nbytes, _SHARE_BYTES))
+        self._missing = set(self._shares)
+        self._helping = threading.Lock()
+
+    def run(self) -> bool:
+        try:
+            background.submit(self._help)
+            self._work(self._shares.popleft)
+            self._end()
+        except BaseException:  # not `finally`, since Ctrl-C is likeliest to strike in `_end` itself
+            self._end()
+            raise
+        return not self._missing
+
+    def _help(self) -> None:
+        with self._helping:
+            self._work(self._shares.pop)
+
+    def _work(self, take: Callable[[], int]) -> None:
+        while True:
+            try:
+                start = take()
+            except IndexError:
+                return
+            if _read(self._pid, self._target + start, self._source + start, min(_SHARE_BYTES, self._nbytes - start)):
+                self._missing.remove(start)
+
+    def _end(self) -> None:
+        self._shares.clear()
+        with self._helping:  # a helper that comes later finds nothing to do
+            self._room = None
+
+
+def _read(pid: int, target: int, source: int, nbytes: int) -> bool:
+    vectors = (ctypes.c_size_t * 4)(target, nbytes, source, nbytes)
+    local = ctypes.addressof(vectors)
+    remote = local + ctypes.sizeof(vectors) // 2
+    return _process_vm_readv is not None and bool(_process_vm_readv(pid, local, 1, remote, 1, 0) == nbytes)

@@ -1,0 +1,106 @@
+"""An array of any layout, seen as a flat run of bytes that is read or written a piece at a time."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpcdist._wire.buffers.memcpy import copy
+
+Array: TypeAlias = NDArray[Any]
+
+
+def piece_bytes(chunk_bytes: int, itemsize: int) -> int:
+    """The size of a piece: the most whole elements that fit a chunk, and at least one."""
+    return max(1, chunk_bytes // itemsize) * itemsize
+
+
+def bytes_of(array: Array) -> memoryview:
+    """The memory of a C-contiguous array. Works for the dtypes that `memoryview` refuses."""
+    if not array.nbytes:
+        return memoryview(bytearray())
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _blocks(array: Array, start: int, stop: int) -> Iterator[Array]:
+    """Views that cover the elements start:stop in C order: at most two for each dimension."""
+    if array.ndim == 1:
+        yield array[start:stop]
+        return
+    row = array.size // len(array)
+    (first, head), (last, tail) = divmod(start, row), divmod(stop, row)
+    if first == last:
+        yield from _blocks(array[first], head, tail)
+        return
+    if head:
+        yield from _blocks(array[first], head, row)
+        first += 1
+    if first < last:
+        yield array[first:last]
+    if tail:
+        yield from _blocks(array[last], 0, tail)
+
+
+class Span:
+    """The elements of `array` in C order, as `dtype`. Offsets count bytes, and fall between elements.
+
+    `direct` is the memory itself where the array already has that form. Otherwise each piece is converted
+    when asked for, so a strided array is never copied whole. One thread at a time may touch a span.
+    """
+
+    __slots__ = ("array", "dtype", "nbytes", "itemsize", "direct")
+
+    def __init__(self, array: Array, dtype: np.dtype[Any] | None = None) -> None:
+        self.array = array if array.ndim else array.reshape(1)
+        self.dtype = array.dtype if dtype is None else dtype
+        self.itemsize: int = self.dtype.itemsize or 1
+        self.nbytes: int = array.size * self.dtype.itemsize
+        plain = array.flags.c_contiguous and array.dtype == self.dtype
+        self.direct = bytes_of(array) if plain or not self.nbytes else None
+
+    @classmethod
+    def over(cls, buffer: Any) -> "Span":
+        return cls(np.frombuffer(buffer, np.uint8))
+
+    @classmethod
+    def discarding(cls, nbytes: int, itemsize: int) -> "Span":
+        """A span that takes writes but has no memory: all its elements are one."""
+        one = np.empty(1, f"V{itemsize}")
+        return cls(np.ndarray(nbytes // itemsize, one.dtype, one, strides=(0,)))
+
+    def read(self, start: int, stop: int) -> memoryview:
+        if self.direct is not None:
+            return self.direct[start:stop]
+        piece = np.empty(stop - start, np.uint8).data
+        self.read_into(start, piece)
+        return piece
+
+    def read_into(self, start: int, piece: memoryview) -> None:
+        if self.direct is not None:
+            copy(piece, self.direct[start : start + len(piece)])
+            return
+        for block, flat in self._pairs(start, piece):
+            flat[...] = block
+
+    def write(self, start: int, piece: memoryview | bytes) -> None:
+        if self.direct is not None:
+            copy(self.direct[start : start + len(piece)], piece)
+            return
+        for block, flat in self._pairs(start, piece):
+            block[...] = flat
+
+    def _pairs(self, start: int, piece: memoryview | bytes) -> Iterator[tuple[Array, Array]]:
+        elements = np.frombuffer(piece, np.uint8).view(self.dtype)
+        first, done = start // self.itemsize, 0
+        for block in _blocks(self.array, first, first + len(elements)):
+            yield block, elements[done : done + block.size].reshape(block.shape)
+            done += block.size
+
+
+def runs(spans: Iterable[Span], chunk_bytes: int, pieces: int = 1) -> Iterator[tuple[Span, int, int]]:
+    """Cut spans into runs of whole pieces: (span, start, stop)."""
+    for span in spans:
+        step = pieces * piece_bytes(chunk_bytes, span.itemsize)
+        for start in range(0, span.nbytes, step):
+            yield span, start, min(start + step, span.nbytes)

@@ -1,0 +1,1 @@
+"""Pickling of objects, functions, exceptions and tensors."""

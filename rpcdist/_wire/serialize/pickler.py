@@ -1,0 +1,146 @@
+"""Pickling that copies no large buffer: arrays and tensors of every layout, and references, go beside the stream."""
+
+import pickle
+from functools import cache
+from pickle import PickleBuffer
+from types import CellType, CodeType, FunctionType
+from typing import Any, Self
+
+import cloudpickle
+import numpy as np
+
+from rpcdist._wire.buffers.torch_views import TensorEscort, is_tensor
+from rpcdist._wire.buffers.view import Array, Span
+from rpcdist._wire.payload import Payload
+from rpcdist._wire.serialize.functions import reduce_cell, reduce_code, reduce_definition
+
+# A smaller array goes into the stream, where it costs less than a buffer's bookkeeping.
+_OUT_OF_BAND_BYTES = 1024
+
+
+class Reference:
+    """The base of objects whose `_holding` is not pickled, but handed over by other means."""
+
+    __slots__ = ("_holding", "__weakref__")
+    _holding: Any
+
+    @classmethod
+    def _around(cls, holding: Any) -> Self:
+        reference = object.__new__(cls)
+        reference._holding = holding
+        return reference
+
+
+class _Parts:
+    """Collects what one pickler writes."""
+
+    def __init__(self) -> None:
+        self.stream: list[Any] = []
+        self.buffers: list[Span | None] = []
+        self.references: list[Any] = []
+        self._stand_in: PickleBuffer | None = None
+
+    def write(self, part: Any) -> None:
+        # Large bytes and bytearrays arrive here as they are. The view stops a bytearray from being resized.
+        self.stream.append(part if type(part) is bytes else memoryview(part))
+
+    def reserve(self, span: Span | None) -> PickleBuffer:
+        """An object to pickle next, in whose place the receiver gets this buffer or the next reference."""
+        self.buffers.append(span)
+        self._stand_in = PickleBuffer(bytearray())
+        return self._stand_in
+
+    def take_buffer(self, buffer: PickleBuffer) -> None:
+        if buffer is not self._stand_in:
+            self.buffers.append(Span.over(buffer.raw()))
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """One thread at a time may touch it."""
+
+    def __init__(self) -> None:
+        self.parts = _Parts()
+        self.same_script = False
+        self.escort: TensorEscort | None = None
+        super().__init__(self.parts, protocol=5, buffer_callback=self.parts.take_buffer)
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is FunctionType or isinstance(obj, type):
+            reduced = reduce_definition(obj, self.same_script)
+            return super().reducer_override(obj) if reduced is None else reduced
+        if issubclass(kind, np.ndarray):
+            return self._reduce_array(obj)
+        if issubclass(kind, Reference):
+            self.parts.references.append(obj._holding)
+            return _rebuild_reference, (self.parts.reserve(None), kind)
+        if kind is CodeType:
+            return reduce_code(obj)
+        if kind is CellType:
+            return reduce_cell(obj)
+        if is_tensor(obj):
+            return _tensor_reducer()(obj, self.escort, self.parts.reserve, _OUT_OF_BAND_BYTES)
+        if issubclass(kind, TensorEscort):
+            self.escort = obj
+        return NotImplemented
+
+    def _reduce_array(self, array: Array) -> Any:
+        kind, dtype = type(array), array.dtype
+        if dtype.hasobject or not dtype.itemsize or not _pickles_as_plain_array(kind):
+            return NotImplemented
+        fortran = array.flags.fnc
+        plain = np.asarray(array)
+        if array.nbytes < _OUT_OF_BAND_BYTES:
+            memory: Any = bytearray(plain.tobytes("F" if fortran else "C"))
+        else:
+            memory = self.parts.reserve(Span(plain.T if fortran else plain))
+        described = dtype.str if dtype.isbuiltin == 1 else dtype
+        subclass = None if kind in (np.ndarray, np.memmap) else kind
+        return _rebuild_array, (memory, array.shape, described, fortran, subclass)
+
+
+@cache
+def _tensor_reducer() -> Any:
+    from rpcdist._wire.serialize.tensors import reduce_tensor  # it imports torch
+
+    return reduce_tensor
+
+
+def _pickles_as_plain_array(kind: type) -> bool:
+    return kind is np.ndarray or all(
+        getattr(kind, name) is getattr(np.ndarray, name) for name in ("__reduce__", "__reduce_ex__", "__setstate__")
+    )
+
+
+def _rebuild_array(memory: Any, shape: tuple[int, ...], dtype: Any, fortran: bool, subclass: Any) -> Any:
+    return np.ndarray.__new__(subclass or np.ndarray, shape, dtype, memory, 0, None, "F" if fortran else "C")
+
+
+def _rebuild_reference(holding: Any, kind: type[Reference]) -> Reference:
+    return kind._around(holding)
+
+
+_dump = pickle.Pickler.dump  # cloudpickle's own only rewords a RecursionError
+_SCALARS = frozenset((type(None), bool, int, float))
+_picklers: list[_Pickler] = []  # making one costs more than pickling a small call
+
+
+def dumps(obj: Any, same_script: bool) -> Payload:
+    """Pickle `obj`. `same_script` says whether every receiver runs this `__main__` script."""
+    if type(obj) in _SCALARS:
+        return Payload([pickle.dumps(obj, 5)], [], [])
+    try:
+        pickler = _picklers.pop()
+    except IndexError:
+        pickler = _Pickler()
+    pickler.same_script = same_script
+    _dump(pickler, obj)
+    parts = pickler.parts
+    payload = Payload(parts.stream, parts.buffers, parts.references)
+    if payload.nbytes < 4096:  # the memo never shrinks, and clearing a large one would slow every later call
+        pickler.clear_memo()
+        pickler.globals_ref.clear()
+        pickler.escort = None
+        parts.stream, parts.buffers, parts.references = [], [], []
+        _picklers.append(pickler)
+    return payload

@@ -1,0 +1,1 @@
+"""Builds a worker from the layers below, and takes it down again."""

@@ -1,0 +1,82 @@
+"""A worker's Prometheus metrics."""
+
+from collections.abc import Callable, Iterator, Mapping
+from time import perf_counter
+from typing import Any
+
+from rpcdist._base.config import Address
+from rpcdist._base.metrics import LATENCY_BUCKETS, Exporter, prometheus
+from rpcdist._membership.peer_table import Peers
+from rpcdist._rpc.client.client import Caller
+from rpcdist._rpc.client.pending_calls import Call
+
+_GAUGES = {
+    "calls_in_flight": "Calls that this worker made, and that have not ended",
+    "calls_being_served": "Calls that this worker got, and that have not ended",
+    "owned_rrefs": "Values kept for remote references",
+    "held_rrefs": "Remote references held",
+}
+
+
+class WorkerMetrics:
+    """Reads the worker's counters when it is scraped. Any thread may touch it."""
+
+    def __init__(self, bind: Address) -> None:
+        self.exporter = Exporter("RPCDIST_METRICS", bind)
+        shared: dict[str, Any] = {"namespace": "rpcdist", "registry": self.exporter.registry}
+        self._made = prometheus.Counter("calls_made", "Calls that this worker made", **shared)
+        self._errors = prometheus.Counter("call_errors", "Calls that this worker made, and that failed", **shared)
+        self._seconds = prometheus.Histogram(
+            "call_seconds", "From the start of a call to its end", buckets=LATENCY_BUCKETS, **shared
+        )
+
+    def time_calls(self, caller: Caller) -> None:
+        """Wrap the two ways in which this caller makes calls, so that a worker without metrics pays nothing."""
+        call_and_wait, start = caller.call, caller._link.start
+
+        def timed_call(*args: Any, **kwargs: Any) -> Any:
+            began, failed = perf_counter(), False
+            self._made.inc()
+            try:
+                return call_and_wait(*args, **kwargs)
+            except Exception:
+                failed = True
+                raise
+            finally:
+                self._record(began, failed)
+
+        def timed_start(*args: Any, blocking: bool = False, **kwargs: Any) -> Call:
+            began = perf_counter()
+            call = start(*args, blocking=blocking, **kwargs)  # type: ignore[misc]
+            if not blocking:  # else it is a part of `timed_call`
+                self._made.inc()
+                call._listen(lambda: self._record(began, call._failed()))
+            return call
+
+        caller.call, caller._link.start = timed_call, timed_start  # type: ignore[method-assign]
+
+    def _record(self, began: float, failed: bool) -> None:
+        self._seconds.observe(perf_counter() - began)
+        if failed:
+            self._errors.inc()
+
+    def watch(self, peers: Peers, stats: Callable[[], Mapping[str, int]], received: Callable[[], int]) -> None:
+        """`received` gives how many calls the worker ever got."""
+
+        def collect() -> Iterator[prometheus.Metric]:
+            now, got, live = stats(), received(), len(peers.live())
+            for name, meaning in _GAUGES.items():
+                yield prometheus.GaugeMetricFamily(f"rpcdist_{name}", meaning, now[name])
+            yield prometheus.CounterMetricFamily("rpcdist_calls_received", "Calls that this worker got", got)
+            yield prometheus.CounterMetricFamily("rpcdist_sent_bytes", "Bytes sent to workers", now["bytes_sent"])
+            yield prometheus.CounterMetricFamily(
+                "rpcdist_received_bytes", "Bytes received from workers", now["bytes_received"]
+            )
+            members = prometheus.GaugeMetricFamily(
+                "rpcdist_members", "The job's workers, as this one sees them", labels=["state"]
+            )
+            members.add_metric(["live"], live)
+            members.add_metric(["lost"], len(peers.infos) - live)
+            yield members
+
+        self.exporter.on_scrape(collect)

@@ -1,0 +1,73 @@
+"""A worker's part in a graceful shutdown.
+
+Each worker waits until its own calls and collectives are done, and reports how many calls it ever started. Two
+rounds with the same counts mean that there was a moment with no call anywhere. A handler that still runs then
+is one whose caller gave up. It, or a future's callback, could yet start a call, so they get some time to finish.
+"""
+
+import logging
+import math
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from rpcdist._base.errors import RpcdistError, RpcTimeoutError
+from rpcdist._collectives.comm.registry import Teams
+from rpcdist._rpc.client.client import Caller
+from rpcdist._rpc.server.server import Callee
+from rpcdist._runtime.future import calling_back
+
+if TYPE_CHECKING:
+    from rpcdist._membership.session import Session
+
+logger = logging.getLogger("rpcdist")
+
+_GRACE_SECONDS = 5.0
+
+
+def wait_for_job_end(
+    session: "Session", caller: Caller, callee: Callee, teams: Teams, seconds: float, stopped: threading.Event
+) -> None:
+    from rpcdist._membership.view import Verdict  # it loads gRPC, which `import rpcdist` should not
+
+    deadline = monotonic() + seconds
+
+    def wait_until(ready: Callable[[], bool], limit: float) -> bool:
+        # Polled, since a signal would cost every call something.
+        pause = 0.0005
+        while not ready() and not stopped.is_set():
+            if monotonic() >= limit:
+                return False
+            stopped.wait(pause)
+            pause = min(2 * pause, 0.05)
+        return True
+
+    def is_quiet() -> bool:
+        return not callee.incoming and not calling_back
+
+    grace_end = math.inf
+    while True:
+        started = caller.started
+        if not wait_until(lambda: not caller.in_flight and not teams.busy(), deadline):
+            raise RpcTimeoutError(
+                f"The graceful shutdown timed out after {seconds:g} s, with {caller.in_flight} of this worker's "
+                f"calls{' and a collective' if teams.busy() else ''} unfinished.",
+                timeout=seconds,
+            )
+        busy = not is_quiet() and monotonic() < grace_end
+        try:
+            verdict = session.settle(started, busy, deadline, stopped)
+        except RpcdistError:
+            if stopped.is_set():
+                return
+            raise
+        if verdict is Verdict.DONE:
+            break
+        if verdict is Verdict.ORPHANS and busy:
+            grace_end = min(grace_end, monotonic() + _GRACE_SECONDS)
+            wait_until(is_quiet, min(grace_end, deadline))
+        if is_quiet():
+            grace_end = math.inf
+    if not stopped.is_set() and (running := callee.describe_running()):
+        logger.warning("Shutting down, and abandoning handlers whose callers gave up: %s", ", ".join(running))

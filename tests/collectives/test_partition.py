@@ -1,0 +1,102 @@
+"""Counts and offsets up to 2**63, with nothing allocated, and the agreement round, with no socket."""
+
+from itertools import pairwise
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from rpcdist._collectives.algorithms.partition import (
+    Segment,
+    bounds,
+    check_counts,
+    count_rounds,
+    even_counts,
+    share_out,
+    tile_elements,
+)
+from rpcdist._collectives.comm import argument_check
+from rpcdist._wire.buffers.view import runs
+from rpcdist._wire.frames import pack, unpack
+
+edges = st.builds(int.__add__, st.sampled_from([2**31, 2**32, 2**53, 2**63 - 3]), st.integers(-3, 3))
+sizes = st.integers(0, 2**63) | edges
+members = st.integers(1, 70)
+
+
+@given(st.integers(0, 500), members)
+def test_even_counts_are_those_of_array_split(total, parts):
+    assert even_counts(total, parts) == [len(part) for part in np.array_split(np.empty(total), parts)]
+
+
+@given(sizes, members)
+def test_segments_cover_every_element_once(elements, size):
+    segments = share_out(elements, range(size), ())
+    assert [segment.owner for segment in segments] == list(range(size))
+    assert (segments[0].start, segments[-1].stop) == (0, elements)
+    assert all(a.stop == b.start for a, b in pairwise(segments))
+    assert {segment.stop - segment.start for segment in segments} <= {elements // size, elements // size + 1}
+
+
+@given(sizes, sizes, st.integers(1, 2**22), st.data())
+def test_tiles_cover_a_segment_without_gap_or_overlap(start, length, tile, data):
+    segment = Segment(0, start, start + length, ())
+    rounds = count_rounds([segment], tile)
+    assert segment.tile(-1, tile) is None and segment.tile(rounds, tile) is None
+    assert (rounds == 0) == (length == 0)
+    if rounds:
+        assert segment.tile(0, tile)[0] == start and segment.tile(rounds - 1, tile)[1] == start + length
+    if rounds > 1:
+        round = data.draw(st.integers(0, rounds - 2))
+        first, last = segment.tile(round, tile)
+        assert last - first == tile and segment.tile(round + 1, tile)[0] == last
+
+
+@given(st.lists(sizes.filter(lambda n: n < 2**63), min_size=1, max_size=9), st.sampled_from([np.int32, np.int64]))
+@example([2**31 - 1] * 3, np.int32)
+def test_counts_in_numpy_types_do_not_wrap(counts, dtype):
+    counts = [min(count, int(np.iinfo(dtype).max)) for count in counts]
+    checked = check_counts(np.array(counts, dtype), sum(counts), len(counts))
+    assert checked == counts and {type(count) for count in checked} == {int}
+    assert bounds(checked) == [(sum(counts[:i]), sum(counts[: i + 1])) for i in range(len(counts))]
+
+
+@given(st.integers(0, 1000), st.sampled_from([2**32, 2**64]))
+def test_counts_that_add_up_only_by_wrapping_are_refused(total, modulus):
+    with pytest.raises(ValueError, match="add up"):
+        check_counts([modulus // 2, modulus // 2, total], total, 3)
+
+
+@given(st.lists(sizes, min_size=1, max_size=2).filter(lambda counts: sum(counts) <= 2**63))
+def test_offsets_survive_the_wire(counts):
+    assert list(unpack(pack(bounds(counts)))) == bounds(counts)
+
+
+@given(sizes, st.sampled_from([1, 2, 3, 8, 16]), st.integers(1, 50), st.integers(0, 3))
+def test_runs_cover_a_span_in_whole_elements(nbytes, itemsize, pieces, slack):
+    span = SimpleNamespace(nbytes=nbytes - nbytes % itemsize, itemsize=itemsize)
+    chunk = nbytes // pieces + slack + 1
+    cuts = [(start, stop) for _, start, stop in runs([span], chunk)]
+    assert cuts == bounds(stop - start for start, stop in cuts)
+    assert sum(stop - start for start, stop in cuts) == span.nbytes
+    assert all(0 < stop - start <= max(chunk, itemsize) and stop % itemsize == 0 for start, stop in cuts)
+
+
+@given(st.integers(1, 2**40), st.integers(1, 32), st.integers(1, 256))
+def test_a_tile_fits_a_piece_and_a_round_fits_4_mib(chunk, itemsize, size):
+    nbytes = tile_elements(chunk, itemsize, size) * itemsize
+    assert itemsize <= nbytes <= max(chunk, itemsize) and nbytes * size <= 4 << 20
+
+
+@given(st.lists(st.integers(0, 999), min_size=1, max_size=70, unique=True))
+def test_the_agreement_round_tells_everyone_everything_in_log_steps(ranks):
+    steps = {rank: argument_check.steps(ranks, rank) for rank in ranks}
+    known = {rank: [rank] for rank in ranks}
+    for turn in zip(*steps.values(), strict=True):
+        sent = {(rank, step.to): known[rank][: step.entries] for rank, step in zip(ranks, turn, strict=True)}
+        for rank, step in zip(ranks, turn, strict=True):
+            known[rank] += sent.pop((step.source, rank))
+    assert known == {rank: ranks[i:] + ranks[:i] for i, rank in enumerate(ranks)}
+    assert 2 ** len(steps[ranks[0]]) < 2 * len(ranks)

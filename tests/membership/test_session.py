@@ -1,0 +1,151 @@
+import math
+import threading
+import time
+
+import psutil
+import pytest
+
+from rpcdist._base.errors import RpcdistError, RpcTimeoutError
+from rpcdist._membership.view import Verdict
+
+from .processes import PATIENCE
+from .threads import Listener
+
+
+def eventually(condition):
+    """For facts that no event announces."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def settle(threads, worker, calls=0, busy=False, deadline=math.inf):
+    return threads.pool.submit(worker.session.settle, calls, busy, deadline, threads.cancelled)
+
+
+def test_rounds(threads, log):
+    first, second = threads.start(2)
+    for calls, busy, verdict in [
+        (1, False, Verdict.AGAIN),
+        (2, True, Verdict.AGAIN),
+        (2, True, Verdict.ORPHANS),
+        (2, False, Verdict.DONE),
+    ]:
+        rounds = settle(threads, first), settle(threads, second, calls, busy)
+        assert [round_.result() for round_ in rounds] == [verdict, verdict]
+    first.session.close("it shut down")
+    second.session.accuse(0, "its link closed")
+    second.session.close("it shut down")
+    assert first.events == second.events == log.all("WARNING") == []
+
+
+def test_leaving_omits_those_that_serve(threads):
+    workers = threads.start(3)
+    workers[1].session.begin_shutdown(serving=True)
+    workers[2].session.begin_shutdown(serving=False)
+    for round_ in [settle(threads, worker) for worker in workers]:
+        round_.result()
+    assert [worker.session.leaving for worker in workers] == [{2}] * 3
+
+
+def test_a_timeout_names_who_has_not_arrived(threads):
+    first, second, _ = threads.start(3)
+    waiting = settle(threads, first)
+    with pytest.raises(RpcTimeoutError, match=r"waiting for worker2 \(rank 2\)\."):
+        settle(threads, second, deadline=time.monotonic() + 0.7).result()
+    threads.cancelled.set()
+    with pytest.raises(RpcdistError, match="cancelled"):
+        waiting.result()
+
+
+def test_closing_ends_a_round(threads):
+    first, _ = threads.start(2)
+    waiting = settle(threads, first)
+    first.session.close("enough")
+    assert waiting.result() is Verdict.DONE
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_peers_hear_why_a_worker_left(threads, rank):
+    workers = threads.start(3)
+    leaver = workers[rank]
+    leaver.session.close("it raised ValueError:\nbad")
+    leaver.session.close("again")
+    survivors = [worker for worker in workers if worker is not leaver]
+    for worker in survivors:
+        assert worker.expect("lost") == (rank, r"it raised ValueError:\nbad")
+    threads.shut_down(*survivors)
+    assert [worker.events for worker in workers] == [[]] * 3
+
+
+def test_events_wait_for_start(threads):
+    first, second = (join.result() for join in [threads.join(0, 2), threads.join(1, 2)])
+    second.close("early")
+    assert first.settle(0, False, math.inf, threading.Event()) is Verdict.AGAIN
+    listener = Listener(first, 0, [])
+    first.start(listener)
+    assert listener.events == [("lost", 1, "early")]
+
+
+@pytest.mark.parametrize(("accused", "evicted"), [(2, 2), (0, 1)])
+def test_a_broken_link_evicts_one_end_but_never_the_host(threads, accused, evicted):
+    workers = threads.start(3)
+    workers[1].session.accuse(accused, "its link broke")
+    for worker in workers:
+        assert "its link broke" in worker.expect("lost", evicted)[0]
+    threads.shut_down(*workers)
+    assert [worker.events for worker in workers] == [[]] * 3
+
+
+def test_mutual_accusations_evict_only_one(threads):
+    host, first, second = threads.start(3)
+    first.session.accuse(2, "its link broke")
+    second.session.accuse(1, "its link broke")
+    threads.shut_down(host, first, second)
+    assert len(host.events) == 1
+
+
+def test_a_worker_that_leaves_during_a_failover_is_heard(threads):
+    host, heir, leaver, other = threads.start(4)
+    heir.announce = lambda note: heir.put("announce", note)
+    host.session.close("first")
+    leaver.expect("lost", 0)
+    (note,) = heir.expect("announce")
+    leaver.session.close("second")
+    Listener.announce(heir, note)
+    for worker in (heir, other):
+        assert worker.expect("lost", 2) == ("second",)
+    threads.shut_down(heir, other)
+
+
+def test_twenty_skewed_runs_on_one_port_leave_nothing(cluster):
+    workers = cluster.spawn(0, 1, 2)
+
+    def run(times):
+        for worker in workers:  # each goes on at its own pace
+            for turn in range(times):
+                worker.send("hold_gil", 0.02 * (turn % 3 == worker.rank))
+                worker.send("join", {"rank": worker.rank, "world_size": 3})
+                worker.send("shut_down")
+        generations = {worker.expect("join") for worker in workers for _ in range(times)}
+        assert len(generations) == times
+        for worker in workers * times:
+            worker.expect("shut_down")
+
+    def usage(worker):
+        process = psutil.Process(worker.popen.pid)
+        return process.num_threads(), process.num_fds()
+
+    threads = {worker: usage(worker)[0] for worker in workers}  # numpy starts some, by the number of cores
+
+    def idle():
+        # gRPC ends its own threads, and closes their descriptors, a moment after its last user.
+        eventually(lambda: all(usage(worker)[0] == threads[worker] for worker in workers))
+        return [usage(worker) for worker in workers]
+
+    run(1)  # libuv and gRPC each open one pipe for the life of the process
+    before = idle()
+    run(20)
+    eventually(lambda: all(now <= then for now, then in zip(idle(), before, strict=True)))
+    assert [worker.all("lost") + worker.all("log") for worker in workers] == [[]] * 3

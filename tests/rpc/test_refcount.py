@@ -1,0 +1,215 @@
+"""The real `References` of several workers, over links whose frames arrive in any order that a network allows."""
+
+import random
+from collections import defaultdict, deque
+from types import SimpleNamespace
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from rpcdist._base.errors import WorkerLostError
+from rpcdist._base.members import WorkerInfo
+from rpcdist._rpc.rref import table as module
+from rpcdist._rpc.rref.table import References
+
+WORKERS = 5
+CREATE, COPIES, FETCH = "create", "copies", "fetch"
+ranks = st.integers(0, WORKERS - 1)
+picks = st.integers(0, 1000)
+
+
+class Node:
+    """One worker. It is its own transport, loop and list of peers."""
+
+    closed = False
+
+    def __init__(self, rank, links):
+        self.rank, self.links = rank, links
+        self.peers = self.loop = self
+        self.infos = [WorkerInfo(f"worker{rank}", rank) for rank in range(WORKERS)]
+        self.lost, self.on_unreachable, self.due, self.holdings = {}, [], deque(), []
+        self.handlers = {CREATE: self.on_create, COPIES: self.on_copies, FETCH: self.on_fetch}
+        self.references = References(self)
+
+    def unreachable(self, rank):
+        return rank in self.lost
+
+    def error(self, rank):
+        return WorkerLostError(self.infos[rank], self.lost[rank])
+
+    def call_soon_threadsafe(self, callback, *args):
+        callback(*args)
+
+    def call_later(self, seconds, callback):
+        self.due.append(callback)
+
+    def post(self, peer, frame):
+        if peer not in self.lost:
+            self.links[self.rank, peer].append(frame)
+
+    def lose(self, reasons):
+        fresh = reasons.keys() - self.lost.keys()
+        self.lost = reasons | self.lost
+        for rank in fresh:
+            for callback in self.on_unreachable:
+                callback(rank)
+
+    def on_create(self, peer, frame):
+        self.references.claim(frame[1])._settle(frame[1])
+
+    def on_copies(self, peer, frame):
+        self.holdings += self.references.adopt(frame[1])
+
+    def on_fetch(self, peer, frame):
+        self.references.name(frame[1])
+
+
+class Counting(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.links = defaultdict(deque)
+        self.live = {rank: Node(rank, self.links) for rank in range(WORKERS)}
+        self.dead, self.random = {}, random.Random(0)
+        self.seen, self.freed = set(), set()
+        self.background, module.background = module.background, SimpleNamespace(submit=lambda task: task())
+
+    @initialize(seed=st.integers(0, 2**32))
+    def begin(self, seed):
+        self.random = random.Random(seed)
+        if seed % 4:
+            self.take_many_steps(seed)
+
+    def node(self, pick):
+        return list(self.live.values())[pick % len(self.live)]
+
+    def held(self):
+        return [(node, holding) for node in self.live.values() for holding in node.holdings]
+
+    def pick_held(self, pick):
+        held = self.held()
+        return held[pick % len(held)]
+
+    def busy_links(self):
+        return sorted(key for key, frames in self.links.items() if frames and key[1] in self.live)
+
+    @rule(pick=picks, owner=ranks)
+    def create(self, pick, owner):
+        node = self.node(pick)
+        node.holdings.append(node.references.create(owner))
+        node.post(owner, (CREATE, node.holdings[-1].value))
+
+    @precondition(held)
+    @rule(pick=picks, route=st.lists(ranks, min_size=1, max_size=3), keep=st.booleans())
+    def forward(self, pick, route, keep):
+        """Along a route, so that a copy gets ahead of the frames that its owner needs to hear."""
+        node, holding = self.pick_held(pick)
+        for to in route:
+            node.post(to, (COPIES, node.references.export([holding], to)))
+            if not keep:
+                self.let_go(node, holding)
+            if to not in self.live or to == route[-1]:
+                return
+            before = len(self.live[to].holdings)
+            while self.links[node.rank, to]:
+                self.deliver_on(node.rank, to)
+            node = self.live[to]
+            if len(node.holdings) == before:
+                return
+            holding = node.holdings[-1]
+
+    @precondition(held)
+    @rule(pick=picks)
+    def fetch(self, pick):
+        node, holding = self.pick_held(pick)
+        node.post(holding.owner, (FETCH, holding.value))
+
+    @precondition(held)
+    @rule(pick=picks)
+    def drop(self, pick):
+        self.let_go(*self.pick_held(pick))
+
+    @precondition(busy_links)
+    @rule(pick=picks, count=st.integers(1, 4))
+    def deliver(self, pick, count):
+        busy = self.busy_links()
+        key = busy[pick % len(busy)]
+        for _ in range(min(count, len(self.links[key]))):
+            self.deliver_on(*key)
+
+    @precondition(lambda self: len(self.live) > 1 and self.held())
+    @rule(pick=picks, sent=st.lists(st.integers(0, 3), min_size=WORKERS, max_size=WORKERS))
+    def die(self, pick, sent):
+        """Only the first few frames on each of its links still arrive."""
+        rank = self.node(pick).rank
+        self.dead[rank] = self.live.pop(rank)
+        for peer, count in enumerate(sent):
+            self.links[rank, peer] = deque(list(self.links[rank, peer])[:count])
+
+    @precondition(lambda self: self.dead)
+    @rule(pick=picks, which=picks)
+    def hear_of_a_death(self, pick, which):
+        self.node(pick).lose({list(self.dead)[which % len(self.dead)]: "it died"})
+
+    @rule(seed=st.integers(0, 2**32))
+    def take_many_steps(self, seed):
+        """Few values, many hops and slow links, since a fault shows only in a long story about one value."""
+        choose = random.Random(seed).randrange
+        for _ in range(40):
+            step, pick, held = choose(20), choose(1000), self.held()
+            if not held:
+                self.create(pick, choose(WORKERS))
+            elif step < 5:
+                self.forward(pick, [choose(WORKERS) for _ in range(1 + choose(3))], keep=not choose(3))
+            elif step < 7:
+                self.drop(pick)
+            elif step == 7 and len(self.live) > 2 and not choose(2):
+                self.die(pick, [choose(4) for _ in range(WORKERS)])
+            elif step < 11 and self.dead:
+                self.hear_of_a_death(pick, choose(1000))
+            elif self.busy_links():
+                self.deliver(pick, 1 + choose(4))
+
+    def let_go(self, node, holding):
+        node.holdings.remove(holding)
+        holding.release()
+        while node.due:
+            node.due.popleft()()
+
+    def deliver_on(self, sender, receiver):
+        frame, node = self.links[sender, receiver].popleft(), self.live[receiver]
+        if sender not in node.lost:
+            node.handlers[frame[0]](sender, frame)
+        self.nothing_is_freed_early()
+
+    @invariant()
+    def nothing_is_freed_early(self):
+        owned = {(rank, value) for rank, node in self.live.items() for value in node.references._values}
+        assert not owned & self.freed, "a freed value was named again"
+        self.freed |= {(rank, value) for rank, value in self.seen - owned if rank in self.live}
+        self.seen |= owned
+        assert not {(holding.owner, holding.value) for _, holding in self.held()} & self.freed
+
+    def settle(self):
+        for node in self.live.values():
+            node.lose(dict.fromkeys(self.dead, "it died"))
+        while busy := self.busy_links():
+            self.deliver_on(*self.random.choice(busy))
+
+    def teardown(self):
+        try:
+            self.settle()
+            for node in self.live.values():
+                wanted = {holding.value for _, holding in self.held() if holding.owner == node.rank}
+                assert set(node.references._values) <= wanted, "a value that nobody holds was kept"
+                assert all(value.done() for value in node.references._values.values()), "a fetch would hang"
+            for node, holding in self.held():
+                self.let_go(node, holding)
+            self.settle()
+            assert [node.references.counts() for node in self.live.values()] == [(0, 0)] * len(self.live)
+        finally:
+            module.background = self.background
+
+
+TestCounting = Counting.TestCase
+TestCounting.settings = settings(max_examples=400, stateful_step_count=6)

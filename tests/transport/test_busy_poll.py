@@ -1,0 +1,65 @@
+"""When polling goes on and when it stops, by a clock that the tests move."""
+
+import math
+from unittest import mock
+
+import pytest
+
+from rpcdist._transport import busy_poll
+from rpcdist._transport.busy_poll import Lingering, Waiter
+
+
+def test_lingering_ends_and_grows_rare_unless_frames_keep_coming(monkeypatch):
+    now, turns = 0.0, []
+    monkeypatch.setattr(busy_poll, "monotonic", lambda: now)
+    lingering = Lingering(mock.Mock(call_soon=turns.append), may_spin=True)
+
+    def lingers_after(frames):
+        nonlocal now
+        for _ in range(frames):
+            lingering.renew()
+        lingered = bool(turns)
+        if lingered:
+            turns.pop()()
+            now += 0.002
+            turns.pop()()
+        assert not turns
+        return lingered
+
+    assert all(lingers_after(10) for _ in range(10))
+    assert [frame for frame in range(20) if lingers_after(1)] == [0, 2, 6, 14]
+
+
+class Conversation:
+    """A poller whose answers come after a given time. Each look takes 10 µs."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.polled, self.waiter = 100.0, 0.0, Waiter(may_spin=True)
+        monkeypatch.setattr(busy_poll, "monotonic", lambda: self.now)
+        monkeypatch.setattr(busy_poll, "_yield_core", int)
+
+    def poll(self, milliseconds):
+        if milliseconds:
+            self.now, self.slept = max(self.now, self.due), True
+        else:
+            self.now += 10e-6
+            self.polled += 10e-6
+        return self.now >= self.due
+
+    def sleeps_for(self, seconds):
+        self.due, self.slept = self.now + seconds, False
+        assert self.waiter.wait(self, math.inf)
+        return self.slept
+
+
+def test_a_peer_that_wakes_slowly_now_and_then_puts_nobody_to_sleep(monkeypatch):
+    conversation = Conversation(monkeypatch)
+    assert not any(conversation.sleeps_for(800e-6 if turn % 500 == 0 else 20e-6) for turn in range(50_000))
+
+
+@pytest.mark.parametrize(("seconds", "share"), [(500e-6, 0.25), (1e-3, 0.15), (10e-3, 0.01)])
+def test_answers_that_are_always_late_cost_little_polling(monkeypatch, seconds, share):
+    conversation = Conversation(monkeypatch)
+    while conversation.now < 110:
+        conversation.sleeps_for(seconds)
+    assert 0 < conversation.polled < 10 * share

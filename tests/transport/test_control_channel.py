@@ -1,0 +1,67 @@
+import asyncio
+import contextlib
+import itertools
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from rpcdist._runtime.loop_thread import LoopThread, call_on
+from rpcdist._transport.busy_poll import Lingering
+from rpcdist._transport.control_channel import Link
+from rpcdist._wire.frames import link_splitter, pack, unpack
+from tests.interrupts import is_interrupted
+
+
+def test_an_interrupted_post_sends_its_frame_whole_and_at_most_once():
+    for padding in (b"", bytes(1 << 20)):  # the second does not fit the socket's buffer
+        for step in itertools.count():
+            near, far = socket.socketpair()
+            with far, contextlib.closing(asyncio.SelectorEventLoop()) as loop:
+                near.setblocking(False)
+                far.setblocking(False)
+                link = Link(loop, print, print, Lingering(loop, False))
+                link.attach(near, b"")
+                interrupted = is_interrupted(step, link.post, pack(("first", padding)), alone=True)
+                link.post(pack(("second", b"")), alone=True)
+                splitter, seen = link_splitter(), []
+                while "second" not in seen:
+                    splitter.feed(loop.run_until_complete(asyncio.wait_for(loop.sock_recv(far, 1 << 20), 10)))
+                    seen += [unpack(frame)[0] for frame in splitter]
+                link.close()
+            assert seen == ["first", "second"] or (interrupted and seen == ["second"])
+            if not interrupted:
+                assert step > 3
+                break
+
+
+def test_frames_of_many_threads_arrive_whole_and_in_each_threads_order():
+    threads, count = 4, 1500
+
+    def padding(number):
+        return bytes([number % 256]) * (50_000 if number % 7 == 0 else number % 50)
+
+    def post(thread):
+        for number in range(count):
+            link.post(pack((thread, number, padding(number))), alone=number % 5 > 0)
+            if number % 3 == 0:
+                time.sleep(0)  # lets the link run dry now and then
+
+    io = LoopThread("rpcdist-test")
+    near, far = socket.socketpair()
+    near.setblocking(False)
+    far.settimeout(30)
+    link = Link(io.loop, print, print, Lingering(io.loop, False))
+    call_on(io.loop, link.attach, near, b"")
+    splitter, arrived = link_splitter(), [0] * threads
+    try:
+        with far, ThreadPoolExecutor(threads) as pool:
+            posting = pool.map(post, range(threads))
+            while sum(arrived) < threads * count:
+                splitter.feed(far.recv(1 << 16))
+                for thread, number, data in map(unpack, splitter):
+                    assert (number, data) == (arrived[thread], padding(number))
+                    arrived[thread] += 1
+            list(posting)
+    finally:
+        call_on(io.loop, link.close)
+        io.stop()

@@ -1,0 +1,108 @@
+"""One contract for lanes over shared memory, TCP and TLS."""
+
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import trustme
+
+from rpcdist._base.config import Tls
+from rpcdist._transport.busy_poll import Waiter
+from rpcdist._transport.connect.tls import TlsContexts
+from rpcdist._transport.data.channel import Lane, LaneClosed, LaneSettings, LaneTimeout
+from rpcdist._wire.buffers.view import Span
+from tests.transport.certificates import issue
+
+CHUNK = 64 * 1024
+
+
+def connected(kind, directory):
+    if kind.startswith("shm"):
+        return socket.socketpair()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        near, far = socket.create_connection(server.getsockname()), server.accept()[0]
+    if kind == "tls":
+        authority = trustme.CA()
+        contexts = TlsContexts(Tls(*issue(authority, authority, directory).values()))
+        near, far = contexts.secure(near, False), contexts.secure(far, True)
+        while not all([near.shake_hands(), far.shake_hands()]):
+            pass
+    return near, far
+
+
+@pytest.fixture(params=["shm", "shm without ring memory", "tcp", "tls"])
+def lanes(request, tmp_path):
+    settings = LaneSettings(CHUNK, Waiter(True))
+    while "without" in request.param and settings.rings.take(CHUNK):
+        pass
+    pair = [Lane(sock, 1 - end, settings) for end, sock in enumerate(connected(request.param, tmp_path))]
+    for lane in pair:
+        lane.deadline = time.monotonic() + 60
+    yield pair
+    for lane in pair:
+        lane.close()
+
+
+def noise(nbytes, seed):
+    return np.random.default_rng(seed).integers(0, 256, nbytes, np.uint8)
+
+
+def test_both_ends_may_send_everything_before_they_receive(lanes):
+    sizes = [edge + step for edge in (1, 16 * 1024, CHUNK, 4 * CHUNK) for step in (-1, 0, 1)] + [9 << 20]
+
+    def exchange(lane):
+        for size in sizes:
+            lane.send_span(Span(noise(2 * size, lane.peer)[::2]), 0, size)
+            lane.send_frame(noise(size % 100_000, lane.peer).tobytes())
+        for size in sizes:
+            place = np.zeros(size, np.uint8)
+            lane.receive_span(Span(place[::-1] if size % 2 else place), 0, size)
+            assert np.array_equal(place[::-1] if size % 2 else place, noise(2 * size, 1 - lane.peer)[::2])
+            assert lane.receive_frame() == noise(size % 100_000, 1 - lane.peer).tobytes()
+        lane.flush()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(exchange, lanes))
+    assert lanes[0].bytes_sent == lanes[1].bytes_received > sum(sizes)
+
+
+def test_a_frame_that_arrived_with_the_end_of_a_piece_is_read_without_more_traffic(lanes):
+    near, far = lanes
+    near.sock.send(b"piece" + (3).to_bytes(8, "little") + b"end")
+    place = bytearray(5)
+    far.receive_span(Span.over(place), 0, 5)
+    far.deadline = time.monotonic() + 5
+    assert (place, bytes(far.receive_frame())) == (b"piece", b"end")
+
+
+@pytest.mark.parametrize("aborted", [0, 1])
+def test_an_abort_at_either_end_wakes_a_blocked_sender(lanes, aborted):
+    near, _ = lanes
+    near.send_span(Span(np.broadcast_to(np.uint8(1), 2**30)), 0, 2**30)
+    assert near.backlog
+    with ThreadPoolExecutor(1) as pool:
+        flushing = pool.submit(near.flush)
+        lanes[aborted].abort()
+        if aborted:
+            lanes[aborted].close()  # as its driver does on LaneClosed
+        with pytest.raises(LaneClosed):
+            flushing.result()
+
+
+def test_a_silent_peer_ends_in_a_timeout_and_a_closed_one_in_an_error(lanes):
+    near, far = lanes
+    near.deadline = time.monotonic() + 0.02
+    with pytest.raises(LaneTimeout):
+        near.receive_frame()
+    near.close()
+    with pytest.raises(LaneClosed):
+        far.receive_frame()
+
+
+def test_a_timeout_that_a_signal_handler_raises_is_not_taken_for_a_broken_connection(lanes):
+    near, _ = lanes
+    with mock.patch.object(near, "sock", send=mock.Mock(side_effect=TimeoutError)), pytest.raises(TimeoutError):
+        near.send_frame(b"frame")

@@ -1,0 +1,99 @@
+"""The two ends of a lane trade the slots of their rings."""
+
+import contextlib
+import os
+import socket
+from collections import deque
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rpcdist
+from rpcdist._api import current
+from rpcdist._transport.data.paths import shm
+from rpcdist._transport.data.paths.shm import MOST_OWED, SLOTS, RingBudget, Rings
+from rpcdist.testing import Ranks, requires
+
+pytestmark = requires("shm")
+
+
+class End:
+    """Sends numbered pieces, and checks those that it gets."""
+
+    def __init__(self, sock):
+        self.sock, self.rings = sock, Rings(64, RingBudget())
+        self.unread, self.sent = deque(), 0
+
+    def send(self):
+        assert self.rings.open(self.sock, b"n")
+        marker, slot = self.rings.claim(8)
+        self.sent += 1
+        slot[:] = piece = (id(self) + self.sent).to_bytes(8)
+        self.unread.append((marker[0], piece))
+        return slot
+
+    def receive_from(self, other):
+        if not self.rings.other:
+            self.rings.adopt(*socket.recv_fds(self.sock, 1, 2)[1])
+        marker, piece = other.unread.popleft()
+        slot = self.rings.take(marker, 8)
+        assert slot == piece
+        self.rings.release()
+        return slot
+
+
+@contextlib.contextmanager
+def two_ends():
+    ends = [End(sock) for sock in socket.socketpair()]
+    try:
+        yield ends
+    finally:
+        for end in ends:
+            end.rings.close()
+            end.sock.close()
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.booleans(), st.integers(1, SLOTS + 1)), max_size=40))
+def test_no_piece_is_overwritten_and_each_end_can_always_send_some(steps):
+    with two_ends() as ends:
+        for side, sending, times in steps:
+            end, other = ends[side], ends[1 - side]
+            for _ in range(times):
+                if not sending:
+                    if other.unread:
+                        end.receive_from(other)
+                elif len(end.unread) < SLOTS - MOST_OWED:
+                    end.send()
+                elif len(end.unread) < SLOTS + MOST_OWED:  # it depends on the answers that either end has put off
+                    with contextlib.suppress(BlockingIOError):
+                        end.send()
+                else:
+                    with pytest.raises(BlockingIOError):
+                        end.send()
+
+
+@pytest.mark.parametrize("ahead", [1, 2, 3])
+def test_an_end_writes_where_it_has_just_read(ahead):
+    with two_ends() as ends:
+        for end in ends * ahead:
+            end.send()
+        for turn in range(5 * SLOTS):
+            for end, other in (ends, ends[::-1]):
+                read = end.receive_from(other)
+                assert end.send() == read or turn < SLOTS  # at first it cannot know that the other has its ring
+
+
+def join_with_another_format():
+    shm.FORMAT = f"of rank {os.environ['RANK']}"
+    with rpcdist.init_rpc() as agent:
+        x = np.arange(5 << 20)
+        assert np.array_equal(rpcdist.rpc_sync(1 - agent.rank, np.negative, (x,)), -x)
+        assert np.array_equal(rpcdist.world().all_reduce(x), 2 * x)
+        return [current.get().peers.is_local(rank) for rank in range(2)]
+
+
+def test_workers_whose_rings_differ_talk_over_tcp():
+    with Ranks(2, join=False) as ranks:
+        assert ranks.run(join_with_another_format) == [[True, False], [False, True]]
