@@ -41,7 +41,7 @@ def rpc_sync(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, t
     """
     forbid_on_handler_loop("rpc_sync()", "rpcdist.rpc_async(...)")
     worker = current.get()
-    return worker.caller.call(worker.peers.resolve(to), _checked(func), args, kwargs, timeout)
+    return worker.client.call(worker.peers.resolve(to), _checked(func), args, kwargs, timeout)
 
 
 def rpc_async(
@@ -56,7 +56,7 @@ def rpc_async(
     That time counts towards `timeout`.
     """
     worker = current.get()
-    return worker.caller.start(worker.peers.resolve(to), _checked(func), args, kwargs, timeout)
+    return worker.client.start(worker.peers.resolve(to), _checked(func), args, kwargs, timeout)
 
 
 def remote(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None) -> RRef[Any]:
@@ -66,7 +66,7 @@ def remote(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, tim
     Large arguments may be read in place until the value exists.
     """
     worker = current.get()
-    return RRef._around(worker.caller.create(worker.peers.resolve(to), _checked(func), args, kwargs, timeout))
+    return RRef._around(worker.client.create(worker.peers.resolve(to), _checked(func), args, kwargs, timeout))
 
 
 def run_on_all(func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None) -> dict[int, Any]:

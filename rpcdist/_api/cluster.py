@@ -18,7 +18,7 @@ from rpcdist._base.config import MAX_WORLD_SIZE, load_config
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import ConfigError, RendezvousError, RpcdistError
 from rpcdist._launch.environment import LOOPBACK, hold_port, inherited, overridden, placement
-from rpcdist._launch.log_forwarding import STDERR, STDOUT, Relay
+from rpcdist._launch.log_forwarding import STDERR, STDOUT, LogForwarder
 from rpcdist._launch.processes import Processes, describe_exit, python_calling
 
 _EXIT_SECONDS = 5.0  # for workers to run their exit handlers, once the job is over
@@ -113,7 +113,7 @@ class LocalCluster:
         processes = self._cleanup.enter_context(contextlib.closing(Processes()))
         self._children = processes.children
         one_ended = threading.Event()
-        self._relay = Relay(_Console().show, lambda rank: one_ended.set())
+        self._relay = LogForwarder(_Console().show, lambda rank: one_ended.set())
         # The relay closes before rank 0 leaves, so that workers about to be killed are not heard to miss it.
         self._cleanup.callback(self._leave)
         self._cleanup.callback(self._relay.close)

@@ -15,7 +15,7 @@ from rpcdist._runtime import blocking
 from rpcdist._worker.worker import Worker
 
 if TYPE_CHECKING:
-    from rpcdist._membership.bootstrap.address_stores import Board
+    from rpcdist._membership.bootstrap.address_stores import AddressStore
 
 _worker: Worker | None = None
 _joining = threading.Lock()
@@ -41,14 +41,17 @@ def require_free() -> None:
 
 
 def join(
-    config: Config, loop: asyncio.AbstractEventLoop | None, cancelled: threading.Event, board: "Board | None" = None
+    config: Config,
+    loop: asyncio.AbstractEventLoop | None,
+    cancelled: threading.Event,
+    address_store: "AddressStore | None" = None,
 ) -> Worker:
     global _worker
     if not _joining.acquire(blocking=False):
         raise RpcdistError("init_rpc is already running in this process.")
     try:
         require_free()
-        worker = _worker = Worker(config, loop, cancelled, Group, board)
+        worker = _worker = Worker(config, loop, cancelled, Group, address_store)
         try:
             worker.start()  # only now, since the first handler may already use the current worker
         except BaseException as error:
@@ -82,7 +85,7 @@ def _leave_at_exit() -> None:
 def _disown_in_child() -> None:
     global _worker
     if _worker is not None:
-        _worker.disown()
+        _worker.after_fork()
         blocking.fork_refusal = FORKED
         _worker = None
 

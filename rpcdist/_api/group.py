@@ -7,8 +7,8 @@ from typing import Any, Self
 from rpcdist._api.group_operations import Algorithm, GroupOperations, InterGroupOperations, Operations
 from rpcdist._base.durations import Duration
 from rpcdist._collectives.buffers.cuda import on_this_stream
-from rpcdist._collectives.comm.group_state import Membership
-from rpcdist._collectives.comm.ranks import Sides
+from rpcdist._collectives.comm.group_state import GroupState
+from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.comm.registry import derive_id
 from rpcdist._collectives.progress_bar import ProgressArgument
 from rpcdist._runtime.blocking import forbid_on_handler_loop, on_handler_loop
@@ -20,14 +20,14 @@ class _Awaitable(Operations[Future[Any]]):
 
     def __init__(self, group: "_Face") -> None:
         self._group = group
-        self._membership = group._membership
+        self._state = group._state
 
-    def _group_of(self, membership: Membership) -> "_Face":
-        return self._group._group_of(membership)
+    def _group_of(self, state: GroupState) -> "_Face":
+        return self._group._group_of(state)
 
     def _run(self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *arguments: Any) -> Future[Any]:
-        op = self._membership.operation(algorithm, arguments, timeout, progress)
-        return op.team.submit(on_this_stream(op.run), op.deadline)
+        op = self._state.operation(algorithm, arguments, timeout, progress)
+        return op.comm.submit(on_this_stream(op.run), op.deadline)
 
     def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Future[Any]:
         return start()
@@ -53,23 +53,23 @@ class _AwaitableInterGroup(_Awaitable, InterGroupOperations[Future[Any]]):
 class _Face(Operations[Any]):
     """Any thread may use a group, but the members must call its collectives in the same order."""
 
-    def __init__(self, membership: Membership) -> None:
-        self._membership = membership
+    def __init__(self, state: GroupState) -> None:
+        self._state = state
 
     @property
     def rank(self) -> int:
         """This worker's place in the group; in an intergroup, on its own side."""
-        return self._membership.sides.local.index(self._membership.me)
+        return self._state.sides.local.index(self._state.me)
 
     @property
     def size(self) -> int:
         """The number of members; in an intergroup, of this worker's side."""
-        return len(self._membership.sides.local)
+        return len(self._state.sides.local)
 
     @property
     def ranks(self) -> list[int]:
         """The members' world ranks; in an intergroup, those of this worker's side."""
-        return list(self._membership.sides.local)
+        return list(self._state.sides.local)
 
     def close(self) -> None:
         """Free the group's connections once the collectives called so far are done. Does not wait.
@@ -77,7 +77,7 @@ class _Face(Operations[Any]):
         Sends and receives that still wait for their match fail, as does every later operation. Leaving a
         `with` block closes the group too.
         """
-        self._membership.close()
+        self._state.close()
 
     def __enter__(self) -> Self:
         return self
@@ -89,34 +89,34 @@ class _Face(Operations[Any]):
         raise TypeError("A group cannot be pickled: each worker has its own, from rpcdist.world() and its methods.")
 
     def _describe(self) -> str:
-        return f"rank {self.rank} of {self.size}, world ranks {_abridged(self._membership.sides.local)}"
+        return f"rank {self.rank} of {self.size}, world ranks {_abridged(self._state.sides.local)}"
 
     def _condition(self) -> str:
-        team = self._membership.team
-        if team.closed or team.peers.closed:
+        comm = self._state.comm
+        if comm.closed or comm.peers.closed:
             return "; closed"
-        if lost := [rank for rank in team.members if rank in team.peers.lost]:
+        if lost := [rank for rank in comm.members if rank in comm.peers.lost]:
             return f"; lost world ranks {_abridged(lost)}, call shrink()"
-        if team.broken_from <= team.called:
-            return f"; broken, since {team.reason}"
-        standing = team.standing()
+        if comm.broken_from <= comm.called:
+            return f"; broken, since {comm.reason}"
+        standing = comm.standing()
         return f"; in {standing.operation} for {standing.seconds:.1f} s" if standing.operation else ""
 
     def _run(self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *arguments: Any) -> Any:
         if on_handler_loop():
             _forbid(algorithm.__name__)
-        op = self._membership.operation(algorithm, arguments, timeout, progress)
+        op = self._state.operation(algorithm, arguments, timeout, progress)
         # Behind a running operation it is queued, and another thread runs it.
-        return op.team.call(op.run if op.team.running is None else on_this_stream(op.run), op.deadline)
+        return op.comm.call(op.run if op.comm.running is None else on_this_stream(op.run), op.deadline)
 
     def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Any:
         _forbid(name)
         return start()._wait_or_cancel()
 
-    def _group_of(self, membership: Membership) -> "_Face":
-        if membership is self._membership:
+    def _group_of(self, state: GroupState) -> "_Face":
+        if state is self._state:
             return self
-        return Group(membership) if len(membership.sides.each) == 1 else InterGroup(membership)
+        return Group(state) if len(state.sides.each) == 1 else InterGroup(state)
 
 
 def _abridged(ranks: Sequence[int]) -> str:
@@ -155,16 +155,16 @@ class InterGroup(_Face, InterGroupOperations[Any]):
     Lists follow the other side's order. The root's side-mates pass `x=None` and get None.
     """
 
-    def __init__(self, membership: Membership) -> None:
-        super().__init__(membership)
-        side = membership.sides.local
-        self.local = Group(membership.child(derive_id(membership.id, side), Sides.plain(side)))
+    def __init__(self, state: GroupState) -> None:
+        super().__init__(state)
+        side = state.sides.local
+        self.local = Group(state.child(derive_id(state.id, side), GroupRanks.plain(side)))
         """This worker's own side, as a Group."""
 
     @property
     def remote_size(self) -> int:
         """The number of members on the other side."""
-        return len(self._membership.sides.remote)
+        return len(self._state.sides.remote)
 
     @cached_property
     def aio(self) -> _AwaitableInterGroup:
@@ -177,5 +177,5 @@ class InterGroup(_Face, InterGroupOperations[Any]):
         self.local.close()
 
     def __repr__(self) -> str:
-        remote = _abridged(self._membership.sides.remote)
+        remote = _abridged(self._state.sides.remote)
         return f"<rpcdist.InterGroup: {self._describe()}, facing {remote}{self._condition()}>"

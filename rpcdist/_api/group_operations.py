@@ -8,7 +8,7 @@ from rpcdist._base.durations import Duration
 from rpcdist._collectives.algorithms import data_movement, reduce, v_collectives
 from rpcdist._collectives.buffers.cuda import into, receivable
 from rpcdist._collectives.comm import constructors
-from rpcdist._collectives.comm.group_state import Membership
+from rpcdist._collectives.comm.group_state import GroupState
 from rpcdist._collectives.comm.operation import Operation
 from rpcdist._collectives.progress_bar import ProgressArgument
 from rpcdist._runtime.future import Future
@@ -21,12 +21,12 @@ Algorithm = Callable[..., Any]
 class Operations(Generic[R]):
     """What groups and intergroups share. `R` is the result itself, or in the `aio` form a Future of it."""
 
-    _membership: Membership
+    _state: GroupState
 
     def _run(self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *arguments: Any) -> R:
         raise NotImplementedError
 
-    def _group_of(self, membership: Membership) -> Any:
+    def _group_of(self, state: GroupState) -> Any:
         raise NotImplementedError
 
     def _follow(self, name: str, start: Callable[[], Future[Any]]) -> R:
@@ -81,7 +81,7 @@ class Operations(Generic[R]):
 
         Messages stand outside the order of collectives, and a timeout or cancellation here breaks nothing.
         """
-        return self._follow("send", lambda: self._membership.send(x, to, tag, timeout, progress))
+        return self._follow("send", lambda: self._state.send(x, to, tag, timeout, progress))
 
     def recv(
         self,
@@ -98,7 +98,7 @@ class Operations(Generic[R]):
         next. Once a message is on its way, it is received whatever the timeout.
         """
         out = receivable(out)
-        return self._follow("recv", lambda: self._membership.recv(source, tag, out, timeout, progress))
+        return self._follow("recv", lambda: self._state.recv(source, tag, out, timeout, progress))
 
     def sendrecv(
         self,
@@ -113,7 +113,7 @@ class Operations(Generic[R]):
     ) -> R:
         """`send` and `recv` at once, so that a ring of them cannot deadlock. Returns what was received."""
         out = receivable(out)
-        return self._follow("sendrecv", lambda: self._membership.sendrecv(x, to, source, tag, out, timeout, progress))
+        return self._follow("sendrecv", lambda: self._state.sendrecv(x, to, source, tag, out, timeout, progress))
 
     def reduce(
         self,
@@ -245,13 +245,13 @@ class Operations(Generic[R]):
 
         Collectives that are called on this group before it has finished raise, as on a broken group.
         """
-        return self._follow("shrink", lambda: self._membership.shrink(timeout, progress, self._group_of))
+        return self._follow("shrink", lambda: self._state.shrink(timeout, progress, self._group_of))
 
     def _propose(
         self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *rank_lists: Iterable[int]
     ) -> R:
         def start() -> Future[Any]:
-            proposed = self._membership.propose(*rank_lists)
+            proposed = self._state.propose(*rank_lists)
             op = proposed.operation(algorithm, (), timeout, progress)
 
             def confirm(number: int) -> Any:
@@ -262,7 +262,7 @@ class Operations(Generic[R]):
                     raise
                 return self._group_of(proposed)
 
-            return op.team.submit(confirm, op.deadline)
+            return op.comm.submit(confirm, op.deadline)
 
         return self._follow(algorithm.__name__, start)
 
@@ -270,7 +270,7 @@ class Operations(Generic[R]):
         @wraps(algorithm)
         def make(op: Operation, *arguments: Any) -> Any:
             made = algorithm(op, *arguments)
-            return made and self._group_of(self._membership.child(*made))
+            return made and self._group_of(self._state.child(*made))
 
         return make
 

@@ -149,7 +149,7 @@ async def end_async(graceful: bool, serving: bool, timeout: Duration) -> None:
 
 def _ending(worker: Worker, graceful: bool, serving: bool, timeout: Duration) -> Callable[[], None]:
     seconds = to_seconds(timeout, math.inf)
-    if graceful and worker.callee.is_in_handler():
+    if graceful and worker.server.is_in_handler():
         raise RpcdistError(
             "A handler cannot shut down gracefully, since that waits for every call, this one too. Let the "
             "main program call it, or pass graceful=False."

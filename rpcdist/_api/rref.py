@@ -8,7 +8,7 @@ from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError
 from rpcdist._base.members import WorkerInfo
 from rpcdist._rpc.codec import timeout_error
-from rpcdist._rpc.rref.table import Holding
+from rpcdist._rpc.rref.table import RRefHandle
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist._runtime.future import Future
 from rpcdist._wire.serialize.pickler import Reference
@@ -25,10 +25,10 @@ class RRef(Reference, Generic[T]):
     """
 
     __slots__ = ()
-    _holding: Holding
+    _handle: RRefHandle
 
     def __init__(self, value: T) -> None:
-        self._holding = current.get().references.wrap(value)
+        self._handle = current.get().rrefs.wrap(value)
 
     def to_here(self, timeout: Duration = None) -> T:
         """A copy of the value, once it exists; on the owner, the value itself.
@@ -39,7 +39,7 @@ class RRef(Reference, Generic[T]):
         if self.is_owner():
             return self._wait_locally(timeout)
         forbid_on_handler_loop("RRef.to_here()", "rref")
-        value: T = self._worker().caller.call(self._holding.owner, None, (), None, timeout, self._holding)
+        value: T = self._worker().client.call(self._handle.owner, None, (), None, timeout, self._handle)
         return value
 
     def local_value(self) -> T:
@@ -58,11 +58,11 @@ class RRef(Reference, Generic[T]):
 
     def is_owner(self) -> bool:
         """Whether the value lives on this worker."""
-        return self._holding.owner == self._holding.references.peers.rank
+        return self._handle.owner == self._handle.rrefs.peers.rank
 
     def owner(self) -> WorkerInfo:
         """The worker that the value lives on."""
-        return self._holding.references.peers.infos[self._holding.owner]
+        return self._handle.rrefs.peers.infos[self._handle.owner]
 
     def owner_name(self) -> str:
         """The name of the worker that the value lives on."""
@@ -73,14 +73,14 @@ class RRef(Reference, Generic[T]):
 
         Calls already made with it, and other workers' copies, are not affected. Later uses raise RpcdistError.
         """
-        self._holding.release()
+        self._handle.release()
 
     def rpc_sync(self, timeout: Duration = None) -> Any:
         """A proxy whose methods run on the value, at its owner, as by `rpcdist.rpc_sync`."""
 
         def call(method: str, args: Any, kwargs: Any) -> Any:
             forbid_on_handler_loop(f"rref.rpc_sync().{method}()", f"rref.rpc_async().{method}(...)")
-            return self._worker().caller.call(self._holding.owner, method, args, kwargs, timeout, self._holding)
+            return self._worker().client.call(self._handle.owner, method, args, kwargs, timeout, self._handle)
 
         return _Proxy(call)
 
@@ -92,23 +92,23 @@ class RRef(Reference, Generic[T]):
         """A proxy whose methods run on the value, at its owner, as by `rpcdist.remote`."""
 
         def call(method: str, args: Any, kwargs: Any) -> RRef[Any]:
-            holding = self._holding
-            return RRef._around(self._worker().caller.create(holding.owner, method, args, kwargs, timeout, holding))
+            handle = self._handle
+            return RRef._around(self._worker().client.create(handle.owner, method, args, kwargs, timeout, handle))
 
         return _Proxy(call)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RRef):
             return NotImplemented
-        mine, theirs = self._holding, other._holding
-        return mine.references is theirs.references and mine.value == theirs.value
+        mine, theirs = self._handle, other._handle
+        return mine.rrefs is theirs.rrefs and mine.value == theirs.value
 
     def __hash__(self) -> int:
-        return hash(self._holding.value)
+        return hash(self._handle.value)
 
     def __repr__(self) -> str:
-        creator, serial = self._holding.value
-        state = self._holding.references.describe(self._holding)
+        creator, serial = self._handle.value
+        state = self._handle.rrefs.describe(self._handle)
         return f"<rpcdist.RRef {creator}.{serial} on {self.owner()}{state and ': '}{state}>"
 
     def __copy__(self) -> Self:
@@ -124,20 +124,20 @@ class RRef(Reference, Generic[T]):
         )
 
     def _worker(self) -> Worker:
-        self._holding.references.check(self._holding)
+        self._handle.rrefs.check(self._handle)
         return current.get()
 
     def _start(self, method: str | None, args: Any, kwargs: Any, timeout: Duration) -> Future[T]:
-        return self._worker().caller.start(self._holding.owner, method, args, kwargs, timeout, self._holding)
+        return self._worker().client.start(self._handle.owner, method, args, kwargs, timeout, self._handle)
 
     def _local_future(self) -> Future[T]:
-        references = self._worker().references
-        with references.lock:
-            references.check(self._holding)
-            return references.name(self._holding.value)
+        rrefs = self._worker().rrefs
+        with rrefs.lock:
+            rrefs.check(self._handle)
+            return rrefs.name(self._handle.value)
 
     def _wait_locally(self, timeout: Duration) -> T:
-        seconds = to_seconds(timeout, self._worker().caller.timeout)
+        seconds = to_seconds(timeout, self._worker().client.timeout)
         value = self._local_future()
         if not value.done():
             forbid_on_handler_loop("Waiting for an RRef's value", "rref")

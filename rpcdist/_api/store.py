@@ -12,7 +12,7 @@ from rpcdist._runtime.future import Future
 from rpcdist._worker.worker import Worker
 
 if TYPE_CHECKING:
-    from rpcdist._membership.store_client import StoreCalls
+    from rpcdist._membership.store_client import StoreClient
 
 
 class AioStore:
@@ -26,7 +26,7 @@ class AioStore:
         self._default_timeout = worker.config.rpc_timeout
 
     @property
-    def _calls(self) -> "StoreCalls":
+    def _calls(self) -> "StoreClient":
         if self._worker.peers.forked:
             raise RpcdistError(FORKED)
         return self._worker.store

@@ -10,7 +10,7 @@ TOKEN_ADVICE = (
 )
 
 
-def prove(token: bytes, *facts: bytes) -> bytes:
+def auth_mac(token: bytes, *facts: bytes) -> bytes:
     """An HMAC of the facts and the protocol version. Compare proofs with `hmac.compare_digest`."""
     # Lengths keep ("ab", "c") apart from ("a", "bc").
     message = b"".join(len(fact).to_bytes(8, "little") + fact for fact in facts)

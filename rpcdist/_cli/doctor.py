@@ -10,7 +10,7 @@ from rpcdist._base.capabilities import Capabilities
 from rpcdist._base.config import Config, load_config
 from rpcdist._base.errors import ConfigError, RpcdistError
 from rpcdist._cli.tables import table
-from rpcdist._coordinator.protocol.errors import NotNow, Refused, Unanswered
+from rpcdist._coordinator.protocol.errors import Refused, Unavailable, Unreachable
 from rpcdist._coordinator.protocol.formatting import printable
 
 _PACKAGES = ("rpcdist", "grpcio", "protobuf", "numpy", "uvloop")
@@ -120,9 +120,9 @@ def _check_coordinator(config: Config) -> str:
                 raise Refused(f"Another rank 0 already serves a job at {address}. End it, or use another MASTER_PORT.")
             kind = "The coordinator of a job" if client.embedded else "A daemon"
             return f"{kind} answers at {address}, and accepts the token."
-    except NotNow as error:
+    except Unavailable as error:
         problem = f"No coordinator answers at {address}: {error}."
-        if not config.may_embed or not isinstance(error, Unanswered) or error.held:
+        if not config.may_embed or not isinstance(error, Unreachable) or error.held:
             raise Refused(problem) from None
     try:
         literal = resolve(address)[0]

@@ -11,7 +11,7 @@ from typing import Any
 from rpcdist._base.config import Access, Address, load_access, load_coordinator_address, parse_address
 from rpcdist._base.errors import AuthenticationError, RendezvousError
 from rpcdist._cli.tables import table
-from rpcdist._coordinator.protocol.errors import NotNow, Refused, Unanswered
+from rpcdist._coordinator.protocol.errors import Refused, Unavailable, Unreachable
 from rpcdist._coordinator.protocol.formatting import name_ranks, printable
 from rpcdist._coordinator.protocol.local_discovery import local_coordinators
 
@@ -81,8 +81,8 @@ def _survey(address: Address | None, access: Access, job: str | None) -> tuple[l
         try:
             jobs += fetch_jobs(here, access, job)
             answered = True
-        except NotNow as error:
-            if here is address and isinstance(error, Unanswered):
+        except Unavailable as error:
+            if here is address and isinstance(error, Unreachable):
                 asked = [moved for moved in local_coordinators(first_port=here.port) if moved != here]
                 if asked:
                     continue

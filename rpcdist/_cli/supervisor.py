@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from rpcdist._base.errors import RpcdistError
-from rpcdist._launch.log_forwarding import STDERR, Relay
+from rpcdist._launch.log_forwarding import STDERR, LogForwarder
 from rpcdist._launch.processes import Processes, describe_exit
 
 _SETTLE_SECONDS = 1.0  # for ranks that are failing too, to say why
@@ -41,7 +41,7 @@ class _Supervisor:
     """The main thread's, but for `_show`, which the relay calls."""
 
     def __init__(self) -> None:
-        self.relay = Relay(self._show)
+        self.relay = LogForwarder(self._show)
         self._failures: dict[int, int] = {}  # statuses by rank, in the order seen
         self._bereaved: set[int] = set()  # ranks that printed the error for a lost peer
         self._signal: int | None = None  # what this process was told to stop by

@@ -16,19 +16,19 @@ from typing import Any, NamedTuple
 from rpcdist._base.errors import GroupBrokenError, RpcdistError, RpcTimeoutError
 from rpcdist._collectives.buffers import objects
 from rpcdist._collectives.buffers.objects import ArrayFacts, Delivery
-from rpcdist._collectives.comm.dependencies import Services
+from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.progress_bar import Progress
 from rpcdist._collectives.watchdog.shutdown_probe import Key, Wait
 from rpcdist._runtime.future import Deferred, Future, failure
 from rpcdist._runtime.thread_pool import background
 from rpcdist._runtime.timers import unless_done
-from rpcdist._transport.data.channel import Lane
-from rpcdist._transport.data.large_messages import BUSY_SECONDS, Body, Busy, Withdrawn
-from rpcdist._transport.data.paths.cma import run_pieces
+from rpcdist._transport.data.channel import DataChannel
+from rpcdist._transport.data.large_messages import BUSY_SECONDS, Body, SenderBusy, TransferCancelled
+from rpcdist._transport.data.paths.cma import chunks_per_batch
 from rpcdist._wire import frame_types
-from rpcdist._wire.buffers.view import runs
+from rpcdist._wire.buffers.view import chunk_batches
 from rpcdist._wire.frames import pack
-from rpcdist._wire.payload import INLINE_BYTES, Layout
+from rpcdist._wire.payload import EAGER_BYTES, Layout
 
 
 class Address(NamedTuple):
@@ -40,7 +40,7 @@ class Address(NamedTuple):
 class _Message(NamedTuple):
     facts: ArrayFacts | None
     body: Body
-    holdings: list[Any]
+    handles: list[Any]
 
 
 class _Pending(Future[Any]):
@@ -78,13 +78,13 @@ class _Box:
     pulled: _Message | None = None  # the offer, unless its sender has taken it back since
 
 
-class Messages:
+class PointToPoint:
     """Any thread may touch it."""
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._transport = services.transport
-        self._peers = services.transport.peers
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps = deps
+        self._transport = deps.transport
+        self._peers = deps.transport.peers
         self._limit = self._peers.members[self._peers.rank].max_message_bytes
         self._lock = threading.RLock()
         self._boxes: defaultdict[Address, _Box] = defaultdict(_Box)
@@ -93,23 +93,23 @@ class Messages:
         self._serials = itertools.count(-1, -1)  # negative, unlike the numbers of collectives
         self._transport.handlers[frame_types.GROUP_MESSAGE] = self._on_message
         self._transport.on_unreachable.append(self._on_unreachable)
-        services.absences.sources.append(self)
+        deps.watchdog.sources.append(self)
 
     def send(self, address: Address, x: Any, seconds: float, progress: Progress | None) -> Future[None]:
         group, peer, tag = address
-        parcels = self._services.parcels
+        large_messages = self._deps.large_messages
         facts, payload, _ = objects.load(x, self._peers.same_script[peer])
-        parcels.check(peer, payload)
+        large_messages.check(peer, payload)
         sending = _Pending(address, next(self._serials), None, progress)
         if error := self._obstacle(address):
             sending._settle(failure(error))
             return sending
-        copies = self._services.references.export(payload.references, peer)
-        if progress and payload.nbytes >= INLINE_BYTES:
+        forks = self._deps.rrefs.export(payload.handles, peer)
+        if progress and payload.nbytes >= EAGER_BYTES:
             progress.start(payload.nbytes)
         taken: Future[bool] = Future()
-        body = parcels.wrap(peer, payload, taken, progress.advance if progress else None)
-        self._transport.post(peer, (frame_types.GROUP_MESSAGE, group, tag, facts, body, copies), True)
+        body = large_messages.wrap(peer, payload, taken, progress.advance if progress else None)
+        self._transport.post(peer, (frame_types.GROUP_MESSAGE, group, tag, facts, body, forks), True)
         if not isinstance(body, int):
             if progress:
                 progress.finish(payload.nbytes)
@@ -117,7 +117,7 @@ class Messages:
             return sending
 
         def stop(_: _Pending) -> bool:
-            parcels.withdraw(body)
+            large_messages.cancel(body)
             if not taken.done() or taken.value():  # its last byte has left
                 return False
             self._transport.post(peer, (frame_types.GROUP_MESSAGE, group, tag, None, body, None))
@@ -150,7 +150,7 @@ class Messages:
             self._closed.add(group)
             for address in [address for address in self._boxes if address.group == group]:
                 while self._boxes[address].messages:
-                    self._services.parcels.decline(address.peer, self._boxes[address].messages.pop().body)
+                    self._deps.large_messages.reject(address.peer, self._boxes[address].messages.pop().body)
                 self._match(address)
         self._fail_obstructed()
 
@@ -171,7 +171,7 @@ class Messages:
             return
         self._pending.add(pending)
         pending._listen(partial(self._pending.discard, pending))
-        self._services.absences.notice()
+        self._deps.watchdog.notice()
         if error := self._obstacle(pending._address):
             pending._fail(error)
         elif seconds < math.inf:
@@ -200,19 +200,19 @@ class Messages:
     # Receiving
 
     def _on_message(self, peer: int, frame: Any) -> None:
-        _, group, tag, facts, body, copies = frame
+        _, group, tag, facts, body, forks = frame
         address = Address(group, peer, tag)
-        holdings = self._services.references.adopt(copies or ())
+        handles = self._deps.rrefs.adopt(forks or ())
         with self._lock:
             box = self._boxes[address]
-            if copies is None:  # the sender takes this offer back
+            if forks is None:  # the sender takes this offer back
                 box.messages = deque(message for message in box.messages if message.body != body)
                 if box.pulled and box.pulled.body == body:
                     box.pulled = None
             elif group in self._closed:
-                self._services.parcels.decline(peer, body)
+                self._deps.large_messages.reject(peer, body)
             else:
-                box.messages.append(_Message(facts, body, holdings))
+                box.messages.append(_Message(facts, body, handles))
             self._match(address)
 
     def _stop_receive(self, receive: _Pending) -> bool:
@@ -249,9 +249,9 @@ class Messages:
         outcome, withdrawn = None, False
         try:
             outcome = self._open(message, receive._out, receive)
-        except Withdrawn:  # its send gave up, so this recv waits for the next
+        except TransferCancelled:  # its send gave up, so this recv waits for the next
             withdrawn = True
-        except Busy:
+        except SenderBusy:
             self._match_again_later(receive)
             return
         except BaseException as failed:
@@ -276,7 +276,7 @@ class Messages:
             box.receives.appendleft(receive)
             message, box.pulled = box.pulled, None
             if message and address.group in self._closed:
-                self._services.parcels.decline(address.peer, message.body)
+                self._deps.large_messages.reject(address.peer, message.body)
             elif message:
                 box.messages.appendleft(message)
         if error := receive._overdue or self._obstacle(address):
@@ -287,25 +287,27 @@ class Messages:
             self._match(address)
 
     def _open(self, message: _Message, out: Any, receive: _Pending | None) -> Any:
-        facts, body, holdings = message
+        facts, body, handles = message
         progress = receive._progress if receive else None
         if not isinstance(body, int):
             if progress:
                 progress.finish(len(pack(body)))
-            return Delivery(facts, body, None, out, self._limit).open(holdings)
+            return Delivery(facts, body, None, out, self._limit).open(handles)
 
-        def fill(lane: Lane, layout: Layout) -> Delivery:
+        def fill(channel: DataChannel, layout: Layout) -> Delivery:
             delivery = Delivery(facts, None, layout, out, self._limit)
             if progress:
-                progress.start(sum(span.nbytes for span in delivery.spans))
-            for span, start, stop in runs(delivery.spans, lane.chunk_bytes, run_pieces(lane.chunk_bytes)):
-                lane.receive_span(span, start, stop)
+                progress.start(sum(view.nbytes for view in delivery.views))
+            for view, start, stop in chunk_batches(
+                delivery.views, channel.chunk_bytes, chunks_per_batch(channel.chunk_bytes)
+            ):
+                channel.receive_into(view, start, stop)
                 if progress:
                     progress.advance(stop - start)
             return delivery
 
         assert receive is not None
-        return self._services.parcels.pull(receive._address.peer, body, fill).open(holdings)
+        return self._deps.large_messages.fetch_into(receive._address.peer, body, fill).open(handles)
 
 
 def _give_up(pending: _Pending, reason: str) -> None:

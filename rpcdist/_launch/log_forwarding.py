@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
-from rpcdist._launch.log_prefix import Marker
+from rpcdist._launch.log_prefix import LinePrefixer
 
 STDOUT, STDERR = 1, 2
 
@@ -24,7 +24,7 @@ class _Source:
     held_since: float | None = None
 
 
-class Relay(threading.Thread):
+class LogForwarder(threading.Thread):
     """A thread that reads the pipes. `add` them all, then `start`; any thread may `drain`, and one may `close`.
 
     `show(rank, stream, text)` gets marked text, and `ended(rank)` word that a rank closed a pipe, as it does in
@@ -37,7 +37,7 @@ class Relay(threading.Thread):
     def __init__(self, show: Callable[[int, int, bytes], None], ended: Callable[[int], None] = lambda _: None) -> None:
         super().__init__(name="rpcdist-relay", daemon=True)
         self._show, self._ended = show, ended
-        self._markers = {STDOUT: Marker(), STDERR: Marker()}
+        self._markers = {STDOUT: LinePrefixer(), STDERR: LinePrefixer()}
         self._sources: list[_Source] = []
         self._reading = threading.Lock()
         self._wake_reader, self._wake_writer = os.pipe()

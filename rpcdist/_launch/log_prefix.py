@@ -5,7 +5,7 @@ import re
 _PIECES = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
-class Marker:
+class LinePrefixer:
     """Turns what ranks wrote into what to show. One thread at a time may touch it.
 
     `print` writes a line in several pieces, so the end of the text is held until its line is whole. A carriage

@@ -8,12 +8,12 @@ from rpcdist._base.config import Address, Config
 from rpcdist._base.errors import AuthenticationError
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.client.port_probe import probe
-from rpcdist._coordinator.protocol.errors import ForeignPort, NotNow, Refused, Unanswered, UnknownSeat
+from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Unavailable, UnknownMember, Unreachable
 from rpcdist._coordinator.server.server import CoordinatorServer
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
-CALL_FAILURES = (NotNow, Refused, UnknownSeat, AuthenticationError)
+CALL_FAILURES = (Unavailable, Refused, UnknownMember, AuthenticationError)
 
 _DEPART_SECONDS = 1.0
 
@@ -54,7 +54,7 @@ class Line:
         except ForeignPort:
             if instance is None:
                 raise
-            raise Unanswered("another program has taken its address") from None
+            raise Unreachable("another program has taken its address") from None
         if not trusted:
             raise AuthenticationError(
                 f"The coordinator's address, {address}, was posted without this worker's token. {TOKEN_ADVICE}"
@@ -62,8 +62,8 @@ class Line:
         if client.lasting_port:
             try:
                 return self.dial(Address(address.host, client.lasting_port), seconds, client.instance)
-            except Unanswered as error:
-                raise NotNow(
+            except Unreachable as error:
+                raise Unavailable(
                     f"it leaves that port to torch and goes on at port {client.lasting_port}, which cannot be reached "
                     f"({error}); behind a firewall or a forwarded port, set RPCDIST_PORT_RANGE and open those too"
                 ) from None
@@ -119,4 +119,4 @@ class Line:
 
     def _check_open(self) -> None:
         if self.closed.is_set():
-            raise NotNow("this worker is leaving")
+            raise Unavailable("this worker is leaving")

@@ -35,7 +35,7 @@ class SessionEvents(Protocol):
         """Deliver the note to `Session.announced` of every other live worker, over the message links."""
 
     def watch(self, rank: int) -> None:
-        """Open a link to the rank, so that its death leads to `Session.accuse`."""
+        """Open a link to the rank, so that its death leads to `Session.report_suspect`."""
 
     def standings(self) -> Sequence[Standing]:
         """One for each open group."""

@@ -13,20 +13,20 @@ from rpcdist._runtime.blocking import wait_until
 FORKED = "This process is a fork of a worker, and cannot use its parent's job."
 
 
-class Peers:
+class PeerTable:
     """Any thread may read it. Only the I/O thread marks a worker lost.
 
-    `accuse` tells the referee that a connection broke; its verdict comes back through `mark_lost`.
+    `report_suspect` tells the referee that a connection broke; its verdict comes back through `mark_lost`.
     """
 
-    def __init__(self, roster: Roster, rank: int, accuse: Callable[[int, str], None]) -> None:
+    def __init__(self, roster: Roster, rank: int, report_suspect: Callable[[int, str], None]) -> None:
         self.members = roster.members
         self.rank = rank
         self.infos = [member.info for member in self.members]
         self.lost: dict[int, str] = {}  # replaced, never changed, so that a reader may iterate over it
         self.closed = False
         self.forked = False
-        self.accuse = accuse
+        self.report_suspect = report_suspect
         me = self.members[rank]
         self.same_script = [m is me or (bool(me.script) and m.script == me.script) for m in self.members]
         self._ranks: dict[Any, int] = {info.name: info.id for info in self.infos}
@@ -54,7 +54,7 @@ class Peers:
         mine, theirs = self.members[self.rank].endpoint, self.members[rank].endpoint
         return bool(mine.unix_name and theirs.unix_name) and mine.machine == theirs.machine
 
-    def allow_pinning(self, ranks: tuple[int, ...]) -> bool:
+    def allow_zero_copy(self, ranks: tuple[int, ...]) -> bool:
         """Whether all have direct copies on, and are of a release that knows the closing rounds."""
         return all(self.members[rank].direct_copy for rank in ranks)
 
@@ -76,15 +76,15 @@ class Peers:
         return RpcdistError(f"{self.infos[self.rank]} has shut down.")
 
     @overload
-    def verdict(self, rank: int) -> RpcdistError: ...
+    def report_and_await_failure(self, rank: int) -> RpcdistError: ...
 
     @overload
-    def verdict(self, rank: int, deadline: float) -> RpcdistError | None: ...
+    def report_and_await_failure(self, rank: int, deadline: float) -> RpcdistError | None: ...
 
-    def verdict(self, rank: int, deadline: float = math.inf) -> RpcdistError | None:
+    def report_and_await_failure(self, rank: int, deadline: float = math.inf) -> RpcdistError | None:
         """Accuse a worker whose lane broke, and wait for the error to raise. None if the deadline comes first."""
         if not self.unreachable(rank):
-            self.accuse(rank, f"its connection to {self.infos[self.rank]} broke")
+            self.report_suspect(rank, f"its connection to {self.infos[self.rank]} broke")
         with self._changed:
             while not self.unreachable(rank):
                 if not wait_until(self._changed, deadline):

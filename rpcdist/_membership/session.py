@@ -15,8 +15,8 @@ from rpcdist._membership.connection import Line
 from rpcdist._membership.events import EventQueue, SessionEvents
 from rpcdist._membership.outbox import Reporter
 from rpcdist._membership.proto_convert import as_seen_from, read_roster
-from rpcdist._membership.store_client import StoreCalls
-from rpcdist._membership.view import Verdict, View
+from rpcdist._membership.store_client import StoreClient
+from rpcdist._membership.view import RoundResult, View
 from rpcdist._membership.watch import Follower
 
 _log = logging.getLogger("rpcdist.rendezvous")
@@ -36,7 +36,7 @@ class Session:
         self._view = View(line.config.rank, line.config.world_size)
         self._view.apply(client, admission.start)
         host = self.roster.members[0].info if client.embedded else None
-        self.store = StoreCalls(self._view, line.seat, client.instance, host)
+        self.store = StoreClient(self._view, line.seat, client.instance, host)
         self._events = EventQueue()
         self._closing = threading.RLock()
         follower = Follower(line, self._view, self._events, roster, admission.listening)
@@ -67,7 +67,7 @@ class Session:
         """Begin to deliver events, first those that came earlier."""
         self._events.start(events)
 
-    def accuse(self, rank: int, reason: str) -> None:
+    def report_suspect(self, rank: int, reason: str) -> None:
         """The link to `rank` broke. Unless the job has finished, it or this worker will be declared lost."""
         view = self._view
         with view.changed:
@@ -83,7 +83,7 @@ class Session:
             _log.warning("Ignored an unreadable note from rank %d", sender)
             return
         if news.HasField("departure"):
-            self.accuse(sender, news.departure)
+            self.report_suspect(sender, news.departure)
         with self._view.changed:
             if news.HasField("successor"):
                 self._view.successors[sender] = news.successor
@@ -96,7 +96,7 @@ class Session:
             self._view.serving = serving
             self._view.changed.notify_all()
 
-    def settle(self, calls: int, busy: bool, deadline: float, cancelled: threading.Event) -> Verdict:
+    def settle(self, calls: int, busy: bool, deadline: float, cancelled: threading.Event) -> RoundResult:
         """Take part in one shutdown round, which ends when every live worker has.
 
         Call it with no outgoing call pending. `calls` is how many this worker ever started, and `busy`
@@ -116,7 +116,7 @@ class Session:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise self._timeout_error(max(deadline - began, 0.0))
                 view.changed.wait(min(left, _POLL_SECONDS))
-        return Verdict.DONE
+        return RoundResult.DONE
 
     def close(self, reason: str) -> None:
         """Leave the job. If it has not finished, the others hear `reason`. May be repeated.

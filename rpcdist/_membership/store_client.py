@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from rpcdist._base.errors import PayloadTooLargeError, RpcdistError, RpcTimeoutError, WorkerLostError
 from rpcdist._base.members import WorkerInfo
-from rpcdist._coordinator.protocol.errors import NotNow, Refused, UnknownSeat
+from rpcdist._coordinator.protocol.errors import Refused, Unavailable, UnknownMember
 from rpcdist._coordinator.protocol.limits import COUNTS, MAX_KEY_BYTES, MAX_VALUE_BYTES
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._membership.view import View
@@ -20,7 +20,7 @@ _ENDLESS_SECONDS = 1e8  # gRPC takes a far deadline for one that has passed
 _MOST_WAIT_BYTES = 2 << 20
 
 
-class StoreCalls:
+class StoreClient:
     """Any thread may call. A bad argument raises at once; everything else comes through the future."""
 
     def __init__(self, view: View, seat: pb.Seat, instance: bytes, host: WorkerInfo | None) -> None:
@@ -93,10 +93,10 @@ class StoreCalls:
         client = self._view.client
         try:
             if client is None or client.instance != self._instance or self._view.ended:
-                raise NotNow
+                raise Unavailable
             cancel = client.ask_store(request, None if seconds > _ENDLESS_SECONDS else seconds + _ANSWER_SECONDS, done)
             future._abort = abandon
-        except NotNow as error:
+        except Unavailable as error:
             done(error)
         return future
 
@@ -109,7 +109,7 @@ class StoreCalls:
                 timeout=seconds,
                 worker=self._host,
             )
-        if self._view.ended or isinstance(error, UnknownSeat):
+        if self._view.ended or isinstance(error, UnknownMember):
             return RpcdistError("This worker is no longer in the job, and so cannot use its store.")
         if self._host is not None:
             reason = self._view.lost.get(self._host.id, "it no longer answers")

@@ -7,7 +7,7 @@ from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 
-class Verdict(enum.Enum):
+class RoundResult(enum.Enum):
     """The outcome of a shutdown round."""
 
     AGAIN = pb.VERDICT_AGAIN  # calls were started, or a worker was lost, since the previous round
@@ -28,7 +28,7 @@ class View:
         self.leaving: frozenset[int] = frozenset()
         self.awaited = list(range(world_size))
         self.round = 0
-        self.verdict = Verdict.AGAIN
+        self.verdict = RoundResult.AGAIN
         self._instance = b""
 
         # What this worker has to say. It is kept until it has had its effect, since a successor needs it too.
@@ -44,7 +44,7 @@ class View:
     @property
     def over(self) -> bool:
         """Whether the job has finished, or goes on without this worker."""
-        return self.verdict is Verdict.DONE or self.rank in self.lost
+        return self.verdict is RoundResult.DONE or self.rank in self.lost
 
     @property
     def ended(self) -> bool:
@@ -65,6 +65,6 @@ class View:
             self._instance, self.round, self.answer = client.instance, 0, None
             self.standing_by.clear()
         if update.round > self.round:
-            self.round, self.verdict, self.report = update.round, Verdict(update.verdict), None
+            self.round, self.verdict, self.report = update.round, RoundResult(update.verdict), None
         self.leaving = self.leaving.union(update.leaving)
         self.awaited = list(update.awaited)

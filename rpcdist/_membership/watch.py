@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from rpcdist._base.config import Address
 from rpcdist._base.sockets import from_here, resolve
 from rpcdist._coordinator.client.client import CoordinatorClient
-from rpcdist._coordinator.protocol.errors import UnknownSeat
+from rpcdist._coordinator.protocol.errors import UnknownMember
 from rpcdist._coordinator.protocol.failover_notice import send_notice
 from rpcdist._coordinator.server.server import failover_patience
 from rpcdist._coordinator.state.job import Job
@@ -92,7 +92,7 @@ class Follower:
                     if view.over or host in view.lost:
                         break
                 self._answer_roll_call(client, update.roll_call)
-        except UnknownSeat:
+        except UnknownMember:
             self._lose(self._config.rank, "its job ended while it was out of touch with the coordinator")
         except CALL_FAILURES as error:
             _log.debug("The stream from the coordinator at %s ended: %s", client.address, str(error))

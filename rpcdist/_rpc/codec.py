@@ -7,9 +7,9 @@ from typing import Any
 
 from rpcdist._base.errors import RpcTimeoutError
 from rpcdist._base.members import WorkerInfo
-from rpcdist._rpc.rref.table import Holding
+from rpcdist._rpc.rref.table import RRefHandle
 from rpcdist._wire.payload import Payload, Received, loads
-from rpcdist._wire.serialize.exceptions import Report, revive
+from rpcdist._wire.serialize.exceptions import RemoteTraceback, deserialize_exception
 from rpcdist._wire.serialize.pickler import dumps
 
 ASYNC_EXECUTION = "_rpcdist_async_execution"
@@ -53,20 +53,22 @@ def pickle_request(func: Any, args: Any, kwargs: Any, to: WorkerInfo, same_scrip
         raise
 
 
-def load_result(received: Received, holdings: Sequence[Holding], func: Any, worker: WorkerInfo) -> Any:
+def load_result(received: Received, handles: Sequence[RRefHandle], func: Any, worker: WorkerInfo) -> Any:
     try:
-        return loads(received, holdings)
+        return loads(received, handles)
     except Exception as error:
         error.add_note(f"{name_of(func)} ran on {worker}, but its result cannot be unpickled here.")
         raise
 
 
-def load_error(received: Received, holdings: Sequence[Holding], report: Report, worker: WorkerInfo) -> Exception:
+def load_error(
+    received: Received, handles: Sequence[RRefHandle], report: RemoteTraceback, worker: WorkerInfo
+) -> Exception:
     try:
-        error = loads(received, holdings)
+        error = loads(received, handles)
     except Exception:
         error = None
-    return revive(error, report, worker)
+    return deserialize_exception(error, report, worker)
 
 
 def timeout_error(func: Any, worker: WorkerInfo, seconds: float, sent: bool = True) -> RpcTimeoutError:

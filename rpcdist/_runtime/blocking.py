@@ -8,7 +8,7 @@ from asyncio import _get_running_loop
 from rpcdist._base.errors import RpcdistError
 
 # The threads that sleep inside rpcdist just now. A pool does not count them against its slots.
-parked: set[int] = set()
+blocked_threads: set[int] = set()
 
 # The loops that run coroutine handlers. A wait on one of them could depend on a handler that cannot run.
 handler_loops: set[asyncio.AbstractEventLoop] = set()
@@ -34,20 +34,20 @@ def forbid_on_handler_loop(blocking: str, awaitable: str) -> None:
         )
 
 
-def closed_gate() -> threading.Lock:
-    """A one-shot signal, several times cheaper than an Event: `release` opens it for one `pass_gate`."""
+def new_latch() -> threading.Lock:
+    """A one-shot signal, several times cheaper than an Event: `release` opens it for one `wait_latch`."""
     gate = threading.Lock()
     gate.acquire()
     return gate
 
 
-def pass_gate(gate: threading.Lock, seconds: float) -> bool:
+def wait_latch(gate: threading.Lock, seconds: float) -> bool:
     me = threading.get_ident()
-    parked.add(me)
+    blocked_threads.add(me)
     try:
         return gate.acquire(True, -1 if seconds >= threading.TIMEOUT_MAX else max(seconds, 0.0))
     finally:
-        parked.discard(me)
+        blocked_threads.discard(me)
 
 
 def wait_until(condition: threading.Condition, deadline: float) -> bool:
@@ -56,9 +56,9 @@ def wait_until(condition: threading.Condition, deadline: float) -> bool:
     if seconds <= 0:
         return False
     me = threading.get_ident()
-    parked.add(me)
+    blocked_threads.add(me)
     try:
         condition.wait(min(seconds, threading.TIMEOUT_MAX))
     finally:
-        parked.discard(me)
+        blocked_threads.discard(me)
     return True

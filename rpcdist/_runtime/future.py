@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
-from rpcdist._runtime.blocking import closed_gate, forbid_after_fork, forbid_on_handler_loop, pass_gate
+from rpcdist._runtime.blocking import forbid_after_fork, forbid_on_handler_loop, new_latch, wait_latch
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.thread_pool import background
 
@@ -279,9 +279,9 @@ class Future(Generic[T]):
             return self.done()
         forbid_after_fork()
         forbid_on_handler_loop("Future.wait()", "future")
-        gate = closed_gate()
+        gate = new_latch()
         self._listen(gate.release)
-        if pass_gate(gate, seconds):
+        if wait_latch(gate, seconds):
             return True
         with _lock:
             if self._listeners:

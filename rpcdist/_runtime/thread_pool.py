@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from rpcdist._runtime.blocking import closed_gate, parked
+from rpcdist._runtime.blocking import blocked_threads, new_latch
 
 logger = logging.getLogger("rpcdist")
 
@@ -22,7 +22,7 @@ _STALL_THREADS = 4  # added after each stall in a process that is computing
 _OVERLOAD_TICKS = 50
 
 
-class Pool:
+class ThreadPool:
     """Runs tasks on threads that are made on need and end when idle. Any thread may touch it.
 
     While tasks are queued, exactly one thread is on its way to the queue, and it calls the next when it
@@ -113,7 +113,7 @@ class Pool:
 
     def _work(self) -> None:
         me, thread = threading.get_ident(), threading.current_thread()
-        gate = closed_gate()
+        gate = new_latch()
         called = True
         while True:
             task = None
@@ -168,7 +168,7 @@ class Pool:
                     self._excused.update(thread for thread, serial in self._running.items() if serial <= started)
                 elif stalled_ticks >= _STALL_TICKS:  # some may wait on users' locks
                     self._excused.update(list(self._running.keys() - self._excused)[:_STALL_THREADS])
-                self._excused.update(parked.intersection(self._running))
+                self._excused.update(blocked_threads.intersection(self._running))
                 if not self._calling:
                     self._call_thread()
                 if self._refuse and not self._calling and stalled_ticks >= _OVERLOAD_TICKS:
@@ -178,5 +178,5 @@ class Pool:
 
 
 # For the library's own blocking work and for users' callbacks, which futures outside any job need too.
-background = Pool("rpcdist-background")
+background = ThreadPool("rpcdist-background")
 os.register_at_fork(after_in_child=background.reset)

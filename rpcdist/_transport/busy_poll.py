@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
-from rpcdist._runtime.blocking import parked
+from rpcdist._runtime.blocking import blocked_threads
 
 _SPIN_SECONDS = 150e-6
 _LINGER_SECONDS = 600e-6
@@ -56,7 +56,7 @@ class _Backoff:
         self._skips = self._penalty = min(2 * self._penalty + 1, _MOST_SKIPS)
 
 
-class Waiter(_Backoff):
+class SpinWaiter(_Backoff):
     """Lets one thread at a time poll its lanes before it sleeps. Any thread may touch it."""
 
     def wait(self, poller: select.poll, deadline: float) -> bool:
@@ -80,7 +80,7 @@ class Waiter(_Backoff):
         return sleep_on(poller, deadline)
 
 
-class Lingering(_Backoff):
+class LoopSpinner(_Backoff):
     """Keeps the I/O loop polling for a moment after a frame. Only the I/O thread may touch it.
 
     The core stays awake, so the threads that the frame is for start sooner too.
@@ -118,11 +118,11 @@ class Lingering(_Backoff):
 def sleep_on(poller: select.poll, deadline: float) -> bool:
     """False if the deadline passed with nothing ready."""
     me = threading.get_ident()
-    parked.add(me)
+    blocked_threads.add(me)
     try:
         while (seconds := deadline - monotonic()) > 0:
             if poller.poll(math.ceil(min(seconds, 86400) * 1000)):
                 return True
         return bool(poller.poll(0))
     finally:
-        parked.discard(me)
+        blocked_threads.discard(me)

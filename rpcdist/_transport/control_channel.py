@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from rpcdist._runtime.loop_thread import call_on
-from rpcdist._transport.busy_poll import Lingering
+from rpcdist._transport.busy_poll import LoopSpinner
 from rpcdist._transport.connect.tls import Connection, TlsSocket
-from rpcdist._wire.frames import MALFORMED, for_link, link_splitter, unpack
+from rpcdist._wire.frames import MALFORMED, frame_splitter, unpack, with_bin_header
 
 FEW_FRAMES = 4  # up to this many, a system call for each costs less than one hand-off to the I/O thread
 
@@ -17,7 +17,7 @@ _READ_BYTES = 64 * 1024
 _BATCH_FRAMES = 256
 
 
-class Link:
+class ControlChannel:
     """Any thread may `post`; the rest is for the I/O thread.
 
     If both ends dial at once there are two sockets. Each end reads both and writes only to the first it got,
@@ -29,9 +29,9 @@ class Link:
         loop: asyncio.AbstractEventLoop,
         deliver: Callable[[Any], None],
         broken: Callable[[], None],
-        lingering: Lingering,
+        spinner: LoopSpinner,
     ) -> None:
-        self._lingering = lingering
+        self._spinner = spinner
         self.bytes_sent = self.bytes_received = 0
         self._loop = loop
         self._deliver = deliver
@@ -40,23 +40,23 @@ class Link:
         self._lock = threading.Lock()
         self._sock: Connection | None = None
         self._outbox: deque[bytes | memoryview] = deque()
-        self._send_now: Callable[[bytes], int] | None = None  # not with TLS, whose sends have several steps
+        self._raw_send: Callable[[bytes], int] | None = None  # not with TLS, whose sends have several steps
         self._attempt: list[Any] | None = None  # a frame ahead of the outbox, and how much of it went, if any
         self._due = True  # the I/O thread will flush without being asked: on attach, when writable, or soon
         self._closed = False
 
-    def post(self, data: bytes, alone: bool = False) -> None:
-        """Queue a frame. If the caller expects few more soon (`alone`), it saves the hand-off and sends."""
-        data = for_link(data)
+    def post(self, data: bytes, send_now: bool = False) -> None:
+        """Queue a frame. If the caller expects few more soon (`send_now`), it saves the hand-off and sends."""
+        data = with_bin_header(data)
         if self._closed:
             return
         try:
-            if not alone or self._due or self._send_now is None:
+            if not send_now or self._due or self._raw_send is None:
                 # No lock, on which a flood of calls would queue up: `_flush` looks again after it clears `_due`.
                 self._outbox.append(data)
                 if self._due:
                     return
-            elif self._send_at_once(data, self._send_now):
+            elif self._send_at_once(data, self._raw_send):
                 return
             self._due = True
             call_on(self._loop, self._flush)
@@ -86,11 +86,11 @@ class Link:
         if self._closed:
             sock.close()
             return
-        self._splitters[sock] = link_splitter()
+        self._splitters[sock] = frame_splitter()
         self._loop.add_reader(sock.fileno(), self._read, sock)
         if self._sock is None:
             self._sock = sock
-            self._send_now = None if isinstance(sock, TlsSocket) else sock.send
+            self._raw_send = None if isinstance(sock, TlsSocket) else sock.send
             self._flush()
         if not self._feed(sock, unread):
             self._broken()
@@ -183,5 +183,5 @@ class Link:
         for frame in frames:
             self._deliver(frame)
         if 0 < len(frames) <= FEW_FRAMES:
-            self._lingering.renew()
+            self._spinner.renew()
         return True

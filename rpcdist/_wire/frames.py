@@ -13,7 +13,7 @@ import msgpack
 LENGTH = struct.Struct("<Q")
 MAX_FRAME_BYTES = 2**31 - 1
 
-# What `unpack` and a `link_splitter` raise for bytes that are no frame.
+# What `unpack` and a `frame_splitter` raise for bytes that are no frame.
 MALFORMED = (ValueError, TypeError, msgpack.UnpackException)
 
 # Text may quote file names or exception messages that are not valid Unicode.
@@ -39,10 +39,10 @@ def with_length(data: bytes) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
-def for_link(data: bytes) -> bytes:
+def with_bin_header(data: bytes) -> bytes:
     return _bin_header(len(data)) + data
 
 
-def link_splitter() -> Any:
+def frame_splitter() -> Any:
     """Feed it a link's bytes in any portions, and iterate over it for the packed frames that are complete."""
     return msgpack.Unpacker(max_buffer_size=MAX_FRAME_BYTES, max_array_len=0, max_map_len=0, read_size=16384)

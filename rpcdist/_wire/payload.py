@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rpcdist._base.errors import PayloadTooLargeError
-from rpcdist._wire.buffers.view import Span
+from rpcdist._wire.buffers.view import BufferView
 
 # A payload under this size is copied into its frame.
-INLINE_BYTES = 64 * 1024
+EAGER_BYTES = 64 * 1024
 
 # What a receiver has: the stream alone, or the stream and then its buffers (None where a reference goes).
 Received: TypeAlias = bytes | tuple[Any, ...]
@@ -26,31 +26,31 @@ class Layout(NamedTuple):
 class Payload:
     """What `dumps` returns. Its large buffers are still the user's memory."""
 
-    __slots__ = ("stream", "buffers", "references", "nbytes")
+    __slots__ = ("stream", "buffers", "handles", "nbytes")
 
-    def __init__(self, stream: list[Any], buffers: list[Span | None], references: list[Any]) -> None:
+    def __init__(self, stream: list[Any], buffers: list[BufferView | None], handles: list[Any]) -> None:
         self.stream = stream
         self.buffers = buffers
-        self.references = references
+        self.handles = handles
         nbytes = len(stream[0]) if len(stream) == 1 else sum(map(len, stream))
-        for span in buffers:
-            if span is not None:
-                nbytes += span.nbytes
+        for view in buffers:
+            if view is not None:
+                nbytes += view.nbytes
         self.nbytes: int = nbytes
 
-    def inline(self) -> Received:
+    def eager(self) -> Received:
         """A copy that fits in a frame."""
         stream = b"".join(self.stream)
         if not self.buffers:
             return stream
-        return (stream, *(span and bytes(span.read(0, span.nbytes)) for span in self.buffers))
+        return (stream, *(view and bytes(view.read(0, view.nbytes)) for view in self.buffers))
 
     def layout(self) -> Layout:
-        buffers = [(span.nbytes, span.itemsize) if span else None for span in self.buffers]
+        buffers = [(view.nbytes, view.itemsize) if view else None for view in self.buffers]
         return Layout([len(part) for part in self.stream], buffers)
 
-    def spans(self) -> Iterator[Span]:
-        yield from map(Span.over, self.stream)
+    def views(self) -> Iterator[BufferView]:
+        yield from map(BufferView.over, self.stream)
         yield from filter(None, self.buffers)
 
 
@@ -60,7 +60,7 @@ def extents(layout: Layout) -> list[tuple[int, int]]:
     return [*((nbytes, 1) for nbytes in stream), *filter(None, buffers)]
 
 
-def allocate(layout: Layout, limit: int) -> tuple[Received, list[Span]]:
+def allocate(layout: Layout, limit: int) -> tuple[Received, list[BufferView]]:
     """The final memory for a payload, and the spans over it that match the sender's."""
     parts, buffers = layout
     total = sum(nbytes for nbytes, _ in extents(layout))
@@ -70,15 +70,15 @@ def allocate(layout: Layout, limit: int) -> tuple[Received, list[Span]]:
         memory = [extent and np.empty(extent[0], np.uint8) for extent in buffers]
     except MemoryError:
         raise PayloadTooLargeError(f"No memory for a payload of {total:,} bytes.", nbytes=total) from None
-    spans, start = [], 0
+    views, start = [], 0
     for nbytes in parts:
-        spans.append(Span(stream[start : start + nbytes]))
+        views.append(BufferView(stream[start : start + nbytes]))
         start += nbytes
     for extent, array in zip(buffers, memory, strict=True):
         if extent is not None and array is not None:
-            spans.append(Span(array))
-            spans[-1].itemsize = extent[1]  # so that both ends cut the same pieces
-    return (stream, *memory), spans
+            views.append(BufferView(array))
+            views[-1].itemsize = extent[1]  # so that both ends cut the same pieces
+    return (stream, *memory), views
 
 
 def check_size(nbytes: int, limit: int, receiver: object) -> None:
@@ -91,12 +91,12 @@ def check_size(nbytes: int, limit: int, receiver: object) -> None:
         )
 
 
-def loads(received: Received, references: Sequence[Any] = ()) -> Any:
+def loads(received: Received, handles: Sequence[Any] = ()) -> Any:
     """Rebuild an object. Its arrays take over the memory in `received`, unless that is read-only."""
     if isinstance(received, bytes):
         return pickle.loads(received)
     stream, *buffers = received
-    remaining = iter(references)
+    remaining = iter(handles)
     return pickle.loads(
         stream,
         buffers=(

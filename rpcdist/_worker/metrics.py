@@ -6,9 +6,9 @@ from typing import Any
 
 from rpcdist._base.config import Address
 from rpcdist._base.metrics import LATENCY_BUCKETS, Exporter, prometheus
-from rpcdist._membership.peer_table import Peers
-from rpcdist._rpc.client.client import Caller
-from rpcdist._rpc.client.pending_calls import Call
+from rpcdist._membership.peer_table import PeerTable
+from rpcdist._rpc.client.client import RpcClient
+from rpcdist._rpc.client.pending_calls import ClientCall
 
 _GAUGES = {
     "calls_in_flight": "Calls that this worker made, and that have not ended",
@@ -30,9 +30,9 @@ class WorkerMetrics:
             "call_seconds", "From the start of a call to its end", buckets=LATENCY_BUCKETS, **shared
         )
 
-    def time_calls(self, caller: Caller) -> None:
+    def time_calls(self, client: RpcClient) -> None:
         """Wrap the two ways in which this caller makes calls, so that a worker without metrics pays nothing."""
-        call_and_wait, start = caller.call, caller._link.start
+        call_and_wait, start = client.call, client._control.start
 
         def timed_call(*args: Any, **kwargs: Any) -> Any:
             began, failed = perf_counter(), False
@@ -45,7 +45,7 @@ class WorkerMetrics:
             finally:
                 self._record(began, failed)
 
-        def timed_start(*args: Any, blocking: bool = False, **kwargs: Any) -> Call:
+        def timed_start(*args: Any, blocking: bool = False, **kwargs: Any) -> ClientCall:
             began = perf_counter()
             call = start(*args, blocking=blocking, **kwargs)  # type: ignore[misc]
             if not blocking:  # else it is a part of `timed_call`
@@ -53,14 +53,14 @@ class WorkerMetrics:
                 call._listen(lambda: self._record(began, call._failed()))
             return call
 
-        caller.call, caller._link.start = timed_call, timed_start  # type: ignore[method-assign]
+        client.call, client._control.start = timed_call, timed_start  # type: ignore[method-assign]
 
     def _record(self, began: float, failed: bool) -> None:
         self._seconds.observe(perf_counter() - began)
         if failed:
             self._errors.inc()
 
-    def watch(self, peers: Peers, stats: Callable[[], Mapping[str, int]], received: Callable[[], int]) -> None:
+    def watch(self, peers: PeerTable, stats: Callable[[], Mapping[str, int]], received: Callable[[], int]) -> None:
         """`received` gives how many calls the worker ever got."""
 
         def collect() -> Iterator[prometheus.Metric]:

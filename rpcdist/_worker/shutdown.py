@@ -13,9 +13,9 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
-from rpcdist._collectives.comm.registry import Teams
-from rpcdist._rpc.client.client import Caller
-from rpcdist._rpc.server.server import Callee
+from rpcdist._collectives.comm.registry import CommunicatorRegistry
+from rpcdist._rpc.client.client import RpcClient
+from rpcdist._rpc.server.server import RpcServer
 from rpcdist._runtime.future import calling_back
 
 if TYPE_CHECKING:
@@ -27,9 +27,14 @@ _GRACE_SECONDS = 5.0
 
 
 def wait_for_job_end(
-    session: "Session", caller: Caller, callee: Callee, teams: Teams, seconds: float, stopped: threading.Event
+    session: "Session",
+    client: RpcClient,
+    server: RpcServer,
+    registry: CommunicatorRegistry,
+    seconds: float,
+    stopped: threading.Event,
 ) -> None:
-    from rpcdist._membership.view import Verdict  # it loads gRPC, which `import rpcdist` should not
+    from rpcdist._membership.view import RoundResult  # it loads gRPC, which `import rpcdist` should not
 
     deadline = monotonic() + seconds
 
@@ -44,30 +49,30 @@ def wait_for_job_end(
         return True
 
     def is_quiet() -> bool:
-        return not callee.incoming and not calling_back
+        return not server.incoming and not calling_back
 
     grace_end = math.inf
     while True:
-        started = caller.started
-        if not wait_until(lambda: not caller.in_flight and not teams.busy(), deadline):
+        started = client.started
+        if not wait_until(lambda: not client.in_flight and not registry.busy(), deadline):
             raise RpcTimeoutError(
-                f"The graceful shutdown timed out after {seconds:g} s, with {caller.in_flight} of this worker's "
-                f"calls{' and a collective' if teams.busy() else ''} unfinished.",
+                f"The graceful shutdown timed out after {seconds:g} s, with {client.in_flight} of this worker's "
+                f"calls{' and a collective' if registry.busy() else ''} unfinished.",
                 timeout=seconds,
             )
         busy = not is_quiet() and monotonic() < grace_end
         try:
-            verdict = session.settle(started, busy, deadline, stopped)
+            result = session.settle(started, busy, deadline, stopped)
         except RpcdistError:
             if stopped.is_set():
                 return
             raise
-        if verdict is Verdict.DONE:
+        if result is RoundResult.DONE:
             break
-        if verdict is Verdict.ORPHANS and busy:
+        if result is RoundResult.ORPHANS and busy:
             grace_end = min(grace_end, monotonic() + _GRACE_SECONDS)
             wait_until(is_quiet, min(grace_end, deadline))
         if is_quiet():
             grace_end = math.inf
-    if not stopped.is_set() and (running := callee.describe_running()):
+    if not stopped.is_set() and (running := server.describe_running()):
         logger.warning("Shutting down, and abandoning handlers whose callers gave up: %s", ", ".join(running))

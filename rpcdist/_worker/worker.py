@@ -15,31 +15,31 @@ import rpcdist._coordinator  # noqa: F401  (sets gRPC's variables, before the pr
 from rpcdist._base.config import Config
 from rpcdist._base.mpi import MpiWorld
 from rpcdist._base.rlimit import allow_many_descriptors
-from rpcdist._collectives.comm.dependencies import Services
-from rpcdist._collectives.comm.group_state import Membership
-from rpcdist._collectives.comm.ranks import Sides
-from rpcdist._collectives.comm.registry import Teams, derive_id
-from rpcdist._collectives.point_to_point import Messages
-from rpcdist._collectives.transports.base import OpenCarrier
-from rpcdist._collectives.transports.mpi import MpiCarrier
-from rpcdist._collectives.transports.sockets import NativeCarrier
-from rpcdist._collectives.watchdog.shutdown_probe import AbsenceWatch
-from rpcdist._collectives.watchdog.stragglers import Standing
-from rpcdist._membership.peer_table import Peers
-from rpcdist._rpc.client.client import Caller
-from rpcdist._rpc.rref.table import References
-from rpcdist._rpc.server.server import Callee
+from rpcdist._collectives.comm.dependencies import Dependencies
+from rpcdist._collectives.comm.group_state import GroupState
+from rpcdist._collectives.comm.ranks import GroupRanks
+from rpcdist._collectives.comm.registry import CommunicatorRegistry, derive_id
+from rpcdist._collectives.point_to_point import PointToPoint
+from rpcdist._collectives.transports.base import OpenTransport
+from rpcdist._collectives.transports.mpi import MpiTransport
+from rpcdist._collectives.transports.sockets import SocketTransport
+from rpcdist._collectives.watchdog.shutdown_probe import Watchdog
+from rpcdist._collectives.watchdog.stragglers import CollectiveStatus
+from rpcdist._membership.peer_table import PeerTable
+from rpcdist._rpc.client.client import RpcClient
+from rpcdist._rpc.rref.table import RRefTable
+from rpcdist._rpc.server.server import RpcServer
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.thread_pool import background
 from rpcdist._transport.connect.handshake import Credentials
 from rpcdist._transport.connect.listener import Listener
-from rpcdist._transport.data.large_messages import Parcels
+from rpcdist._transport.data.large_messages import LargeMessages
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 from rpcdist._worker.shutdown import wait_for_job_end
 
 if TYPE_CHECKING:
-    from rpcdist._membership.bootstrap.address_stores import Board
+    from rpcdist._membership.bootstrap.address_stores import AddressStore
     from rpcdist._membership.session import Session
 
 logger = logging.getLogger("rpcdist")
@@ -53,10 +53,10 @@ class Worker:
         config: Config,
         loop: asyncio.AbstractEventLoop | None,
         cancelled: threading.Event,
-        make_group: Callable[[Membership], Any],
-        board: "Board | None" = None,
+        make_group: Callable[[GroupState], Any],
+        address_store: "AddressStore | None" = None,
     ) -> None:
-        from rpcdist._membership.bootstrap.address_stores import MpiBoard
+        from rpcdist._membership.bootstrap.address_stores import MpiAddressStore
         from rpcdist._membership.bootstrap.join import join  # gRPC is slow to import
 
         self.config = config
@@ -69,7 +69,7 @@ class Worker:
         if config.backend == "mpi":
             self._mpi = MpiWorld(config.rank, config.world_size, config.join_timeout, cancelled)
             if config.coordinator is None and config.meeting_file is None:
-                board = MpiBoard(self._mpi)
+                address_store = MpiAddressStore(self._mpi)
         listener = Listener(config.tls, config.port_range)
         self._metrics = None
         with contextlib.ExitStack() as undo:
@@ -80,7 +80,9 @@ class Worker:
                 self._metrics = WorkerMetrics(config.metrics)  # before the join, so that a taken port starts no job
                 undo.callback(self._metrics.exporter.close)
             listen = partial(listener.bind, shared_memory=config.transport == "auto")
-            self._session = join(config, listen=listen, script=_script_digest(), cancelled=cancelled, board=board)
+            self._session = join(
+                config, listen=listen, script=_script_digest(), cancelled=cancelled, address_store=address_store
+            )
             # The others would wait for good on a member that never serves.
             undo.callback(self._session.close, "it failed or was interrupted just after joining")
             self.world = make_group(self._build(listener, loop, undo))
@@ -88,41 +90,41 @@ class Worker:
 
     def _build(
         self, listener: Listener, loop: asyncio.AbstractEventLoop | None, undo: contextlib.ExitStack
-    ) -> Membership:
+    ) -> GroupState:
         config, session = self.config, self._session
         self.store = session.store
-        self.peers = Peers(session.roster, config.rank, session.accuse)
+        self.peers = PeerTable(session.roster, config.rank, session.report_suspect)
         credentials = Credentials(config.token, config.job, session.roster.generation, config.rank)
         self._transport = transport = Transport(
             listener, self.peers, credentials, session.roster.chunk_bytes, config.peer_timeout, config.direct_copy
         )
         undo.callback(transport.close)
-        parcels = Parcels(transport)
-        self.references = References(transport)
-        self.caller = Caller(transport, parcels, self.references, config.rpc_timeout)
-        self.callee = Callee(transport, parcels, self.references, loop, config.max_threads)
-        absences = AbsenceWatch(transport, lambda: session.leaving, self._idle_mark)
-        open_carrier: OpenCarrier = partial(NativeCarrier, transport)
+        large_messages = LargeMessages(transport)
+        self.rrefs = RRefTable(transport)
+        self.client = RpcClient(transport, large_messages, self.rrefs, config.rpc_timeout)
+        self.server = RpcServer(transport, large_messages, self.rrefs, loop, config.max_threads)
+        watchdog = Watchdog(transport, lambda: session.leaving, self._idle_mark)
+        open_carrier: OpenTransport = partial(SocketTransport, transport)
         if self._mpi is not None:
-            open_carrier = partial(MpiCarrier, self._mpi, transport)
-        services = Services(transport, parcels, self.references, absences, open_carrier)
-        self._teams = Teams(services)
-        everyone = Sides.plain(tuple(range(config.world_size)))
-        return Membership(self._teams, Messages(services), derive_id("world"), everyone)
+            open_carrier = partial(MpiTransport, self._mpi, transport)
+        deps = Dependencies(transport, large_messages, self.rrefs, watchdog, open_carrier)
+        self._registry = CommunicatorRegistry(deps)
+        everyone = GroupRanks.plain(tuple(range(config.world_size)))
+        return GroupState(self._registry, PointToPoint(deps), derive_id("world"), everyone)
 
     def start(self) -> None:
         if self._metrics is not None:
-            self._metrics.time_calls(self.caller)
-            self._metrics.watch(self.peers, self.stats, lambda: self.callee.received)
-        self._session.start(_SessionEvents(self._session, self._transport, self._teams))
+            self._metrics.time_calls(self.client)
+            self._metrics.watch(self.peers, self.stats, lambda: self.server.received)
+        self._session.start(_SessionEvents(self._session, self._transport, self._registry))
         self._transport.start()
 
     def stats(self) -> dict[str, int]:
-        owned, held = self.references.counts()
+        owned, held = self.rrefs.counts()
         sent, received = self._transport.traffic()
         return {
-            "calls_in_flight": self.caller.in_flight,
-            "calls_being_served": len(self.callee.incoming),
+            "calls_in_flight": self.client.in_flight,
+            "calls_being_served": len(self.server.incoming),
             "owned_rrefs": owned,
             "held_rrefs": held,
             "bytes_sent": sent,
@@ -133,7 +135,7 @@ class Worker:
         """Keep serving until every live worker is done. Returns early after `stop_waiting`."""
         self._leaving |= not serving
         self._session.begin_shutdown(not self._leaving)
-        wait_for_job_end(self._session, self.caller, self.callee, self._teams, seconds, self._stop_waiting)
+        wait_for_job_end(self._session, self.client, self.server, self._registry, seconds, self._stop_waiting)
 
     def stop_waiting(self) -> None:
         self._stop_waiting.set()
@@ -151,38 +153,38 @@ class Worker:
                 self._session.close(reason)
             finally:
                 # Threads that are idle end in a moment. One that is in a user's handler is not waited for.
-                patience = 0.1 if self.callee.incoming else 1.0
+                patience = 0.1 if self.server.incoming else 1.0
                 self._transport.close()
-                self.references.close()
-                self.callee.close(patience)
-                self._transport.lanes.join(patience)
+                self.rrefs.close()
+                self.server.close(patience)
+                self._transport.channels.join(patience)
                 background.drain(patience)
                 if self._metrics is not None:
                     self._metrics.exporter.close()
-                if self._mpi is not None and not self._teams.busy():
+                if self._mpi is not None and not self._registry.busy():
                     self._mpi.close()
 
-    def disown(self) -> None:
+    def after_fork(self) -> None:
         """In a forked child: let go of the parent's job, and tell nobody."""
         port, address = self._session.embedded_port, self._session.coordinator_address
         served = [port] if port else []
         if self._metrics is not None:
             served.append(self._metrics.exporter.address.port)
-        self._transport.disown(served, [(address.host, address.port)] if address else [])
+        self._transport.after_fork(served, [(address.host, address.port)] if address else [])
 
     def _idle_mark(self) -> Any:
-        if self._leaving and not self.caller.in_flight and not self.callee.incoming:
-            return self.caller.started, self.callee.received
+        if self._leaving and not self.client.in_flight and not self.server.incoming:
+            return self.client.started, self.server.received
         return None
 
 
 class _SessionEvents:
     """Passes the coordinator's news to the transport, and carries notes when there is no coordinator."""
 
-    def __init__(self, session: "Session", transport: Transport, teams: Teams) -> None:
-        self._teams = teams
+    def __init__(self, session: "Session", transport: Transport, registry: CommunicatorRegistry) -> None:
+        self._registry = registry
         self._transport = transport
-        transport.handlers[frame_types.COORDINATOR] = lambda peer, frame: session.announced(peer, frame[1])
+        transport.handlers[frame_types.PEER_NOTE] = lambda peer, frame: session.announced(peer, frame[1])
 
     def lost(self, rank: int, reason: str) -> None:
         logger.info("%s is lost: %s", self._transport.peers.infos[rank], reason)
@@ -191,13 +193,13 @@ class _SessionEvents:
     def announce(self, note: bytes) -> None:
         for rank in self._transport.peers.live():
             if rank != self._transport.peers.rank:
-                self._transport.post(rank, (frame_types.COORDINATOR, note))
+                self._transport.post(rank, (frame_types.PEER_NOTE, note))
 
     def watch(self, rank: int) -> None:
-        self._transport.link(rank)
+        self._transport.control(rank)
 
-    def standings(self) -> list[Standing]:
-        return self._teams.waits()
+    def standings(self) -> list[CollectiveStatus]:
+        return self._registry.waits()
 
 
 def _script_digest() -> bytes:

@@ -66,6 +66,6 @@ class _Shard:
                     parameter.grad = gradient
 
 
-def _make_shard(optimizer_class: Any, references: list[rpc.RRef[Any]], args: Any, kwargs: Any) -> rpc.RRef[_Shard]:
-    parameters = [reference.local_value() for reference in references]
+def _make_shard(optimizer_class: Any, rrefs: list[rpc.RRef[Any]], args: Any, kwargs: Any) -> rpc.RRef[_Shard]:
+    parameters = [reference.local_value() for reference in rrefs]
     return rpc.RRef(_Shard(optimizer_class(parameters, *args, **kwargs), parameters))

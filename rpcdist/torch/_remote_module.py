@@ -43,7 +43,7 @@ class RemoteModule(torch.nn.Module):  # type: ignore[misc]
         module._place(remote_device)
         if rpc.get_worker_info(module.on) != module_rref.owner():
             raise ValueError(f"remote_device is {remote_device!r}, but the module is on {module_rref.owner()}.")
-        module.module_rref = rpc.RRef._around(module_rref._holding)  # calls on the core's RRef would skip autograd
+        module.module_rref = rpc.RRef._around(module_rref._handle)  # calls on the core's RRef would skip autograd
         return module
 
     def _place(self, remote_device: str) -> None:
@@ -68,8 +68,8 @@ class RemoteModule(torch.nn.Module):  # type: ignore[misc]
 
     def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef[Any]]:
         """References to the module's parameters, as DistributedOptimizer takes them."""
-        references: list[rpc.RRef[Any]] = rpc.rpc_sync(self.on, _parameters_of, (self.module_rref, recurse))
-        return references
+        rrefs: list[rpc.RRef[Any]] = rpc.rpc_sync(self.on, _parameters_of, (self.module_rref, recurse))
+        return rrefs
 
     def get_module_rref(self) -> rpc.RRef[Any]:
         """The reference to the module."""

@@ -48,7 +48,7 @@ async def beside_a_transfer(work):
 
 def allow_polling(allowed):
     transport = current.get()._transport
-    transport.lanes._settings.waiter._may_spin = transport._lingering._may_spin = allowed
+    transport.channels._settings.waiter._may_spin = transport._spinner._may_spin = allowed
 
 
 def count_beside_calls():

@@ -3,14 +3,14 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rpcdist._launch.log_prefix import Marker
+from rpcdist._launch.log_prefix import LinePrefixer
 
 writes = st.lists(st.tuples(st.integers(0, 2), st.lists(st.sampled_from(b"ab\xff\n")).map(bytes)))
 
 
 @given(writes)
 def test_lines_come_out_whole_however_they_are_cut_and_interleaved(writes):
-    marker = Marker()
+    marker = LinePrefixer()
     shown = b"".join(marker.feed(rank, data) for rank, data in writes)
     shown += b"".join(marker.release(rank) + marker.end_line() for rank in range(3))
     assert re.fullmatch(rb"(\[rank \d\] [^[\n]*\n)*", shown)
@@ -20,7 +20,7 @@ def test_lines_come_out_whole_however_they_are_cut_and_interleaved(writes):
 
 
 def test_a_released_line_goes_on_unless_another_rank_cuts_in():
-    marker = Marker()
+    marker = LinePrefixer()
     assert marker.feed(0, b"wait") + marker.release(0) == b"[rank 0] wait"
     assert marker.feed(0, b"..") + marker.release(0) == b".."
     assert marker.feed(1, b"hi\n") == b"\n[rank 1] hi\n"
@@ -28,6 +28,6 @@ def test_a_released_line_goes_on_unless_another_rank_cuts_in():
 
 
 def test_a_progress_bar_is_redrawn_in_place():
-    marker = Marker()
+    marker = LinePrefixer()
     assert marker.feed(0, b"10%\r20%\r") == b"[rank 0] 10%\r[rank 0] 20%\r"
     assert marker.feed(0, b"\n") == b"\n"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rpcdist
-from rpcdist._transport.data.paths.cma import LEAST_PIECES, MOST_PIECES
+from rpcdist._transport.data.paths.cma import MAX_BATCH_CHUNKS, MIN_BATCH_CHUNKS
 from rpcdist._transport.data.paths.shm import SLOTS
 from rpcdist.testing import Ranks, requires
 
@@ -60,13 +60,13 @@ def around(*boundaries):
 def lengths(size, itemsize=1):
     """Element counts around: a piece that is worth the ring, one piece (and the most that rides in the agreement
     round), a full window or ring, a loan, a tile for each owner, a full pipeline of tiles, and several runs."""
-    piece = CHUNK // itemsize
+    chunk = CHUNK // itemsize
     return [
         0,
         1,
-        *around(piece // 2, piece, SLOTS * piece, LEAST_PIECES * piece, size * piece),
-        9 * size * piece + 1,
-        4 * MOST_PIECES * piece + 1,
+        *around(chunk // 2, chunk, SLOTS * chunk, MIN_BATCH_CHUNKS * chunk, size * chunk),
+        9 * size * chunk + 1,
+        4 * MAX_BATCH_CHUNKS * chunk + 1,
     ]
 
 

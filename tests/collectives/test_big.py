@@ -11,8 +11,8 @@ from tests.collectives.support import CARRIERS, ranks_over
 pytestmark = pytest.mark.timeout(900)
 
 EXTRA = 64 << 20
-PIECE = 2**30 + 9  # two of them pass 2**31, so a third starts past it
-COUNTS = [PIECE, PIECE + 2, 1001]
+CHUNK = 2**30 + 9  # two of them pass 2**31, so a third starts past it
+COUNTS = [CHUNK, CHUNK + 2, 1001]
 TOTAL = sum(COUNTS)
 STARTS = [0, COUNTS[0], COUNTS[0] + COUNTS[1]]
 SHM_AND_MPI = [pytest.param("shm", marks=requires("shm")), pytest.param("mpi", marks=requires("mpi"))]
@@ -78,7 +78,7 @@ def test_all_reduce_past_2_to_the_31_elements(carrier):
     run(carrier, 2, job, 2**31 + 17)
 
 
-def move_pieces(name, inter):
+def move_chunks(name, inter):
     """Ranks 0 to 2 each give or get a piece of COUNTS. The whole is on rank 3 of an intergroup, else on rank 2."""
     me = rpcdist.world().rank
     g, hub = (rpcdist.world().intergroup([0, 1, 2], [3]), 3) if inter else (rpcdist.world(), 2)
@@ -87,18 +87,18 @@ def move_pieces(name, inter):
         whole = pattern(TOTAL) if me == hub else None
         with extra_memory_at_most(EXTRA + count):
             if name == "scatterv":
-                piece = g.scatterv(whole, np.array(COUNTS, np.int32), hub)
+                chunk = g.scatterv(whole, np.array(COUNTS, np.int32), hub)
             else:
-                piece = g.scatter(np.split(whole, STARTS[1:]) if me == hub else None, hub)
+                chunk = g.scatter(np.split(whole, STARTS[1:]) if me == hub else None, hub)
         if me == 3:
-            assert piece is None
+            assert chunk is None
         else:
-            assert_pattern(piece, count, offset=start)
+            assert_pattern(chunk, count, offset=start)
         return
-    piece = pattern(count, offset=start)
+    chunk = pattern(count, offset=start)
     gets_all = me == hub or (name.startswith("all") and not inter)
     with extra_memory_at_most(EXTRA + (TOTAL if gets_all else 0)):
-        result = getattr(g, name)(piece, *(() if name.startswith("all") else (hub,)))
+        result = getattr(g, name)(chunk, *(() if name.startswith("all") else (hub,)))
     if gets_all and name.endswith("v"):
         assert result[1] == COUNTS
         assert_pattern(result[0], TOTAL)
@@ -115,18 +115,18 @@ def move_pieces(name, inter):
 @pytest.mark.parametrize("name", ["gather", "scatter", "all_gather", "gatherv", "scatterv", "all_gatherv"])
 @pytest.mark.parametrize("carrier", SHM_AND_MPI)
 def test_intergroup_totals_and_offsets_past_2_gib(carrier, name):
-    run(carrier, 4, move_pieces, name, True)
+    run(carrier, 4, move_chunks, name, True)
 
 
 @pytest.mark.big(gib=9)
 @pytest.mark.parametrize("name", ["gatherv", "scatterv", "all_gatherv"])
 @pytest.mark.parametrize("carrier", SHM_AND_MPI)
 def test_plain_totals_and_offsets_past_2_gib(carrier, name):
-    run(carrier, 3, move_pieces, name, False)
+    run(carrier, 3, move_chunks, name, False)
 
 
 @pytest.mark.big(gib=5)
-def test_one_piece_past_2_gib_on_an_intergroup():
+def test_one_chunk_past_2_gib_on_an_intergroup():
     def job(n):
         me = rpcdist.world().rank
         x = pattern(n if me == 1 else 5, me)
@@ -144,7 +144,7 @@ def test_one_piece_past_2_gib_on_an_intergroup():
 @pytest.mark.parametrize("carrier", SHM_AND_MPI)
 def test_all_to_allv_with_both_offsets_past_2_gib(carrier):
     def job():
-        g, table = rpcdist.world(), [[3, 0, PIECE], [7, 5, PIECE], COUNTS]
+        g, table = rpcdist.world(), [[3, 0, CHUNK], [7, 5, CHUNK], COUNTS]
         x, expected = pattern(sum(table[g.rank]), g.rank), [sent[g.rank] for sent in table]
         with extra_memory_at_most(EXTRA + sum(expected)):
             result, counts = g.all_to_allv(x, table[g.rank])

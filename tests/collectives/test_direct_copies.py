@@ -11,7 +11,7 @@ import pytest
 import rpcdist
 from rpcdist import GroupBrokenError, RpcTimeoutError
 from rpcdist._api import current
-from rpcdist._collectives.transports.mpi import MpiCarrier
+from rpcdist._collectives.transports.mpi import MpiTransport
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._transport.data.paths import cma, splice
 from rpcdist.testing import Ranks, requires
@@ -74,7 +74,7 @@ def reuse_after_cancelling_a_held_up_thread():
             g.broadcast(progress=lambda done, total: store.get("reused"), timeout=3)
         hearing.set()
         return
-    held_up, go_on, poll = threading.Event(), threading.Event(), MpiCarrier._poll
+    held_up, go_on, poll = threading.Event(), threading.Event(), MpiTransport._poll
 
     def poll_late(carrier, peer, ready):
         def look():
@@ -88,8 +88,8 @@ def reuse_after_cancelling_a_held_up_thread():
 
     store.get("deaf")
     with (
-        mock.patch.object(MpiCarrier, "send", autospec=True, side_effect=MpiCarrier.send) as sent,
-        mock.patch.object(MpiCarrier, "_poll", poll_late),
+        mock.patch.object(MpiTransport, "send", autospec=True, side_effect=MpiTransport.send) as sent,
+        mock.patch.object(MpiTransport, "_poll", poll_late),
     ):
         future = g.aio.broadcast(x)
         held_up.wait()

@@ -186,9 +186,9 @@ def test_ctrl_c_at_any_step_leaves_a_group_in_step_or_broken(ranks, form):
         for step in itertools.count():
             with world.subgroup([0]) as g:
                 interrupted = is_interrupted(step, (g.aio if form == "aio" else g).all_reduce, 1)
-                team = g._membership.team
-                eventually(lambda: team.running is None)  # else later collectives, and shutdown, would wait for good
-                assert team.called == team.latest[0] + 1 or "broken" in repr(g)
+                comm = g._state.comm
+                eventually(lambda: comm.running is None)  # else later collectives, and shutdown, would wait for good
+                assert comm.called == comm.latest[0] + 1 or "broken" in repr(g)
                 assert g.shrink().all_reduce(2) == 2
             if not interrupted:
                 assert step > 10
@@ -200,7 +200,7 @@ def test_ctrl_c_at_any_step_leaves_a_group_in_step_or_broken(ranks, form):
 def test_closed_groups_leave_nothing(run):
     def check(g):
         def held():
-            return psutil.Process().num_fds(), len(current.get()._teams.waits())
+            return psutil.Process().num_fds(), len(current.get()._registry.waits())
 
         rpcdist.run_on_all(int)  # links are made on first use, and stay
         g.barrier()
@@ -243,7 +243,7 @@ def log_records():
 def test_a_long_wait_logs_who_has_not_arrived(run):
     def check(g):
         def standing():
-            return next(each for each in current.get()._teams.waits() if each.group == g._membership.team.id)
+            return next(each for each in current.get()._registry.waits() if each.group == g._state.comm.id)
 
         assert stragglers.PATIENCE_SECONDS == 30
         g.barrier()

@@ -18,7 +18,7 @@ from rpcdist._collectives.algorithms.partition import (
     tile_elements,
 )
 from rpcdist._collectives.comm import argument_check
-from rpcdist._wire.buffers.view import runs
+from rpcdist._wire.buffers.view import chunk_batches
 from rpcdist._wire.frames import pack, unpack
 
 edges = st.builds(int.__add__, st.sampled_from([2**31, 2**32, 2**53, 2**63 - 3]), st.integers(-3, 3))
@@ -75,17 +75,17 @@ def test_offsets_survive_the_wire(counts):
 
 
 @given(sizes, st.sampled_from([1, 2, 3, 8, 16]), st.integers(1, 50), st.integers(0, 3))
-def test_runs_cover_a_span_in_whole_elements(nbytes, itemsize, pieces, slack):
-    span = SimpleNamespace(nbytes=nbytes - nbytes % itemsize, itemsize=itemsize)
-    chunk = nbytes // pieces + slack + 1
-    cuts = [(start, stop) for _, start, stop in runs([span], chunk)]
+def test_runs_cover_a_view_in_whole_elements(nbytes, itemsize, chunks, slack):
+    view = SimpleNamespace(nbytes=nbytes - nbytes % itemsize, itemsize=itemsize)
+    chunk = nbytes // chunks + slack + 1
+    cuts = [(start, stop) for _, start, stop in chunk_batches([view], chunk)]
     assert cuts == bounds(stop - start for start, stop in cuts)
-    assert sum(stop - start for start, stop in cuts) == span.nbytes
+    assert sum(stop - start for start, stop in cuts) == view.nbytes
     assert all(0 < stop - start <= max(chunk, itemsize) and stop % itemsize == 0 for start, stop in cuts)
 
 
 @given(st.integers(1, 2**40), st.integers(1, 32), st.integers(1, 256))
-def test_a_tile_fits_a_piece_and_a_round_fits_4_mib(chunk, itemsize, size):
+def test_a_tile_fits_a_chunk_and_a_round_fits_4_mib(chunk, itemsize, size):
     nbytes = tile_elements(chunk, itemsize, size) * itemsize
     assert itemsize <= nbytes <= max(chunk, itemsize) and nbytes * size <= 4 << 20
 

@@ -3,7 +3,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from rpcdist._coordinator.protocol.errors import NotNow, Refused
+from rpcdist._coordinator.protocol.errors import Refused, Unavailable
 from rpcdist._coordinator.protocol.formatting import name_ranks, printable
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -86,7 +86,7 @@ class Ending(RuleBasedStateMachine):
 
     @rule(accuser=ranks, accused=ranks)
     def break_a_link(self, accuser, accused):
-        self.job.accuse(accuser, accused, "the link broke")
+        self.job.report_suspect(accuser, accused, "the link broke")
         if accuser != accused and not self.job.over:
             assert not (self.job.is_live(accuser) and self.job.is_live(accused))
         self.pending = [call for call in self.pending if all(map(self.job.is_live, call))]
@@ -143,7 +143,7 @@ def test_a_repeated_report_does_not_count_in_the_next_round():
 def test_the_seat_of_a_lost_member_waits_for_the_next_run():
     job = running()
     job.remove(1, "killed")
-    with pytest.raises(NotNow):
+    with pytest.raises(Unavailable):
         job.admit(joiner(1, SIZE))
 
 

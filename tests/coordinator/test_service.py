@@ -13,7 +13,7 @@ from rpcdist._base.errors import AuthenticationError
 from rpcdist._coordinator.client import client as client_module
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.protocol import auth
-from rpcdist._coordinator.protocol.errors import NotNow, Refused, UnknownSeat
+from rpcdist._coordinator.protocol.errors import Refused, Unavailable, UnknownMember
 from rpcdist._coordinator.server import membership_service
 from rpcdist._coordinator.server.server import CoordinatorServer
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -74,10 +74,10 @@ def test_every_other_method_needs_the_credential(connect):
         stranger.status("", 30)
     answers = queue.SimpleQueue()
     for method in pb.DESCRIPTOR.services_by_name["Store"].methods:
-        for client, refusal in ((stranger, AuthenticationError), (connect("another job"), UnknownSeat)):
+        for client, refusal in ((stranger, AuthenticationError), (connect("another job"), UnknownMember)):
             client.ask_store(getattr(pb, method.input_type.name)(seat=seat), 30, answers.put)
             assert isinstance(answers.get(), refusal)
-    with pytest.raises(UnknownSeat):
+    with pytest.raises(UnknownMember):
         connect("another job").send(pb.DepartRequest(seat=seat))
 
 
@@ -97,10 +97,10 @@ def test_challenges_and_credentials_hold_only_where_they_were_issued(monkeypatch
         other.job_of(credential)
     with pytest.raises(AuthenticationError):
         issuer.job_of(credential + b"2")
-    with pytest.raises(NotNow):
+    with pytest.raises(Unavailable):
         other.authenticate(request)
     monkeypatch.setattr(auth, "_CHALLENGE_SECONDS", -1)
-    with pytest.raises(NotNow):
+    with pytest.raises(Unavailable):
         issuer.authenticate(request)
 
 

@@ -115,7 +115,7 @@ class Cluster:
                 self._dead.add(sender.rank)
             for watcher, rank in [watch for watch in self._watches if watch[1] in self._dead]:
                 self._watches.remove((watcher, rank))
-                watcher.send("accuse", rank)
+                watcher.send("report_suspect", rank)
 
     def close(self):
         for child in self._children:

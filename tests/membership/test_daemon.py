@@ -38,7 +38,7 @@ def test_a_job_outlives_it(cluster, threads, number, status):
     workers = threads.start(3, {"RPCDIST_COORDINATOR": address})
     daemon.send_signal(number)
     assert daemon.wait(PATIENCE) == status
-    workers[1].session.accuse(2, "its link broke")
+    workers[1].session.report_suspect(2, "its link broke")
     for worker in workers[:2]:
         assert worker.expect("lost") == (2, "its link broke")
     threads.shut_down(*workers)

@@ -14,7 +14,7 @@ from rpcdist._base.config import Address, load_config
 from rpcdist._base.errors import AuthenticationError, RendezvousError
 from rpcdist._base.members import Endpoint, WorkerInfo
 from rpcdist._coordinator.client.port_probe import probe
-from rpcdist._coordinator.protocol.errors import Unanswered
+from rpcdist._coordinator.protocol.errors import Unreachable
 from rpcdist._membership import connection as line
 from rpcdist._membership.bootstrap import discovery
 from rpcdist._membership.bootstrap.join import join
@@ -183,7 +183,7 @@ def test_a_latecomer_is_told_that_the_port_may_have_gone_to_torch(threads, monke
 def test_the_other_port_is_named_if_only_master_port_is_open(threads, log, port, monkeypatch):
     def firewall(address, *arguments):
         if address.port != port:
-            raise Unanswered("nothing listens there")
+            raise Unreachable("nothing listens there")
         return probe(address, *arguments)
 
     monkeypatch.setattr(discovery, "torch_may_want_port", lambda: True)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
-from rpcdist._membership.view import Verdict
+from rpcdist._membership.view import RoundResult
 
 from .processes import PATIENCE
 from .threads import Listener
@@ -27,15 +27,15 @@ def settle(threads, worker, calls=0, busy=False, deadline=math.inf):
 def test_rounds(threads, log):
     first, second = threads.start(2)
     for calls, busy, verdict in [
-        (1, False, Verdict.AGAIN),
-        (2, True, Verdict.AGAIN),
-        (2, True, Verdict.ORPHANS),
-        (2, False, Verdict.DONE),
+        (1, False, RoundResult.AGAIN),
+        (2, True, RoundResult.AGAIN),
+        (2, True, RoundResult.ORPHANS),
+        (2, False, RoundResult.DONE),
     ]:
         rounds = settle(threads, first), settle(threads, second, calls, busy)
         assert [round_.result() for round_ in rounds] == [verdict, verdict]
     first.session.close("it shut down")
-    second.session.accuse(0, "its link closed")
+    second.session.report_suspect(0, "its link closed")
     second.session.close("it shut down")
     assert first.events == second.events == log.all("WARNING") == []
 
@@ -63,7 +63,7 @@ def test_closing_ends_a_round(threads):
     first, _ = threads.start(2)
     waiting = settle(threads, first)
     first.session.close("enough")
-    assert waiting.result() is Verdict.DONE
+    assert waiting.result() is RoundResult.DONE
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -82,7 +82,7 @@ def test_peers_hear_why_a_worker_left(threads, rank):
 def test_events_wait_for_start(threads):
     first, second = (join.result() for join in [threads.join(0, 2), threads.join(1, 2)])
     second.close("early")
-    assert first.settle(0, False, math.inf, threading.Event()) is Verdict.AGAIN
+    assert first.settle(0, False, math.inf, threading.Event()) is RoundResult.AGAIN
     listener = Listener(first, 0, [])
     first.start(listener)
     assert listener.events == [("lost", 1, "early")]
@@ -91,7 +91,7 @@ def test_events_wait_for_start(threads):
 @pytest.mark.parametrize(("accused", "evicted"), [(2, 2), (0, 1)])
 def test_a_broken_link_evicts_one_end_but_never_the_host(threads, accused, evicted):
     workers = threads.start(3)
-    workers[1].session.accuse(accused, "its link broke")
+    workers[1].session.report_suspect(accused, "its link broke")
     for worker in workers:
         assert "its link broke" in worker.expect("lost", evicted)[0]
     threads.shut_down(*workers)
@@ -100,8 +100,8 @@ def test_a_broken_link_evicts_one_end_but_never_the_host(threads, accused, evict
 
 def test_mutual_accusations_evict_only_one(threads):
     host, first, second = threads.start(3)
-    first.session.accuse(2, "its link broke")
-    second.session.accuse(1, "its link broke")
+    first.session.report_suspect(2, "its link broke")
+    second.session.report_suspect(1, "its link broke")
     threads.shut_down(host, first, second)
     assert len(host.events) == 1
 

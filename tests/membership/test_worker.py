@@ -20,7 +20,7 @@ def interrupt(*_):
     ("part", "reason"),
     [
         ("Transport", "just after joining"),
-        ("Teams", "just after joining"),
+        ("CommunicatorRegistry", "just after joining"),
         ("_SessionEvents", "KeyboardInterrupt"),
         ("Transport.start", "KeyboardInterrupt"),
     ],

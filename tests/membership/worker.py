@@ -15,7 +15,7 @@ from rpcdist._base.config import load_config
 from rpcdist._base.errors import RpcdistError
 from rpcdist._base.members import Endpoint
 from rpcdist._membership.bootstrap.join import join
-from rpcdist._membership.view import Verdict
+from rpcdist._membership.view import RoundResult
 
 
 def emit(event, *facts):
@@ -31,7 +31,7 @@ def join_job(config, cancelled=None):
 
 def shut_down(session):
     session.begin_shutdown(serving=False)
-    while session.settle(0, False, math.inf, threading.Event()) is not Verdict.DONE:
+    while session.settle(0, False, math.inf, threading.Event()) is not RoundResult.DONE:
         pass
     session.close("it shut down")
 
@@ -86,8 +86,8 @@ def main():
             match json.loads(line):
                 case ["announced", sender, note]:
                     worker.session.announced(sender, bytes.fromhex(note))
-                case ["accuse", rank]:
-                    worker.session.accuse(rank, "its link broke")
+                case ["report_suspect", rank]:
+                    worker.session.report_suspect(rank, "its link broke")
                 case command:
                     commands.put(command)
         os._exit(0)

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import rpcdist
-from rpcdist._rpc.client.deadlines import Alarm
+from rpcdist._rpc.client.deadlines import DeadlineTimer
 from rpcdist._runtime.loop_thread import LoopThread
 from tests.interrupts import is_interrupted
 from tests.rpc import kit
@@ -18,7 +18,7 @@ def test_later_deadlines_still_pass():
     rings, io = queue.Queue(), LoopThread("rpcdist-test")
     try:
         for step in itertools.count():
-            alarm = Alarm(io.loop, lambda now, step=step: rings.put(step) or math.inf)
+            alarm = DeadlineTimer(io.loop, lambda now, step=step: rings.put(step) or math.inf)
             interrupted = is_interrupted(step, alarm.set, time.monotonic())
             if (deadline := time.monotonic() + 0.001) < alarm.due:
                 alarm.set(deadline)
@@ -36,8 +36,8 @@ def test_later_references_are_still_freed():
     for step in itertools.count():
         first, second = rpcdist.RRef(1), rpcdist.RRef(2)
         interrupted = is_interrupted(step, first.release)
-        holding = first._holding
-        holding.references.drop_soon(holding.token)  # the interrupt may have cost this one its drop
+        handle = first._handle
+        handle.rrefs.drop_soon(handle.fork_id)  # the interrupt may have cost this one its drop
         second.release()
         kit.await_no_leftovers()
         if not interrupted:

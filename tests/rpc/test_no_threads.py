@@ -22,14 +22,14 @@ LARGE = np.arange(1 << 17)
 async def allow_threads(allowed):
     threading.stack_size(0 if allowed else 1 << 60)  # no system has that much
     if not allowed:
-        current.get()._transport.lanes._warned = False
+        current.get()._transport.channels._warned = False
 
 
 @contextlib.contextmanager
 def worker1_without_threads():
     """Its coroutines still run."""
     rpc_sync(1, allow_threads, (False,))
-    current.get()._transport.lanes._close_idle(1, math.inf)
+    current.get()._transport.channels._close_idle(1, math.inf)
     try:
         yield
     finally:
@@ -76,7 +76,7 @@ def test_a_cancelled_call_stops_waiting_for_its_payload(func):
         kit.eventually(is_pulling)
         assert call.cancel()
         kit.eventually(lambda: not is_pulling())
-    kit.eventually(lambda: rpc_sync(1, lambda: not current.get().caller._parcels._offers))
+    kit.eventually(lambda: rpc_sync(1, lambda: not current.get().client._large_messages._offers))
     assert "ran" not in kit.notes
 
 

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from rpcdist._base.errors import WorkerLostError
 from rpcdist._base.members import WorkerInfo
 from rpcdist._rpc.rref import table as module
-from rpcdist._rpc.rref.table import References
+from rpcdist._rpc.rref.table import RRefTable
 
 WORKERS = 5
 CREATE, COPIES, FETCH = "create", "copies", "fetch"
@@ -28,9 +28,9 @@ class Node:
         self.rank, self.links = rank, links
         self.peers = self.loop = self
         self.infos = [WorkerInfo(f"worker{rank}", rank) for rank in range(WORKERS)]
-        self.lost, self.on_unreachable, self.due, self.holdings = {}, [], deque(), []
+        self.lost, self.on_unreachable, self.due, self.handles = {}, [], deque(), []
         self.handlers = {CREATE: self.on_create, COPIES: self.on_copies, FETCH: self.on_fetch}
-        self.references = References(self)
+        self.rrefs = RRefTable(self)
 
     def unreachable(self, rank):
         return rank in self.lost
@@ -56,13 +56,13 @@ class Node:
                 callback(rank)
 
     def on_create(self, peer, frame):
-        self.references.claim(frame[1])._settle(frame[1])
+        self.rrefs.claim(frame[1])._settle(frame[1])
 
     def on_copies(self, peer, frame):
-        self.holdings += self.references.adopt(frame[1])
+        self.handles += self.rrefs.adopt(frame[1])
 
     def on_fetch(self, peer, frame):
-        self.references.name(frame[1])
+        self.rrefs.name(frame[1])
 
 
 class Counting(RuleBasedStateMachine):
@@ -84,7 +84,7 @@ class Counting(RuleBasedStateMachine):
         return list(self.live.values())[pick % len(self.live)]
 
     def held(self):
-        return [(node, holding) for node in self.live.values() for holding in node.holdings]
+        return [(node, handle) for node in self.live.values() for handle in node.handles]
 
     def pick_held(self, pick):
         held = self.held()
@@ -96,33 +96,33 @@ class Counting(RuleBasedStateMachine):
     @rule(pick=picks, owner=ranks)
     def create(self, pick, owner):
         node = self.node(pick)
-        node.holdings.append(node.references.create(owner))
-        node.post(owner, (CREATE, node.holdings[-1].value))
+        node.handles.append(node.rrefs.create(owner))
+        node.post(owner, (CREATE, node.handles[-1].value))
 
     @precondition(held)
     @rule(pick=picks, route=st.lists(ranks, min_size=1, max_size=3), keep=st.booleans())
     def forward(self, pick, route, keep):
         """Along a route, so that a copy gets ahead of the frames that its owner needs to hear."""
-        node, holding = self.pick_held(pick)
+        node, handle = self.pick_held(pick)
         for to in route:
-            node.post(to, (COPIES, node.references.export([holding], to)))
+            node.post(to, (COPIES, node.rrefs.export([handle], to)))
             if not keep:
-                self.let_go(node, holding)
+                self.let_go(node, handle)
             if to not in self.live or to == route[-1]:
                 return
-            before = len(self.live[to].holdings)
+            before = len(self.live[to].handles)
             while self.links[node.rank, to]:
                 self.deliver_on(node.rank, to)
             node = self.live[to]
-            if len(node.holdings) == before:
+            if len(node.handles) == before:
                 return
-            holding = node.holdings[-1]
+            handle = node.handles[-1]
 
     @precondition(held)
     @rule(pick=picks)
     def fetch(self, pick):
-        node, holding = self.pick_held(pick)
-        node.post(holding.owner, (FETCH, holding.value))
+        node, handle = self.pick_held(pick)
+        node.post(handle.owner, (FETCH, handle.value))
 
     @precondition(held)
     @rule(pick=picks)
@@ -170,9 +170,9 @@ class Counting(RuleBasedStateMachine):
             elif self.busy_links():
                 self.deliver(pick, 1 + choose(4))
 
-    def let_go(self, node, holding):
-        node.holdings.remove(holding)
-        holding.release()
+    def let_go(self, node, handle):
+        node.handles.remove(handle)
+        handle.release()
         while node.due:
             node.due.popleft()()
 
@@ -184,11 +184,11 @@ class Counting(RuleBasedStateMachine):
 
     @invariant()
     def nothing_is_freed_early(self):
-        owned = {(rank, value) for rank, node in self.live.items() for value in node.references._values}
+        owned = {(rank, value) for rank, node in self.live.items() for value in node.rrefs._values}
         assert not owned & self.freed, "a freed value was named again"
         self.freed |= {(rank, value) for rank, value in self.seen - owned if rank in self.live}
         self.seen |= owned
-        assert not {(holding.owner, holding.value) for _, holding in self.held()} & self.freed
+        assert not {(handle.owner, handle.value) for _, handle in self.held()} & self.freed
 
     def settle(self):
         for node in self.live.values():
@@ -200,13 +200,13 @@ class Counting(RuleBasedStateMachine):
         try:
             self.settle()
             for node in self.live.values():
-                wanted = {holding.value for _, holding in self.held() if holding.owner == node.rank}
-                assert set(node.references._values) <= wanted, "a value that nobody holds was kept"
-                assert all(value.done() for value in node.references._values.values()), "a fetch would hang"
-            for node, holding in self.held():
-                self.let_go(node, holding)
+                wanted = {handle.value for _, handle in self.held() if handle.owner == node.rank}
+                assert set(node.rrefs._values) <= wanted, "a value that nobody holds was kept"
+                assert all(value.done() for value in node.rrefs._values.values()), "a fetch would hang"
+            for node, handle in self.held():
+                self.let_go(node, handle)
             self.settle()
-            assert [node.references.counts() for node in self.live.values()] == [(0, 0)] * len(self.live)
+            assert [node.rrefs.counts() for node in self.live.values()] == [(0, 0)] * len(self.live)
         finally:
             module.background = self.background
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from rpcdist._runtime import thread_pool as module
-from rpcdist._runtime.thread_pool import Pool
+from rpcdist._runtime.thread_pool import ThreadPool
 
 PATIENCE = 30
 
@@ -13,7 +13,7 @@ PATIENCE = 30
 @pytest.fixture
 def make_pool():
     pools = []
-    yield lambda *args: pools.append(Pool("rpcdist-test", *args)) or pools[-1]
+    yield lambda *args: pools.append(ThreadPool("rpcdist-test", *args)) or pools[-1]
     for pool in pools:
         pool.drain(PATIENCE)
 

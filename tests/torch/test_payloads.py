@@ -21,7 +21,7 @@ DTYPES = sorted(
 
 
 def copied(obj):
-    return loads(dumps(obj, True).inline())
+    return loads(dumps(obj, True).eager())
 
 
 def bits(tensor):
@@ -60,7 +60,7 @@ def views(draw):
 @given(views())
 def test_a_view_arrives_as_a_tensor_of_its_own_and_only_its_elements_travel(view):
     payload = dumps(view, True)
-    got = loads(payload.inline())
+    got = loads(payload.eager())
     assert got.dtype == view.dtype and torch.equal(got, view)
     assert payload.nbytes < view.nbytes + 200
     assert got._base is None and got.untyped_storage().nbytes() == view.nbytes
@@ -81,7 +81,7 @@ def test_a_large_tensor_is_not_copied_and_stays_resizable():
     tensor = torch.zeros(100, 100)
     payload = dumps([tensor, tensor[::2, ::2], torch.nn.Parameter(tensor)], True)
     tensor += 1
-    assert [bool(got.all()) for got in loads(payload.inline())] == [True] * 3
+    assert [bool(got.all()) for got in loads(payload.eager())] == [True] * 3
     tensor.resize_(20_000)
 
 
@@ -89,7 +89,7 @@ def test_replacing_data_does_not_pull_the_memory_from_under_a_payload():
     tensor = torch.ones(1 << 20)
     payload = dumps(tensor, True)
     tensor.data = torch.zeros(1)
-    assert loads(payload.inline()).sum() == 1 << 20
+    assert loads(payload.eager()).sum() == 1 << 20
 
 
 @pytest.mark.parametrize("count", [4, 4000])
@@ -114,7 +114,7 @@ def test_sparse(layout):
     blocks = (2, 2) if layout.startswith("b") else None
     sent = torch.eye(600).to_sparse(layout=getattr(torch, f"sparse_{layout}"), blocksize=blocks).requires_grad_()
     payload = dumps(sent, True)
-    got = loads(payload.inline())
+    got = loads(payload.eager())
     assert got.layout == sent.layout and got.requires_grad and torch.equal(got.to_dense(), torch.eye(600))
     assert payload.nbytes < 20_000
 
@@ -167,7 +167,7 @@ def test_a_computed_tensor_arrives_as_a_leaf():
 def test_one_tensor_twice_arrives_as_one_even_as_a_key():
     small, large = torch.ones(2), torch.ones(5000)
     payload = dumps((small, large, {small: "small", large: "large"}), True)
-    small, large, names = loads(payload.inline())
+    small, large, names = loads(payload.eager())
     assert (names[small], names[large]) == ("small", "large") and payload.nbytes < 21_000
 
 

@@ -7,7 +7,7 @@ import torch
 
 import rpcdist
 from rpcdist._collectives.buffers import arrays, cuda
-from rpcdist._wire.buffers.cuda_staging import StandIn, host_like, to_device
+from rpcdist._wire.buffers.cuda_staging import StagingBuffer, host_like, to_device
 from rpcdist._wire.buffers.torch_views import is_permuted
 from tests.torch.gpus import assert_identical, check_out, noise, operations
 
@@ -38,7 +38,7 @@ def test_every_operation_fills_its_out_from_a_stand_in(ranks):
             mock.patch("torch.cuda.current_stream"),
             mock.patch("torch.cuda.stream"),
             mock.patch.object(arrays, "apart_from", lambda x, out: x.clone()),  # a send from a GPU copies first
-            mock.patch.object(StandIn, "upload", autospec=True, side_effect=StandIn.upload) as upload,
+            mock.patch.object(StagingBuffer, "upload", autospec=True, side_effect=StagingBuffer.upload) as upload,
         ):
             for rows in (0, 6, 30_000):
                 inputs = [noise(4, rows, seed=rank, device="cpu").T for rank in range(3)]

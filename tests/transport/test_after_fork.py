@@ -105,7 +105,7 @@ def open_files():
 def keep_no_ring_open():
     use_everything()
     worker = current.get()
-    rings = [lane._rings for lane in worker._transport.lanes._open.copy()]
+    rings = [channel._rings for channel in worker._transport.channels._open.copy()]
     sockets = {os.fstat(sock.fileno())[1:3] for ring in rings for sock in (ring.own, ring.other) if sock}
     assert bool(sockets & open_files()) == worker.peers.is_local(0)
     with multiprocessing.get_context("fork").Pool(1) as pool:

@@ -6,18 +6,18 @@ from unittest import mock
 import pytest
 
 from rpcdist._transport import busy_poll
-from rpcdist._transport.busy_poll import Lingering, Waiter
+from rpcdist._transport.busy_poll import LoopSpinner, SpinWaiter
 
 
 def test_lingering_ends_and_grows_rare_unless_frames_keep_coming(monkeypatch):
     now, turns = 0.0, []
     monkeypatch.setattr(busy_poll, "monotonic", lambda: now)
-    lingering = Lingering(mock.Mock(call_soon=turns.append), may_spin=True)
+    spinner = LoopSpinner(mock.Mock(call_soon=turns.append), may_spin=True)
 
     def lingers_after(frames):
         nonlocal now
         for _ in range(frames):
-            lingering.renew()
+            spinner.renew()
         lingered = bool(turns)
         if lingered:
             turns.pop()()
@@ -34,7 +34,7 @@ class Conversation:
     """A poller whose answers come after a given time. Each look takes 10 µs."""
 
     def __init__(self, monkeypatch):
-        self.now, self.polled, self.waiter = 100.0, 0.0, Waiter(may_spin=True)
+        self.now, self.polled, self.waiter = 100.0, 0.0, SpinWaiter(may_spin=True)
         monkeypatch.setattr(busy_poll, "monotonic", lambda: self.now)
         monkeypatch.setattr(busy_poll, "_yield_core", int)
 

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 from rpcdist._runtime.thread_pool import background
-from rpcdist._transport.busy_poll import Waiter
-from rpcdist._transport.data.channel import Lane, LaneClosed, LaneSettings
+from rpcdist._transport.busy_poll import SpinWaiter
+from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings, DataChannel
 from rpcdist._transport.data.paths import cma
-from rpcdist._wire.buffers.view import Span
+from rpcdist._wire.buffers.view import BufferView
 from rpcdist.testing import requires
 from tests.interrupts import is_interrupted
 from tests.programs import ROOT
@@ -24,13 +24,13 @@ from tests.programs import ROOT
 pytestmark = requires("shm")
 
 CHUNK = 64 * 1024
-LEAST = cma.LEAST_PIECES * CHUNK
+LEAST = cma.MIN_BATCH_CHUNKS * CHUNK
 
 
-def lane_on(sock, **options):
-    lane = Lane(sock, 0, LaneSettings(CHUNK, Waiter(False), **options))
-    lane.deadline = time.monotonic() + 60
-    return lane
+def channel_on(sock, **options):
+    channel = DataChannel(sock, 0, ChannelSettings(CHUNK, SpinWaiter(False), **options))
+    channel.deadline = time.monotonic() + 60
+    return channel
 
 
 @pytest.fixture
@@ -38,12 +38,12 @@ def pair():
     made = []
 
     def make(**options):
-        made.extend(lane_on(sock, **options) for sock in socket.socketpair())
+        made.extend(channel_on(sock, **options) for sock in socket.socketpair())
         return made
 
     yield make
-    for lane in made:
-        lane.close()
+    for channel in made:
+        channel.close()
     background.drain(10)
 
 
@@ -60,11 +60,11 @@ def noise(nbytes):
 
 def move(near, far, data, place):
     """Returns whether the data was on loan: then the receiver needs nothing more from the sender."""
-    near.send_span(Span(data), 0, len(data))
+    near.send_view(BufferView(data), 0, len(data))
     near.send_frame(b"end")
     with ThreadPoolExecutor(1) as pool:
         flushing = pool.submit(near.flush)
-        far.receive_span(Span(place), 0, len(place))
+        far.receive_into(BufferView(place), 0, len(place))
         assert far.receive_frame() == b"end"
         flushing.result()
     assert np.array_equal(place, data)
@@ -106,12 +106,12 @@ def test_a_run_that_cannot_all_be_read_goes_through_the_ring(pair, monkeypatch, 
     assert not move(*pair(spare_core=spare_core), data, in_page(len(data)))
 
 
-@pytest.mark.parametrize("give_up", [Lane.abort, Lane.close])
+@pytest.mark.parametrize("give_up", [DataChannel.abort, DataChannel.close])
 @pytest.mark.parametrize("while_copying", [False, True])
 def test_memory_that_the_sender_took_back_is_never_accepted(pair, monkeypatch, give_up, while_copying):
     near, far = pair()
     data, read = noise(LEAST), cma._read
-    near.send_span(Span(data), 0, LEAST)
+    near.send_view(BufferView(data), 0, LEAST)
     loan, inherited = near.backlog[0], near._rings.own.dup()  # as a child has it between fork and exec
 
     def take_back():
@@ -127,8 +127,8 @@ def test_memory_that_the_sender_took_back_is_never_accepted(pair, monkeypatch, g
         monkeypatch.setattr(cma, "_read", read_too_late)
     else:
         take_back()
-    with inherited, pytest.raises(LaneClosed):
-        far.receive_span(Span(in_page(LEAST)), 0, LEAST)
+    with inherited, pytest.raises(ChannelClosed):
+        far.receive_into(BufferView(in_page(LEAST)), 0, LEAST)
     assert loan.offered
 
 
@@ -155,19 +155,19 @@ def test_nothing_is_written_after_ctrl_c_at_any_step(monkeypatch):
 
 
 def send_from_a_child(sock):
-    lane = lane_on(sock)
-    lane.send_span(Span(noise(9 * CHUNK)), 0, 9 * CHUNK)
-    lane.flush()
-    os._exit(lane.backlog.lends)
+    channel = channel_on(sock)
+    channel.send_view(BufferView(noise(9 * CHUNK)), 0, 9 * CHUNK)
+    channel.flush()
+    os._exit(channel.backlog.lends)
 
 
 def receive_from_a_child(far, denied):
-    lane, place = lane_on(far), in_page(9 * CHUNK)
+    channel, place = channel_on(far), in_page(9 * CHUNK)
     if denied and not os.geteuid():
         os.seteuid(65534)  # root may read any process
-    lane.receive_span(Span(place), 0, len(place))
+    channel.receive_into(BufferView(place), 0, len(place))
     assert np.array_equal(place, noise(len(place)))
-    assert not lane.backlog.lends and os.wait()[1] == 0
+    assert not channel.backlog.lends and os.wait()[1] == 0
 
 
 def with_the_wrong_process_named():

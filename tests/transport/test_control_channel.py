@@ -6,9 +6,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from rpcdist._runtime.loop_thread import LoopThread, call_on
-from rpcdist._transport.busy_poll import Lingering
-from rpcdist._transport.control_channel import Link
-from rpcdist._wire.frames import link_splitter, pack, unpack
+from rpcdist._transport.busy_poll import LoopSpinner
+from rpcdist._transport.control_channel import ControlChannel
+from rpcdist._wire.frames import frame_splitter, pack, unpack
 from tests.interrupts import is_interrupted
 
 
@@ -19,15 +19,15 @@ def test_an_interrupted_post_sends_its_frame_whole_and_at_most_once():
             with far, contextlib.closing(asyncio.SelectorEventLoop()) as loop:
                 near.setblocking(False)
                 far.setblocking(False)
-                link = Link(loop, print, print, Lingering(loop, False))
-                link.attach(near, b"")
-                interrupted = is_interrupted(step, link.post, pack(("first", padding)), alone=True)
-                link.post(pack(("second", b"")), alone=True)
-                splitter, seen = link_splitter(), []
+                control = ControlChannel(loop, print, print, LoopSpinner(loop, False))
+                control.attach(near, b"")
+                interrupted = is_interrupted(step, control.post, pack(("first", padding)), send_now=True)
+                control.post(pack(("second", b"")), send_now=True)
+                splitter, seen = frame_splitter(), []
                 while "second" not in seen:
                     splitter.feed(loop.run_until_complete(asyncio.wait_for(loop.sock_recv(far, 1 << 20), 10)))
                     seen += [unpack(frame)[0] for frame in splitter]
-                link.close()
+                control.close()
             assert seen == ["first", "second"] or (interrupted and seen == ["second"])
             if not interrupted:
                 assert step > 3
@@ -42,7 +42,7 @@ def test_frames_of_many_threads_arrive_whole_and_in_each_threads_order():
 
     def post(thread):
         for number in range(count):
-            link.post(pack((thread, number, padding(number))), alone=number % 5 > 0)
+            control.post(pack((thread, number, padding(number))), send_now=number % 5 > 0)
             if number % 3 == 0:
                 time.sleep(0)  # lets the link run dry now and then
 
@@ -50,9 +50,9 @@ def test_frames_of_many_threads_arrive_whole_and_in_each_threads_order():
     near, far = socket.socketpair()
     near.setblocking(False)
     far.settimeout(30)
-    link = Link(io.loop, print, print, Lingering(io.loop, False))
-    call_on(io.loop, link.attach, near, b"")
-    splitter, arrived = link_splitter(), [0] * threads
+    control = ControlChannel(io.loop, print, print, LoopSpinner(io.loop, False))
+    call_on(io.loop, control.attach, near, b"")
+    splitter, arrived = frame_splitter(), [0] * threads
     try:
         with far, ThreadPoolExecutor(threads) as pool:
             posting = pool.map(post, range(threads))
@@ -63,5 +63,5 @@ def test_frames_of_many_threads_arrive_whole_and_in_each_threads_order():
                     arrived[thread] += 1
             list(posting)
     finally:
-        call_on(io.loop, link.close)
+        call_on(io.loop, control.close)
         io.stop()

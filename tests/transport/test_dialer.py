@@ -7,11 +7,11 @@ import time
 import pytest
 
 from rpcdist._base.members import Endpoint, Member, Roster, WorkerInfo
-from rpcdist._membership.peer_table import Peers
-from rpcdist._transport.busy_poll import Waiter
+from rpcdist._membership.peer_table import PeerTable
+from rpcdist._transport.busy_poll import SpinWaiter
 from rpcdist._transport.connect.dialer import Dialer
-from rpcdist._transport.connect.handshake import LANE, Credentials
-from rpcdist._transport.data.channel import Lane, LaneClosed, LaneSettings, LaneTimeout
+from rpcdist._transport.connect.handshake import DATA, Credentials
+from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings, ChannelTimeout, DataChannel
 from rpcdist.testing import requires
 
 
@@ -28,16 +28,16 @@ def peers():
                 sock.connect(f"\0{name}")
         endpoint = Endpoint("127.0.0.1", 0, name, "here")
         members = tuple(Member(WorkerInfo(f"worker{rank}", rank), endpoint, "here", 0, b"", 0) for rank in range(2))
-        yield Peers(Roster(b"", members, 1024), 0, pytest.fail)
+        yield PeerTable(Roster(b"", members, 1024), 0, pytest.fail)
 
 
 @requires("shm")
-@pytest.mark.parametrize(("lost", "seconds", "error"), [({}, 0.02, LaneTimeout), ({1: "frozen"}, 20, LaneClosed)])
+@pytest.mark.parametrize(("lost", "seconds", "error"), [({}, 0.02, ChannelTimeout), ({1: "frozen"}, 20, ChannelClosed)])
 def test_the_wait_for_room_in_a_backlog_ends_at_the_deadline_or_with_the_peer(peers, lost, seconds, error):
     def wrap(sock, peer):
         peers.mark_lost(lost)
-        return Lane(sock, peer, LaneSettings(1024, Waiter(False)))
+        return DataChannel(sock, peer, ChannelSettings(1024, SpinWaiter(False)))
 
     dialer = Dialer(peers, Credentials(b"token", "job", b"", 0), None, math.inf)
     with pytest.raises(error):
-        dialer.dial(1, LANE, time.monotonic() + seconds, wrap, Lane.close)
+        dialer.dial(1, DATA, time.monotonic() + seconds, wrap, DataChannel.close)

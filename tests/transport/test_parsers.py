@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from rpcdist import AuthenticationError, RpcdistError
 from rpcdist._base.auth import PROTOCOL_VERSION
-from rpcdist._transport.busy_poll import Lingering, Waiter
-from rpcdist._transport.connect.handshake import LANE, MAX_HANDSHAKE_BYTES, Credentials, Dialing, Listening
-from rpcdist._transport.control_channel import Link
-from rpcdist._transport.data.channel import Lane, LaneClosed, LaneSettings
-from rpcdist._wire.frames import for_link, pack, with_length
+from rpcdist._transport.busy_poll import LoopSpinner, SpinWaiter
+from rpcdist._transport.connect.handshake import DATA, MAX_HANDSHAKE_BYTES, Credentials, Dialing, Listening
+from rpcdist._transport.control_channel import ControlChannel
+from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings, DataChannel
+from rpcdist._wire.frames import pack, with_bin_header, with_length
 
 LISTENER = Credentials(b"secret", "job", b"generation", 0)
 DIALER = replace(LISTENER, rank=1)
@@ -40,7 +40,7 @@ def in_bounded_memory():
 
 
 def dialing(credentials=DIALER, peer=0):
-    return Dialing(credentials, peer, LANE, "worker0")
+    return Dialing(credentials, peer, DATA, "worker0")
 
 
 def test_two_holders_of_the_token_accept_each_other_without_sending_it():
@@ -48,7 +48,7 @@ def test_two_holders_of_the_token_accept_each_other_without_sending_it():
     hello = dialer.hello(listening.greeting())
     peer, purpose, verdict = listening.judge(hello)
     dialer.check(verdict)
-    assert (peer, purpose) == (1, LANE)
+    assert (peer, purpose) == (1, DATA)
     assert b"secret" not in listening.greeting() + hello + verdict
     assert "secret" not in repr(LISTENER)
 
@@ -94,33 +94,33 @@ def test_a_hello_with_any_bit_changed_is_refused(data):
 
 @given(st.lists(st.binary(max_size=40), max_size=4), garbage)
 @example([], b"\xff" * 8)
-def test_a_lane_gives_the_whole_frames_and_then_closes(frames, rest):
+def test_a_channel_gives_the_whole_frames_and_then_closes(frames, rest):
     near, far = socket.socketpair()
     with near, far, in_bounded_memory():
         far.sendall(b"".join(map(with_length, frames)) + rest)
         far.close()
-        lane = Lane(near, 1, LaneSettings(1024, Waiter(False)))
+        channel = DataChannel(near, 1, ChannelSettings(1024, SpinWaiter(False)))
         seen = []
-        with pytest.raises(LaneClosed):
+        with pytest.raises(ChannelClosed):
             while True:
-                seen.append(bytes(lane.receive_frame(MAX_HANDSHAKE_BYTES)))
+                seen.append(bytes(channel.receive_frame(MAX_HANDSHAKE_BYTES)))
     assert seen[: len(frames)] == frames
 
 
-@given(st.lists(values, max_size=4), garbage | garbage.map(for_link))
+@given(st.lists(values, max_size=4), garbage | garbage.map(with_bin_header))
 def test_a_link_gives_the_whole_frames_and_then_breaks(frames, rest):
     near, far = socket.socketpair()
     near.setblocking(False)
     seen, breaks = [], []
     with far, contextlib.closing(asyncio.SelectorEventLoop()) as loop, in_bounded_memory():
-        link = Link(loop, seen.append, lambda: breaks.append(True), Lingering(loop, False))
-        link.attach(near, b"")
-        for byte in b"".join(for_link(pack(frame)) for frame in frames):
+        control = ControlChannel(loop, seen.append, lambda: breaks.append(True), LoopSpinner(loop, False))
+        control.attach(near, b"")
+        for byte in b"".join(with_bin_header(pack(frame)) for frame in frames):
             far.send(bytes([byte]))
-            link.read_rest()
+            control.read_rest()
         assert (seen, breaks) == (frames, [])
         far.sendall(rest)
         far.close()
-        link.read_rest()
-        link.close()
+        control.read_rest()
+        control.close()
     assert breaks == [True]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import rpcdist
 from rpcdist._api import current
 from rpcdist._transport.data.paths import shm
-from rpcdist._transport.data.paths.shm import MOST_OWED, SLOTS, RingBudget, Rings
+from rpcdist._transport.data.paths.shm import MOST_OWED, SLOTS, ShmBudget, ShmBuffers
 from rpcdist.testing import Ranks, requires
 
 pytestmark = requires("shm")
@@ -23,23 +23,23 @@ class End:
     """Sends numbered pieces, and checks those that it gets."""
 
     def __init__(self, sock):
-        self.sock, self.rings = sock, Rings(64, RingBudget())
+        self.sock, self.rings = sock, ShmBuffers(64, ShmBudget())
         self.unread, self.sent = deque(), 0
 
     def send(self):
         assert self.rings.open(self.sock, b"n")
         marker, slot = self.rings.claim(8)
         self.sent += 1
-        slot[:] = piece = (id(self) + self.sent).to_bytes(8)
-        self.unread.append((marker[0], piece))
+        slot[:] = chunk = (id(self) + self.sent).to_bytes(8)
+        self.unread.append((marker[0], chunk))
         return slot
 
     def receive_from(self, other):
         if not self.rings.other:
             self.rings.adopt(*socket.recv_fds(self.sock, 1, 2)[1])
-        marker, piece = other.unread.popleft()
+        marker, chunk = other.unread.popleft()
         slot = self.rings.take(marker, 8)
-        assert slot == piece
+        assert slot == chunk
         self.rings.release()
         return slot
 
@@ -56,7 +56,7 @@ def two_ends():
 
 
 @given(st.lists(st.tuples(st.integers(0, 1), st.booleans(), st.integers(1, SLOTS + 1)), max_size=40))
-def test_no_piece_is_overwritten_and_each_end_can_always_send_some(steps):
+def test_no_chunk_is_overwritten_and_each_end_can_always_send_some(steps):
     with two_ends() as ends:
         for side, sending, times in steps:
             end, other = ends[side], ends[1 - side]

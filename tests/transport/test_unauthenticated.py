@@ -17,7 +17,7 @@ import trustme
 
 import rpcdist
 from rpcdist._api import current
-from rpcdist._transport.connect.handshake import LANE, Credentials, Dialing, Listening
+from rpcdist._transport.connect.handshake import DATA, Credentials, Dialing, Listening
 from rpcdist._wire.frames import pack, with_length
 from rpcdist.testing import Ranks
 from tests.transport.certificates import issue
@@ -77,8 +77,8 @@ def connect(ranks):
 def read_to_end(sock):
     data = b""
     with contextlib.suppress(ConnectionError, ssl.SSLError):
-        while piece := sock.recv(4096):
-            data += piece
+        while chunk := sock.recv(4096):
+            data += chunk
     return data
 
 
@@ -114,7 +114,7 @@ def test_only_the_right_token_is_let_in(plain):
     verdicts = []
     for credentials in (right, replace(right, token=b"a guess")):
         with connect(plain) as sock:
-            sock.sendall(with_length(Dialing(credentials, 1, LANE, "worker1").hello(sock.recv(512)[8:])))
+            sock.sendall(with_length(Dialing(credentials, 1, DATA, "worker1").hello(sock.recv(512)[8:])))
             verdicts.append(sock.recv(512)[8:])
     assert [verdict == Listening.REFUSAL for verdict in verdicts] == [False, True]
     plain.run(job_works)
@@ -169,7 +169,7 @@ def test_a_dialer_names_a_certificate_problem_at_either_end(secured, tmp_path, s
         transport = current.get()._transport
         dialer = Dialer(transport.peers, transport._credentials, TlsContexts(Tls(*files.values())), 30)
         with pytest.raises(rpcdist.AuthenticationError, match=r"TLS with worker1.*RPCDIST_TLS_CA"):
-            dialer.dial(1, LANE, float("inf"), transport.lanes.wrap, transport.lanes.discard)
+            dialer.dial(1, DATA, float("inf"), transport.channels.wrap, transport.channels.discard)
 
     secured.run(dial, on=[0])
     secured.run(job_works)

@@ -10,13 +10,13 @@ from rpcdist._wire.serialize.pickler import dumps
 
 
 def by_frame(obj):
-    return loads(unpack(pack(dumps(obj, True).inline())))
+    return loads(unpack(pack(dumps(obj, True).eager())))
 
 
-def by_pieces(obj):
+def by_chunks(obj):
     payload = dumps(obj, True)
-    received, spans = allocate(unpack(pack(payload.layout())), 2**40)
-    for source, target in zip(payload.spans(), spans, strict=True):
+    received, views = allocate(unpack(pack(payload.layout())), 2**40)
+    for source, target in zip(payload.views(), views, strict=True):
         target.write(0, source.read(0, source.nbytes))
     return loads(received)
 
@@ -39,7 +39,7 @@ ARRAYS = {
 }
 
 
-@pytest.mark.parametrize("carry", [by_frame, by_pieces])
+@pytest.mark.parametrize("carry", [by_frame, by_chunks])
 @pytest.mark.parametrize("name", ARRAYS)
 def test_an_array_arrives_equal_writable_and_independent(carry, name):
     array = ARRAYS[name]
@@ -53,7 +53,7 @@ def test_an_array_arrives_equal_writable_and_independent(carry, name):
 
 @given(st.recursive(st.none() | st.integers() | st.text() | st.binary(), lambda x: st.lists(x) | st.tuples(x, x)))
 def test_plain_values_arrive_equal(value):
-    assert by_frame(value) == value == by_pieces(value)
+    assert by_frame(value) == value == by_chunks(value)
 
 
 def test_a_large_strided_array_is_not_copied_into_the_stream():

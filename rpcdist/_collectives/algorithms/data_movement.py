@@ -31,7 +31,7 @@ def broadcast(op: Operation, x: Any, root: Any, out: Any) -> Any:
         return next(iter(_exchange(op, common, [], [], sources, out, [origin, *receivers])), None)
     x = out if x is None else x
     # With `out` only the elements travel, so a Parameter will do as well as a plain tensor.
-    load = objects.load(x.detach() if out is not None and torch_views.is_tensor(x) else x, op.team.same_script)
+    load = objects.load(x.detach() if out is not None and torch_views.is_tensor(x) else x, op.comm.same_script)
     target = None if out is None else _check_own_out(load, [], out)
     _exchange(op, common, [load], receivers, [], None, [origin, *receivers])
     if target is None:
@@ -45,13 +45,13 @@ def broadcast(op: Operation, x: Any, root: Any, out: Any) -> Any:
 def gather(op: Operation, x: Any, root: Any) -> list[Any] | None:
     sink = op.sides.resolve(root, "root")
     senders = op.sides.facing(sink)
-    loads = [objects.load(x, op.team.same_script)] if op.rank in senders else []
+    loads = [objects.load(x, op.comm.same_script)] if op.rank in senders else []
     gathered = _exchange(op, {"root": int(root)}, loads, [sink], senders if op.rank == sink else [])
     return gathered if op.rank == sink else None
 
 
 def all_gather(op: Operation, x: Any) -> list[Any]:
-    return _exchange(op, {}, [objects.load(x, op.team.same_script)], op.sides.remote, op.sides.remote)
+    return _exchange(op, {}, [objects.load(x, op.comm.same_script)], op.sides.remote, op.sides.remote)
 
 
 def scatter(op: Operation, parts: Any, root: Any, out: Any) -> Any:
@@ -75,7 +75,7 @@ def _load_parts(op: Operation, parts: Any) -> list[Cargo]:
         raise TypeError(f"parts must be a list with one object for each of {size} ranks, not {type(parts).__name__}")
     if len(parts) != size:
         raise ValueError(f"parts has {len(parts)} objects for {size} ranks")
-    return [objects.load(part, op.team.same_script) for part in parts]
+    return [objects.load(part, op.comm.same_script) for part in parts]
 
 
 def _check_own_out(own: Cargo, others: Sequence[Cargo], out: Any) -> Any:
@@ -103,44 +103,44 @@ def _exchange(
     chain: Sequence[int] = (),
 ) -> list[Any]:
     """Send one load to all `targets`, or one to each. Returns the objects from `sources`."""
-    team, me = op.team, op.rank
+    comm, me = op.comm, op.rank
     if not sources:
         out = None
     for load in loads:
-        for holding in load.payload.references:
-            team.services.references.check(holding)
-    small = sum(load.payload.nbytes for load in loads) <= team.inline_bytes
+        for handle in load.payload.handles:
+            comm.deps.rrefs.check(handle)
+    small = sum(load.payload.nbytes for load in loads) <= comm.eager_bytes
     notices = [
         (
             facts,
-            payload.inline() if small else None,
+            payload.eager() if small else None,
             None if small else payload.layout(),
-            bool(payload.references),
+            bool(payload.handles),
         )
         for facts, payload, _ in loads
     ]
     op.agree(common, extra=notices, wants_vote=out is not None or not small)
-    op.expect(_streamed_bytes(op.extra(rank)) for rank in team.members)
+    op.expect(_streamed_bytes(op.extra(rank)) for rank in comm.members)
 
     def notice_from(source: int) -> Any:
         offered = op.extra(source)
         return offered[0] if len(offered) == 1 else offered[op.sides.facing(source).index(me)]
 
     def delivery_from(source: int) -> Delivery:
-        facts, inline, layout, _ = notice_from(source)
-        return Delivery(facts, inline, layout, out, limit)
+        facts, eager, layout, _ = notice_from(source)
+        return Delivery(facts, eager, layout, out, limit)
 
-    limit = team.peers.members[me].max_message_bytes
+    limit = comm.peers.members[me].max_message_bytes
     # Without a vote all has arrived, and is unpacked last: a dtype that this member lacks then concerns no other.
     deliveries = op.prepare(lambda: {source: delivery_from(source) for source in sources}) if op.votes else {}
     payloads = {target: loads[i % len(loads)].payload for i, target in enumerate(targets if loads else ())}
     for target, payload in payloads.items():
-        if payload.references:  # straight to each receiver, even where the bytes are relayed
-            copies = team.services.references.export(payload.references, target)
-            team.services.transport.post(target, (frame_types.GROUP_TOKENS, team.id, op.number, copies))
+        if payload.handles:  # straight to each receiver, even where the bytes are relayed
+            forks = comm.deps.rrefs.export(payload.handles, target)
+            comm.deps.transport.post(target, (frame_types.GROUP_FORKS, comm.id, op.number, forks))
 
-    sends = {} if small else {target: list(payload.spans()) for target, payload in payloads.items()}
-    receives = {source: deliveries[source].spans for source in sources if notice_from(source)[1] is None}
+    sends = {} if small else {target: list(payload.views()) for target, payload in payloads.items()}
+    receives = {source: deliveries[source].views for source in sources if notice_from(source)[1] is None}
     relay_to = None
     if me in chain:
         index = chain.index(me)
@@ -150,8 +150,8 @@ def _exchange(
         relay_to = following[0] if following else None
     if sends or receives:
         transfer(op, sends, receives, relay_to, relayed=len(chain) > 2)
-    team.carrier.flush()
-    holdings = {s: team.await_holdings(op.number, s, op.deadline) for s in sources if notice_from(s)[3]}
+    comm.carrier.flush()
+    handles = {s: comm.await_handles(op.number, s, op.deadline) for s in sources if notice_from(s)[3]}
     op.finish()
     deliveries = deliveries or {source: delivery_from(source) for source in sources}
-    return [deliveries[source].open(holdings.get(source, ())) for source in sources]
+    return [deliveries[source].open(handles.get(source, ())) for source in sources]

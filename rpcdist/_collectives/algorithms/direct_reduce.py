@@ -12,7 +12,7 @@ import numpy as np
 from rpcdist._collectives.algorithms.partition import Fold, Segment, count_rounds, tile_elements
 from rpcdist._collectives.algorithms.reduce_ops import Reducer
 from rpcdist._collectives.comm.operation import Operation
-from rpcdist._wire.buffers.view import Array, Span
+from rpcdist._wire.buffers.view import Array, BufferView
 
 
 class Folding:
@@ -27,14 +27,14 @@ class Folding:
     ) -> None:
         self.error: Exception | None = None  # from a user's op; the streams go on, so the members stay in step
         self._op = op
-        self._carrier = op.team.carrier
+        self._carrier = op.comm.carrier
         self._reducer = reducer
-        self._source = Span(np.empty(0) if source is None else source, reducer.dtype)
-        self._target = Span(np.empty(0) if target is None else target, reducer.result)
+        self._source = BufferView(np.empty(0) if source is None else source, reducer.dtype)
+        self._target = BufferView(np.empty(0) if target is None else target, reducer.result)
         self._origin = origin
         self._in, self._out = reducer.dtype.itemsize, reducer.result.itemsize
-        chunk_bytes = op.team.services.transport.chunk_bytes
-        self._tile = tile_elements(chunk_bytes, max(self._in, self._out), len(op.team.members))
+        chunk_bytes = op.comm.deps.transport.chunk_bytes
+        self._tile = tile_elements(chunk_bytes, max(self._in, self._out), len(op.comm.members))
         self._scratch = [np.empty(self._tile * self._in, np.uint8).data for _ in range(2)]
 
     def run(self, segments: Sequence[Segment]) -> None:
@@ -51,13 +51,13 @@ class Folding:
         if progress:
             progress.start(sum(s.stop - s.start for s in giving + owned + getting) * self._in)
         # The three stages run `lag` rounds apart, so that each finds its pieces waiting.
-        lag, pins = carrier.window, self._op.pins
+        lag, zero_copy = carrier.window, self._op.zero_copy
         for round in range(count_rounds(segments, tile) + 2 * lag):
             self._op.check()
             done = 0
             for segment in giving:
                 if place := segment.tile(round, tile):
-                    carrier.send(segment.owner, self._source, place[0] * self._in, place[1] * self._in, pins)
+                    carrier.send(segment.owner, self._source, place[0] * self._in, place[1] * self._in, zero_copy)
                     done += place[1] - place[0]
             for segment in owned:
                 if place := segment.tile(round - lag, tile):
@@ -84,42 +84,42 @@ class Folding:
                 self._fold(folds[0].senders, {count: place}, start, stop)
                 for rank in receivers:
                     if rank != me:
-                        self._carrier.send(rank, target, first, last, self._op.pins)
+                        self._carrier.send(rank, target, first, last, self._op.zero_copy)
                 return
         # No result leaves before all inputs are read, since it may overwrite one of them.
         deliveries = []
         for senders, by_count in folds:
             results = {count: np.zeros(stop - start, reducer.result) for count in by_count}
             self._fold(senders, results, start, stop)
-            deliveries += [(rank, Span(results[count])) for count, ranks in by_count.items() for rank in ranks]
-        for rank, span in deliveries:
+            deliveries += [(rank, BufferView(results[count])) for count, ranks in by_count.items() for rank in ranks]
+        for rank, view in deliveries:
             if rank == me:
-                target.write(first, span.read(0, span.nbytes))
+                target.write(first, view.read(0, view.nbytes))
             else:
-                self._carrier.send(rank, span, 0, span.nbytes)
+                self._carrier.send(rank, view, 0, view.nbytes)
 
     def _fold(self, senders: Sequence[int], results: dict[int, Array], start: int, stop: int) -> None:
-        pieces = self._pieces(senders, start * self._in, stop * self._in)
+        chunks = self._chunks(senders, start * self._in, stop * self._in)
         if not self._reducer.is_custom:
-            self._reducer.fold(pieces, results)
+            self._reducer.fold(chunks, results)
         else:
-            copies = [piece.copy() for piece in pieces]  # first, so that any error below is the op's own
+            copies = [chunk.copy() for chunk in chunks]  # first, so that any error below is the op's own
             try:
                 if self.error is None:
                     self._reducer.fold(copies, results)
             except Exception as error:
                 self.error = error
-        self._carrier.release()
+        self._carrier.release_views()
 
-    def _pieces(self, senders: Sequence[int], first: int, last: int) -> Iterator[Array]:
+    def _chunks(self, senders: Sequence[int], first: int, last: int) -> Iterator[Array]:
         for index, sender in enumerate(senders):
             if index > 1:
-                self._carrier.release()
+                self._carrier.release_views()
             if sender == self._op.rank:
-                piece = self._source.read(first, last)
+                chunk = self._source.read(first, last)
             else:
-                piece = self._carrier.borrow(sender, self._scratch[index % 2][: last - first])
-            yield np.frombuffer(piece, self._reducer.dtype)
+                chunk = self._carrier.receive_view(sender, self._scratch[index % 2][: last - first])
+            yield np.frombuffer(chunk, self._reducer.dtype)
 
 
 def _receivers(folds: Sequence[Fold]) -> set[int]:

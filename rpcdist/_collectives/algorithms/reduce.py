@@ -23,15 +23,15 @@ def all_reduce(op: Operation, x: Any, how: Any, out: Any) -> Any:
     sides = op.sides
     if (out is None or out is x) and type(how) is str and len(sides.each) == 1 and not arrays.is_on_gpu(x):
         source, kind = arrays.take(x)
-        if 0 < source.nbytes <= op.team.inline_bytes and (plan := _plan(how, source.dtype, source.shape, kind)):
+        if 0 < source.nbytes <= op.comm.eager_bytes and (plan := _plan(how, source.dtype, source.shape, kind)):
             head, reducer = plan
             target = np.empty(source.shape, source.dtype) if out is None else arrays.take_out(out)
             if target.flags.c_contiguous:
-                pieces = [np.frombuffer(tail, source.dtype) for tail in op.agree_packed(head, source.tobytes())]
-                reducer.fold(pieces, {len(pieces): target.ravel()})
+                chunks = [np.frombuffer(tail, source.dtype) for tail in op.agree_packed(head, source.tobytes())]
+                reducer.fold(chunks, {len(chunks): target.ravel()})
                 return arrays.give(target, kind) if out is None else out
     folds = [Fold(side, {len(side): sides.facing(side[0])}) for side in sides.each]
-    return _Reduction(op, x, how, out).of_whole({}, op.team.members, folds, sides.remote)
+    return _Reduction(op, x, how, out).of_whole({}, op.comm.members, folds, sides.remote)
 
 
 @lru_cache(maxsize=256)
@@ -108,7 +108,7 @@ class _Reduction:
             code, self._kind, *_ = op.extra(givers[0])
             self._reducer = reducer_for(self._how, arrays.decode_dtype(code))
         size = math.prod(shape)
-        segments = () if self._is_inline(givers) else share_out(size, givers, folds)
+        segments = () if self._is_eager(givers) else share_out(size, givers, folds)
         return self._run(givers, mine, shape, 0, segments)
 
     def of_rows(self, counts: Any) -> Any:
@@ -122,14 +122,14 @@ class _Reduction:
             arrays.check_out(self._target, self._reducer.result, shape)
             if arrays.overlap(source, self._target):
                 self._source = source.copy()  # results would overwrite rows that have yet to leave
-        self._agree({}, op.team.members, counts)
+        self._agree({}, op.comm.members, counts)
         row = math.prod(source.shape[1:])
         segments = []
         for side in sides.each:
             senders = sides.facing(side[0])
             for rank, (first, last) in zip(side, bounds(op.form(side[0])["counts"]), strict=True):
                 segments.append(Segment(rank, first * row, last * row, [Fold(senders, {len(senders): [rank]})]))
-        return self._run(op.team.members, sides.remote, shape, start * row, segments)
+        return self._run(op.comm.members, sides.remote, shape, start * row, segments)
 
     def _agree(self, common: dict[str, Any], givers: Sequence[int], counts: tuple[int, ...] | None) -> None:
         op, source, reducer = self._op, self._source, self._reducer
@@ -142,14 +142,14 @@ class _Reduction:
         if counts is not None:  # each side of an intergroup has its own
             common |= form
             form, alike = {"counts": counts}, op.sides.each
-        inline = None
-        if source.nbytes <= op.team.inline_bytes:
-            inline = (source if source.dtype.isnative else source.astype(reducer.dtype)).tobytes()
-        extra = arrays.encode_dtype(reducer.dtype), self._kind, inline
+        eager = None
+        if source.nbytes <= op.comm.eager_bytes:
+            eager = (source if source.dtype.isnative else source.astype(reducer.dtype)).tobytes()
+        extra = arrays.encode_dtype(reducer.dtype), self._kind, eager
         # With `out` there is nothing to allocate, and it has been checked already.
-        op.agree(common, form, alike, extra, wants_vote=inline is None and self._target is None)
+        op.agree(common, form, alike, extra, wants_vote=eager is None and self._target is None)
 
-    def _is_inline(self, givers: Sequence[int]) -> bool:
+    def _is_eager(self, givers: Sequence[int]) -> bool:
         return self._op.extra(givers[0])[-1] is not None
 
     def _run(
@@ -163,9 +163,9 @@ class _Reduction:
         op, reducer = self._op, self._reducer
         target = op.prepare(lambda: self._memory(shape) if mine else None)
         error = None
-        if self._is_inline(givers):
+        if self._is_eager(givers):
             if target is not None and target.size:
-                error = self._fold_inline(mine, target, origin)
+                error = self._fold_eager(mine, target, origin)
         else:
             op.expect(segment.stop * reducer.dtype.itemsize for segment in segments)
             folding = Folding(op, reducer, self._source, target, origin)
@@ -185,16 +185,16 @@ class _Reduction:
             return self._target
         if self._source is not None and dtype == self._reducer.dtype:
             dtype = self._source.dtype  # with its byte order
-        return arrays.allocate(dtype, shape, self._op.team.peers.members[self._op.rank].max_message_bytes)
+        return arrays.allocate(dtype, shape, self._op.comm.peers.members[self._op.rank].max_message_bytes)
 
-    def _fold_inline(self, senders: Sequence[int], target: Array, origin: int) -> Exception | None:
+    def _fold_eager(self, senders: Sequence[int], target: Array, origin: int) -> Exception | None:
         op, reducer = self._op, self._reducer
         offset = origin * reducer.dtype.itemsize
-        pieces = [np.frombuffer(op.extra(rank)[-1], reducer.dtype, target.size, offset) for rank in senders]
+        chunks = [np.frombuffer(op.extra(rank)[-1], reducer.dtype, target.size, offset) for rank in senders]
         direct = target.flags.c_contiguous
         result = target.reshape(-1) if direct else np.empty(target.size, reducer.result)
         try:
-            reducer.fold(pieces, {len(pieces): result})
+            reducer.fold(chunks, {len(chunks): result})
         except Exception as error:
             if not reducer.is_custom:
                 raise

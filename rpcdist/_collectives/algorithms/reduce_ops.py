@@ -67,7 +67,7 @@ class Reducer:
         self._has_nans = self._wide.kind in "fc" and not self.is_custom
         self._is_direct = self._wide == self.dtype and not self.is_custom
 
-    def fold(self, pieces: Iterable[Array], results: Mapping[int, Array]) -> None:
+    def fold(self, chunks: Iterable[Array], results: Mapping[int, Array]) -> None:
         """Write the fold of the first k pieces to `results[k]`. The last result may be one of the pieces.
 
         Each piece is done with when the next is asked for, except that the first lasts until the third.
@@ -75,22 +75,22 @@ class Reducer:
         last = max(results)
         total: Any = None
         with np.errstate(all="ignore"):  # else only the member that owns the tile would warn or raise
-            for count, piece in enumerate(pieces, 1):
+            for count, chunk in enumerate(chunks, 1):
                 if count == 1:
-                    total = piece if self._is_direct else piece.astype(self._wide)
+                    total = chunk if self._is_direct else chunk.astype(self._wide)
                 elif self.is_custom:
-                    total = self._apply(total, piece.astype(self._wide))
+                    total = self._apply(total, chunk.astype(self._wide))
                 elif not self._is_direct:
-                    self._combine(total, piece.astype(self._wide, copy=False), out=total)
+                    self._combine(total, chunk.astype(self._wide, copy=False), out=total)
                 elif count == last:
-                    total = self._combine(total, piece, out=results[last])
+                    total = self._combine(total, chunk, out=results[last])
                     if self._is_mean:
                         total /= count
                     if self._has_nans:
                         _unify_nans(total)
                     continue
                 else:
-                    total = self._combine(total, piece, out=None if count == 2 else total)
+                    total = self._combine(total, chunk, out=None if count == 2 else total)
                 if count in results:
                     result = total / count if self._is_mean else total
                     if self._has_nans and count > 1:

@@ -12,7 +12,7 @@ from rpcdist._collectives.algorithms.exchange import transfer
 from rpcdist._collectives.algorithms.partition import bounds, check_counts
 from rpcdist._collectives.buffers import arrays
 from rpcdist._collectives.comm.operation import Operation
-from rpcdist._wire.buffers.view import Array, Span
+from rpcdist._wire.buffers.view import Array, BufferView
 
 
 def gatherv(op: Operation, x: Any, root: Any, out: Any) -> tuple[Any, list[int]] | None:
@@ -71,11 +71,11 @@ def _exchange(
     form, offer, sends = None, None, {}
     if rows is not None:
         array = rows.array
-        inline = bytes(Span(array).read(0, array.nbytes)) if array.nbytes <= op.team.inline_bytes else None
+        eager = bytes(BufferView(array).read(0, array.nbytes)) if array.nbytes <= op.comm.eager_bytes else None
         form = {"dtype": arrays.label(array.dtype), "row shape": array.shape[1:]}
-        offer = arrays.encode_dtype(array.dtype), rows.kind, rows.runs, inline
-        if inline is None:
-            sends = {to: [Span(array[slice(*rows.runs[i % len(rows.runs)])])] for i, to in enumerate(targets)}
+        offer = arrays.encode_dtype(array.dtype), rows.kind, rows.runs, eager
+        if eager is None:
+            sends = {to: [BufferView(array[slice(*rows.runs[i % len(rows.runs)])])] for i, to in enumerate(targets)}
     op.agree(common, form, alike, offer, wants_vote=out is not None or bool(sends))
 
     def bytes_from(giver: int) -> int:
@@ -90,12 +90,12 @@ def _exchange(
     model = me if me in sources else next(iter(sources), me)  # whose byte order and kind the result takes
 
     def allocate() -> Array | None:
-        op.expect(bytes_from(rank) for rank in op.team.members if op.extra(rank) and op.extra(rank)[-1] is None)
+        op.expect(bytes_from(rank) for rank in op.comm.members if op.extra(rank) and op.extra(rank)[-1] is None)
         if not sources:
             return None
         dtype, shape = arrays.decode_dtype(op.extra(model)[0]), (sum(counts), *op.form(model)["row shape"])
         if out is None:
-            return arrays.allocate(dtype, shape, op.team.peers.members[me].max_message_bytes)
+            return arrays.allocate(dtype, shape, op.comm.peers.members[me].max_message_bytes)
         result = arrays.take_out(out)
         arrays.check_out(result, dtype, shape)
         return result
@@ -106,13 +106,13 @@ def _exchange(
     receives = {}
     for source, (start, stop) in zip(sources, bounds(counts), strict=True):
         assert result is not None
-        code, _, _, inline = op.extra(source)
-        span = Span(result[start:stop], arrays.decode_dtype(code))
-        if inline is None:
-            receives[source] = [span]
-        elif span.nbytes:
-            first = run_from(source)[0] * (span.nbytes // (stop - start))
-            span.write(0, inline[first : first + span.nbytes])
+        code, _, _, eager = op.extra(source)
+        view = BufferView(result[start:stop], arrays.decode_dtype(code))
+        if eager is None:
+            receives[source] = [view]
+        elif view.nbytes:
+            first = run_from(source)[0] * (view.nbytes // (stop - start))
+            view.write(0, eager[first : first + view.nbytes])
     if sends or receives:
         transfer(op, sends, receives)
     op.finish()

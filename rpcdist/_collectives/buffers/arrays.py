@@ -57,7 +57,7 @@ def give(array: Array, kind: int) -> Any:
 def take_out(out: Any) -> Array:
     if type(out) is np.ndarray and out.flags.carray and not out.dtype.hasobject:
         return out
-    if type(out) is cuda_staging.StandIn:
+    if type(out) is cuda_staging.StagingBuffer:
         out = out.host
     if torch_views.is_tensor(out):
         if out.is_cuda:  # any other has a stand-in by now

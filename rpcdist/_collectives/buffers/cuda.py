@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from rpcdist._collectives.algorithms import data_movement, reduce
 from rpcdist._collectives.buffers import arrays
 from rpcdist._collectives.comm.operation import Operation
-from rpcdist._wire.buffers.cuda_staging import StandIn, to_host
+from rpcdist._wire.buffers.cuda_staging import StagingBuffer, to_host
 from rpcdist._wire.buffers.torch_views import address_of, is_dense, is_permuted
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def _as_elements(tensor: Any) -> Any:
 
 def receivable(out: Any) -> Any:
     """The `out` to give to a `recv`."""
-    return StandIn(out) if out is not None and _needs_stand_in(out) else out
+    return StagingBuffer(out) if out is not None and _needs_stand_in(out) else out
 
 
 def into(out: Any, algorithm: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,7 +47,7 @@ def into(out: Any, algorithm: Callable[..., Any]) -> Callable[..., Any]:
         if is_broadcast_root and (x is None or x is out):
             algorithm(op, _as_elements(out), rest[0], None)
             return out
-        stand_in = StandIn(out)
+        stand_in = StagingBuffer(out)
         if is_broadcast_root and arrays.is_on_gpu(x) and is_dense(x):
             x = _as_elements(x)
         if algorithm is reduce.all_reduce and x is out:  # one buffer will do for both

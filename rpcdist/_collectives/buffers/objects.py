@@ -7,8 +7,8 @@ import numpy as np
 
 from rpcdist._collectives.buffers import arrays
 from rpcdist._wire.buffers import torch_views
-from rpcdist._wire.buffers.cuda_staging import StandIn
-from rpcdist._wire.buffers.view import Array, Span
+from rpcdist._wire.buffers.cuda_staging import StagingBuffer
+from rpcdist._wire.buffers.view import Array, BufferView
 from rpcdist._wire.payload import Layout, Payload, Received, allocate, loads
 from rpcdist._wire.serialize.pickler import dumps
 
@@ -33,13 +33,15 @@ def load(x: Any, same_script: bool) -> Cargo:
     array, kind = arrays.take(x)
     fortran = array.flags.fnc
     facts = ArrayFacts(arrays.encode_dtype(array.dtype), array.shape, fortran, kind)
-    return Cargo(facts, Payload([], [Span(array.T if fortran else array)], []), array)
+    return Cargo(facts, Payload([], [BufferView(array.T if fortran else array)], []), array)
 
 
 def keep_apart(payload: Payload, target: Array) -> None:
     """Copy what a pickled object shares with `target`, which may be written before the object has left."""
     payload.stream = [arrays.apart_from(np.frombuffer(part, np.uint8), target).data for part in payload.stream]
-    payload.buffers = [span and Span(arrays.apart_from(span.array, target), span.dtype) for span in payload.buffers]
+    payload.buffers = [
+        view and BufferView(arrays.apart_from(view.array, target), view.dtype) for view in payload.buffers
+    ]
 
 
 def check_fit(facts: ArrayFacts | None, out: Any) -> Array:
@@ -51,16 +53,16 @@ def check_fit(facts: ArrayFacts | None, out: Any) -> Array:
 
 
 class Delivery:
-    """The memory for one cargo. Fill `spans`, unless it came `inline`, and then `open` it.
+    """The memory for one cargo. Fill `views`, unless it came `eager`, and then `open` it.
 
     One thread at a time may touch it.
     """
 
     def __init__(
-        self, facts: ArrayFacts | None, inline: Received | None, layout: Layout | None, out: Any, limit: int
+        self, facts: ArrayFacts | None, eager: Received | None, layout: Layout | None, out: Any, limit: int
     ) -> None:
-        self.spans: list[Span] = []
-        self._facts, self._inline, self._out = facts, inline, out
+        self.views: list[BufferView] = []
+        self._facts, self._eager, self._out = facts, eager, out
         target = None if out is None else check_fit(facts, out)
         if facts is not None:
             code, shape, fortran, _ = facts
@@ -70,17 +72,17 @@ class Delivery:
                     arrays.allocate(dtype, shape[::-1], limit).T if fortran else arrays.allocate(dtype, shape, limit)
                 )
             self._array = target
-            self.spans = [Span(target.T if fortran else target, dtype)]
+            self.views = [BufferView(target.T if fortran else target, dtype)]
         elif layout is not None:
-            self._inline, self.spans = allocate(layout, limit)
+            self._eager, self.views = allocate(layout, limit)
 
-    def open(self, holdings: Sequence[Any]) -> Any:
-        received = self._inline
+    def open(self, handles: Sequence[Any]) -> Any:
+        received = self._eager
         if self._facts is None:
             assert received is not None
-            return loads(received, holdings)
+            return loads(received, handles)
         if received is not None and self._array.size:
-            self.spans[0].write(0, received[1])  # type: ignore[arg-type]
+            self.views[0].write(0, received[1])  # type: ignore[arg-type]
         if self._out is None:
             return arrays.give(self._array, self._facts[3])
-        return self._out.upload() if type(self._out) is StandIn else self._out
+        return self._out.upload() if type(self._out) is StagingBuffer else self._out

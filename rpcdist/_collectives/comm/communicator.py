@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 from rpcdist._base.errors import GroupBrokenError, RpcdistError
 from rpcdist._collectives.comm import argument_check
-from rpcdist._collectives.comm.dependencies import Services
-from rpcdist._collectives.transports.base import Carrier
-from rpcdist._collectives.watchdog.stragglers import Standing
+from rpcdist._collectives.comm.dependencies import Dependencies
+from rpcdist._collectives.transports.base import CollectiveTransport
+from rpcdist._collectives.watchdog.stragglers import CollectiveStatus
 from rpcdist._runtime.blocking import wait_until
 from rpcdist._runtime.future import Failure, Future, failure
 from rpcdist._runtime.thread_pool import background
 from rpcdist._runtime.timers import unless_done
-from rpcdist._transport.data.channel import Lane, LaneClosed, LaneTimeout
+from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout, DataChannel
 from rpcdist._wire import frame_types
 
 T = TypeVar("T")
@@ -25,18 +25,18 @@ T = TypeVar("T")
 _EXPLANATION_SECONDS = 5.0
 
 
-class Team:
+class Communicator:
     """Any thread may touch it. It exists from the first message that names it, which may precede `open`.
 
     Operations are numbered as they are called. A job gets its number, and runs alone.
     """
 
-    carrier: Carrier
+    carrier: CollectiveTransport
 
-    def __init__(self, team_id: bytes, services: Services) -> None:
-        self.id = team_id
-        self.services = services
-        self.peers = services.transport.peers
+    def __init__(self, comm_id: bytes, deps: Dependencies) -> None:
+        self.id = comm_id
+        self.deps = deps
+        self.peers = deps.transport.peers
         self.members: tuple[int, ...] = ()
         self.called = 0
         self.running: int | None = None  # the number of the operation whose turn it is
@@ -49,7 +49,7 @@ class Team:
         self._changed = threading.Condition(self._lock)
         self._queue: deque[tuple[int, Callable[[], None]]] = deque()
         self._arrivals: dict[int, Any] = {}
-        self._holdings: dict[tuple[int, int], list[Any]] = {}  # by operation and origin
+        self._handles: dict[tuple[int, int], list[Any]] = {}  # by operation and origin
 
     def open(self, members: tuple[int, ...]) -> None:
         self.steps = argument_check.steps(members, self.peers.rank)
@@ -60,17 +60,17 @@ class Team:
         # The agreement round gives every member every entry, so what rides along shrinks as the team grows.
         # It needs no vote on memory, so it must fit every member's limit, even as the float64 mean of bytes.
         fits = min(self.peers.members[rank].max_message_bytes for rank in members) // (8 * len(members))
-        self.inline_bytes = min(self.services.transport.chunk_bytes, max(256, (256 << 10) // len(members)), fits)
-        self.carrier = self.services.open_carrier(self.id, members, self.await_arrival)
+        self.eager_bytes = min(self.deps.transport.chunk_bytes, max(256, (256 << 10) // len(members)), fits)
+        self.carrier = self.deps.open_carrier(self.id, members, self.await_arrival)
         self.members = members
         if any(map(self.peers.unreachable, members)):
             self.mark_broken(0, "")
 
-    def standing(self) -> Standing:
+    def standing(self) -> CollectiveStatus:
         number, name, since = self.latest
         if number != self.running:
-            return Standing(self.id, self.members, self.called)
-        return Standing(self.id, self.members, self.called, name, number, monotonic() - since)
+            return CollectiveStatus(self.id, self.members, self.called)
+        return CollectiveStatus(self.id, self.members, self.called, name, number, monotonic() - since)
 
     # Taking turns
 
@@ -83,14 +83,14 @@ class Team:
                     self.called += 1
             if number is None:
                 return self.submit(job, deadline)._wait_or_cancel()
-            self.services.absences.notice()
+            self.deps.watchdog.notice()
             result = job(number)
             self._pass_turn()
             return result
         except BaseException:
             if number is not None and self.running == number:
                 if self.latest[0] != number:  # it has its number, but never began
-                    self.abandon(number, f"a collective was interrupted on {self.peers.infos[self.peers.rank]}")
+                    self.revoke(number, f"a collective was interrupted on {self.peers.infos[self.peers.rank]}")
                 self._pass_turn()
             raise
 
@@ -115,7 +115,7 @@ class Team:
         def give_up(reason: str) -> None:
             # What this member has finished is spared: a slower one can still finish it too.
             running = self.running
-            self.abandon(number if running is None else min(running, number), reason)
+            self.revoke(number if running is None else min(running, number), reason)
 
         def abort() -> None:
             nonlocal cancelled
@@ -143,15 +143,15 @@ class Team:
             if first:
                 background.submit(run)
             raise
-        self.services.absences.notice()
+        self.deps.watchdog.notice()
         if not first and deadline < math.inf:
-            unless_done(self.services.transport.loop, future, deadline - monotonic(), expire)
+            unless_done(self.deps.transport.loop, future, deadline - monotonic(), expire)
         return future
 
     def _pass_turn(self) -> None:
         with self._lock:
-            if self._holdings:
-                self._holdings = {key: held for key, held in self._holdings.items() if key[0] != self.running}
+            if self._handles:
+                self._handles = {key: held for key, held in self._handles.items() if key[0] != self.running}
             self.running, run = self._queue.popleft() if self._queue else (None, None)
             if self.broken_from <= (self.called if self.running is None else self.running):
                 self._release()
@@ -170,22 +170,22 @@ class Team:
     def await_arrival(self, peer: int, deadline: float) -> Any:
         return self._await(lambda: self._arrivals.pop(peer, None), peer, deadline)
 
-    def receive_holdings(self, number: int, origin: int, holdings: list[Any]) -> None:
+    def receive_handles(self, number: int, origin: int, handles: list[Any]) -> None:
         with self._changed:
             if (self.called if self.running is None else self.running) <= number < self.broken_from:
-                self._holdings[number, origin] = holdings
+                self._handles[number, origin] = handles
                 self._changed.notify_all()
 
-    def await_holdings(self, number: int, origin: int, deadline: float) -> Any:
-        return self._await(lambda: self._holdings.pop((number, origin), None), origin, deadline)
+    def await_handles(self, number: int, origin: int, deadline: float) -> Any:
+        return self._await(lambda: self._handles.pop((number, origin), None), origin, deadline)
 
     def _await(self, take: Callable[[], Any], peer: int, deadline: float) -> Any:
         with self._changed:
             while (taken := take()) is None:
                 if self._running_is_broken():
-                    raise LaneClosed(peer)
+                    raise ChannelClosed(peer)
                 if not wait_until(self._changed, deadline):
-                    raise LaneTimeout
+                    raise ChannelTimeout
             return taken
 
     # Breaking
@@ -202,7 +202,7 @@ class Team:
             elif self.running is None and self.broken_from <= self.called:
                 self._release()
 
-    def abandon(self, number: int, reason: str) -> None:
+    def revoke(self, number: int, reason: str) -> None:
         """Break the team from here, and tell the other members, unless they know."""
         if number >= self.broken_from:
             reason = self.reason
@@ -218,7 +218,7 @@ class Team:
                 pass
             if self._running_is_broken() or limit == deadline:
                 return
-        self.peers.verdict(peer, deadline)
+        self.peers.report_and_await_failure(peer, deadline)
 
     def error(self, name: str) -> RpcdistError:
         for rank in self.members:
@@ -240,7 +240,7 @@ class Team:
     def _tell(self, ranks: tuple[int, ...], number: int, reason: str, to_all: bool = True) -> None:
         for rank in ranks:
             if rank != self.peers.rank:
-                self.services.transport.post(rank, (frame_types.GROUP_BREAK, self.id, number, reason, to_all))
+                self.deps.transport.post(rank, (frame_types.REVOKE, self.id, number, reason, to_all))
 
     def _running_is_broken(self) -> bool:
         return self.running is not None and self.running >= self.broken_from
@@ -249,9 +249,9 @@ class Team:
         """With the lock held, while no job uses the carrier and none will."""
         if self.members:
             self.carrier.close()
-        self._holdings.clear()
+        self._handles.clear()
         while self._arrivals:
-            if isinstance(lane := self._arrivals.popitem()[1], Lane):
-                self.services.transport.lanes.discard(lane)
+            if isinstance(channel := self._arrivals.popitem()[1], DataChannel):
+                self.deps.transport.channels.discard(channel)
         if self.closed:
             self._after_release()

@@ -3,11 +3,11 @@
 from typing import Any
 
 from rpcdist._collectives.comm.operation import Operation
-from rpcdist._collectives.comm.ranks import Sides, whole_number
+from rpcdist._collectives.comm.ranks import GroupRanks, whole_number
 from rpcdist._collectives.comm.registry import derive_id
 
 
-def split(op: Operation, color: Any, key: Any) -> tuple[bytes, Sides] | None:
+def split(op: Operation, color: Any, key: Any) -> tuple[bytes, GroupRanks] | None:
     sides = op.sides
     if color is not None and not isinstance(color, str):
         color = int(color) if type(color).__name__ in ("bool", "bool_") else whole_number(color, "color")
@@ -19,13 +19,13 @@ def split(op: Operation, color: Any, key: Any) -> tuple[bytes, Sides] | None:
         return tuple(sorted(chosen, key=lambda rank: op.extra(rank)[1]))
 
     picked = sides.rearranged(pick, op.rank)
-    return None if picked is None else (derive_id(op.team.id, op.number, color), picked)
+    return None if picked is None else (derive_id(op.comm.id, op.number, color), picked)
 
 
-def merge(op: Operation) -> tuple[bytes, Sides]:
+def merge(op: Operation) -> tuple[bytes, GroupRanks]:
     op.agree({})
     op.finish()
-    return derive_id(op.team.id, op.number), Sides.plain(op.sides.members)
+    return derive_id(op.comm.id, op.number), GroupRanks.plain(op.sides.members)
 
 
 # These run on the new team itself, since only its members call them.
@@ -45,4 +45,4 @@ def shrink(op: Operation, kept_id: bytes | None) -> bytes:
     """The group's id. A member that finished an earlier try, which another gave up, has one already."""
     op.agree({}, extra=kept_id)
     op.finish()
-    return min(filter(None, map(op.extra, op.team.members)), default=op.team.id)
+    return min(filter(None, map(op.extra, op.comm.members)), default=op.comm.id)

@@ -4,26 +4,26 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rpcdist._collectives.transports.base import OpenCarrier
-from rpcdist._collectives.watchdog.shutdown_probe import AbsenceWatch
-from rpcdist._transport.data.large_messages import Parcels
+from rpcdist._collectives.transports.base import OpenTransport
+from rpcdist._collectives.watchdog.shutdown_probe import Watchdog
+from rpcdist._transport.data.large_messages import LargeMessages
 from rpcdist._transport.transport import Transport
 
 
 class ReferenceCounter(Protocol):
     """Hands remote references from one worker to another."""
 
-    def check(self, holding: Any) -> None: ...
+    def check(self, handle: Any) -> None: ...
 
-    def export(self, holdings: Sequence[Any], peer: int) -> list[Any]: ...
+    def export(self, handles: Sequence[Any], peer: int) -> list[Any]: ...
 
-    def adopt(self, copies: Iterable[Any]) -> list[Any]: ...
+    def adopt(self, forks: Iterable[Any]) -> list[Any]: ...
 
 
 @dataclass(frozen=True)
-class Services:
+class Dependencies:
     transport: Transport
-    parcels: Parcels
-    references: ReferenceCounter
-    absences: AbsenceWatch
-    open_carrier: OpenCarrier
+    large_messages: LargeMessages
+    rrefs: ReferenceCounter
+    watchdog: Watchdog
+    open_carrier: OpenTransport

@@ -10,11 +10,11 @@ from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import CollectiveMismatchError, GroupBrokenError, WorkerLostError
 from rpcdist._collectives.buffers import arrays
 from rpcdist._collectives.comm import constructors
-from rpcdist._collectives.comm.communicator import Team
+from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.operation import Operation
-from rpcdist._collectives.comm.ranks import Sides, whole_number
-from rpcdist._collectives.comm.registry import Teams
-from rpcdist._collectives.point_to_point import Address, Messages
+from rpcdist._collectives.comm.ranks import GroupRanks, whole_number
+from rpcdist._collectives.comm.registry import CommunicatorRegistry
+from rpcdist._collectives.point_to_point import Address, PointToPoint
 from rpcdist._collectives.progress_bar import Progress, ProgressArgument
 from rpcdist._runtime.future import Future
 from rpcdist._runtime.thread_pool import background
@@ -22,32 +22,32 @@ from rpcdist._runtime.thread_pool import background
 T = TypeVar("T")
 
 
-class Membership:
+class GroupState:
     """Any thread may touch it.
 
-    `id` names the group for good, while a repair replaces its `team`. A group and those shrunk from it share
+    `id` names the group for good, while a repair replaces its `comm`. A group and those shrunk from it share
     a `lineage`, so that members who saw the same losses in different orders still make the same team.
     """
 
     def __init__(
         self,
-        teams: Teams,
-        messages: Messages,
+        registry: CommunicatorRegistry,
+        messages: PointToPoint,
         group_id: bytes,
-        sides: Sides,
+        sides: GroupRanks,
         lineage: bytes | None = None,
-        team: Team | None = None,
+        comm: Communicator | None = None,
     ) -> None:
         self.id = group_id
         self.sides = sides
-        self.team = team or teams.open(group_id, sides.members)
-        self.me = self.team.peers.rank
-        self._teams = teams
+        self.comm = comm or registry.open(group_id, sides.members)
+        self.me = self.comm.peers.rank
+        self._registry = registry
         self._messages = messages
         self._lineage = lineage or group_id
 
-    def child(self, group_id: bytes, sides: Sides) -> "Membership":
-        return Membership(self._teams, self._messages, group_id, sides)
+    def child(self, group_id: bytes, sides: GroupRanks) -> "GroupState":
+        return GroupState(self._registry, self._messages, group_id, sides)
 
     def operation(
         self,
@@ -60,18 +60,18 @@ class Membership:
         try:
             seconds = to_seconds(timeout, math.inf)
         except (TypeError, ValueError) as error:
-            return _refusal(self.team, self.sides, algorithm.__name__, error)
-        return Operation(self.team, self.sides, algorithm, arguments, seconds, progress)
+            return _refusal(self.comm, self.sides, algorithm.__name__, error)
+        return Operation(self.comm, self.sides, algorithm, arguments, seconds, progress)
 
     def close(self) -> None:
-        if not self.team.peers.forked:
-            self._teams.close(self.team)
+        if not self.comm.peers.forked:
+            self._registry.close(self.comm)
             self._messages.close(self.id)
 
     def _refuse_fork(self) -> None:
         """Call before taking any lock: a forked child lacks the thread that may have held it."""
-        if self.team.peers.forked:
-            raise self.team.peers.error(self.me)
+        if self.comm.peers.forked:
+            raise self.comm.peers.error(self.me)
 
     # Point to point
 
@@ -106,7 +106,7 @@ class Membership:
 
     # New groups
 
-    def propose(self, *rank_lists: Iterable[Any]) -> "Membership":
+    def propose(self, *rank_lists: Iterable[Any]) -> "GroupState":
         """This member's end of a subgroup, or with two lists of an intergroup, before the others have agreed."""
         self._require_open()
         each = [tuple(self.sides.resolve(rank, "rank") for rank in ranks) for ranks in rank_lists]
@@ -114,12 +114,14 @@ class Membership:
         if not all(each) or len(set(members)) < len(members):
             raise ValueError("Each list of ranks needs at least one, and no rank may appear twice.")
         if self.me not in members:
-            raise ValueError(f"Only the new group's members call this, and {self.team.peers.infos[self.me]} is none.")
-        sides = Sides.plain(each[0]) if len(each) == 1 else Sides.two(each[0], each[1], self.me, self.sides.named)
+            raise ValueError(f"Only the new group's members call this, and {self.comm.peers.infos[self.me]} is none.")
+        sides = (
+            GroupRanks.plain(each[0]) if len(each) == 1 else GroupRanks.two(each[0], each[1], self.me, self.sides.named)
+        )
         # The id ignores the order, so that members who disagree on it meet, and find out.
-        return self.child(self._teams.next_id(self._lineage, "part", members), sides)
+        return self.child(self._registry.next_id(self._lineage, "part", members), sides)
 
-    def shrink(self, timeout: Duration, progress: ProgressArgument, wrap: Callable[["Membership"], T]) -> Future[T]:
+    def shrink(self, timeout: Duration, progress: ProgressArgument, wrap: Callable[["GroupState"], T]) -> Future[T]:
         """A future of this membership, repaired, if nobody was lost; else of a new one."""
         self._require_open()
         deadline: float | Exception
@@ -127,69 +129,69 @@ class Membership:
             deadline = monotonic() + to_seconds(timeout, math.inf)
         except (TypeError, ValueError) as error:
             deadline = error
-        spent = self.team
+        spent = self.comm
         # Else a member that went on to another collective would wait there for good.
-        spent.abandon(spent.called, f"{spent.peers.infos[self.me]} called shrink()")
+        spent.revoke(spent.called, f"{spent.peers.infos[self.me]} called shrink()")
         future: Future[T] = Future()
         background.submit(partial(future._settle_with, lambda: wrap(self._shrink(deadline, progress, future))))
         return future
 
-    def _shrink(self, deadline: float | Exception, progress: ProgressArgument, future: Future[Any]) -> "Membership":
+    def _shrink(self, deadline: float | Exception, progress: ProgressArgument, future: Future[Any]) -> "GroupState":
         """`deadline` is the error, if the timeout was a bad argument."""
-        peers = self.team.peers
+        peers = self.comm.peers
         while True:
             lost = peers.lost
             sides = self.sides.rearranged(lambda side: tuple(r for r in side if r not in lost), self.me)  # noqa: B023
             if sides is None or peers.unreachable(self.me):
-                raise self.team.error("shrink")
+                raise self.comm.error("shrink")
             is_repair = sides.each == self.sides.each
-            team = self._teams.open(self._teams.next_id(self._lineage, "shrink", sides.members), sides.members)
-            given_up = team.broken_from == 0  # by a member whose own shrink timed out, and that may try again
-            future._listen(partial(_abandon_if_cancelled, future, team))
+            comm = self._registry.open(self._registry.next_id(self._lineage, "shrink", sides.members), sides.members)
+            given_up = comm.broken_from == 0  # by a member whose own shrink timed out, and that may try again
+            future._listen(partial(_abandon_if_cancelled, future, comm))
             if isinstance(deadline, Exception):
-                op = _refusal(team, sides, "shrink", deadline)
+                op = _refusal(comm, sides, "shrink", deadline)
             else:
                 seconds = max(0.0, deadline - monotonic())
-                op = Operation(team, sides, constructors.shrink, (self.id if is_repair else None,), seconds, progress)
+                op = Operation(comm, sides, constructors.shrink, (self.id if is_repair else None,), seconds, progress)
             try:
-                group_id = team.call(op.run, op.deadline)
+                group_id = comm.call(op.run, op.deadline)
             except BaseException as error:
                 if is_repair and isinstance(error, CollectiveMismatchError):
-                    self._replace_team(team)  # all have met, and a bad argument leaves a group usable
+                    self._replace_comm(comm)  # all have met, and a bad argument leaves a group usable
                     raise
-                self._teams.close(team)
+                self._registry.close(comm)
                 again = isinstance(error, WorkerLostError) or (given_up and isinstance(error, GroupBrokenError))
                 if again and not future.done():
                     continue
                 raise
             if not is_repair:
-                return Membership(self._teams, self._messages, group_id, sides, self._lineage, team)
-            self._replace_team(team)
+                return GroupState(self._registry, self._messages, group_id, sides, self._lineage, comm)
+            self._replace_comm(comm)
             return self
 
-    def _replace_team(self, team: Team) -> None:
-        spent, self.team = self.team, team
-        self._teams.close(spent)
+    def _replace_comm(self, comm: Communicator) -> None:
+        spent, self.comm = self.comm, comm
+        self._registry.close(spent)
 
     def _require_open(self) -> None:
         self._refuse_fork()
-        if self.team.closed:
+        if self.comm.closed:
             raise GroupBrokenError("The group is closed.")
 
 
-def _abandon_if_cancelled(future: Future[Any], team: Team) -> None:
+def _abandon_if_cancelled(future: Future[Any], comm: Communicator) -> None:
     if future.cancelled():
-        team.abandon(0, f"{team.peers.infos[team.peers.rank]} cancelled shrink()")
+        comm.revoke(0, f"{comm.peers.infos[comm.peers.rank]} cancelled shrink()")
 
 
-def _refusal(team: Team, sides: Sides, name: str, error: Exception) -> Operation:
+def _refusal(comm: Communicator, sides: GroupRanks, name: str, error: Exception) -> Operation:
     """An operation that only tells the other members of a bad argument."""
 
     def refuse(op: Operation) -> None:
         raise error
 
     refuse.__name__ = name
-    return Operation(team, sides, refuse, (), math.inf, None)
+    return Operation(comm, sides, refuse, (), math.inf, None)
 
 
 def _both(sending: Future[None], receiving: Future[Any]) -> Future[Any]:

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from rpcdist._base.errors import PayloadTooLargeError, RpcTimeoutError
 from rpcdist._collectives.comm import argument_check
 from rpcdist._collectives.comm.argument_check import EXTRA, FORM, WANTS_VOTE, Entry
-from rpcdist._collectives.comm.communicator import Team
-from rpcdist._collectives.comm.ranks import Sides
+from rpcdist._collectives.comm.communicator import Communicator
+from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.progress_bar import Progress, ProgressArgument
-from rpcdist._transport.data.channel import LaneClosed, LaneTimeout
+from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout
 from rpcdist._wire.frames import pack, unpack
 
 T = TypeVar("T")
@@ -31,27 +31,27 @@ class Operation:
     """
 
     __slots__ = (
-        *("team", "sides", "rank", "name", "number", "deadline", "progress", "entries", "pins", "watched"),
+        *("comm", "sides", "rank", "name", "number", "deadline", "progress", "entries", "zero_copy", "watched"),
         *("_algorithm", "_arguments", "_since", "_seconds", "_progress_argument", "_stage"),
     )
 
     def __init__(
         self,
-        team: Team,
-        sides: Sides,
+        comm: Communicator,
+        sides: GroupRanks,
         algorithm: Callable[..., Any],
         arguments: tuple[Any, ...],
         seconds: float,
         progress: ProgressArgument,
     ) -> None:
-        self.team = team
+        self.comm = comm
         self.sides = sides
-        self.rank = team.peers.rank
+        self.rank = comm.peers.rank
         self.name = algorithm.__name__
         self._since = monotonic()
         self.deadline = self._since + seconds
         self.progress: Progress | None = None
-        self.pins = False  # whether to send with `pin` what stays as it is until `finish`
+        self.zero_copy = False  # whether to send with `zero_copy` what stays as it is until `finish`
         self.watched = False  # whether any member shows its progress; known after a vote
         self._algorithm = algorithm
         self._arguments = arguments
@@ -61,26 +61,26 @@ class Operation:
 
     def run(self, number: int) -> Any:
         self.number = number
-        team = self.team
-        team.latest = number, self.name, self._since
-        if number >= team.broken_from:
+        comm = self.comm
+        comm.latest = number, self.name, self._since
+        if number >= comm.broken_from:
             if self._seconds and monotonic() >= self.deadline:
                 raise self._timed_out()
-            team.abandon(number, "")
-            raise team.error(self.name)
+            comm.revoke(number, "")
+            raise comm.error(self.name)
         try:
             return self._attempt()
-        except LaneTimeout:
+        except ChannelTimeout:
             raise self._timed_out() from None
-        except LaneClosed as closed:
-            team.explain(closed.peer, self.deadline)
+        except ChannelClosed as closed:
+            comm.explain(closed.peer, self.deadline)
             if monotonic() >= self.deadline:
                 raise self._timed_out() from None
-            team.abandon(number, f"its connection to {team.peers.infos[closed.peer]} broke")
-            raise team.error(self.name) from None
+            comm.revoke(number, f"its connection to {comm.peers.infos[closed.peer]} broke")
+            raise comm.error(self.name) from None
         except BaseException as error:
             if self._stage != _OVER:
-                team.abandon(number, f"{self.name} was interrupted on {team.peers.infos[self.rank]} by {error!r}")
+                comm.revoke(number, f"{self.name} was interrupted on {comm.peers.infos[self.rank]} by {error!r}")
             raise
         finally:
             if self.progress:
@@ -98,8 +98,8 @@ class Operation:
             raise
 
     def _timed_out(self) -> RpcTimeoutError:
-        me = self.team.peers.infos[self.rank]
-        self.team.abandon(self.number, f"{self.name} timed out on {me} after {self._seconds:g} s")
+        me = self.comm.peers.infos[self.rank]
+        self.comm.revoke(self.number, f"{self.name} timed out on {me} after {self._seconds:g} s")
         return RpcTimeoutError(
             f"{self.name} did not finish within {self._seconds:g} s, so the group is broken. To go on, call "
             "shrink() on every member.",
@@ -140,7 +140,7 @@ class Operation:
 
     def _judge(self, entries: dict[int, Entry], alike: Iterable[Sequence[int]], cause: Exception | None) -> None:
         self.entries = entries
-        if fault := argument_check.find_fault(self.entries, alike, self.team.peers.infos):
+        if fault := argument_check.find_fault(self.entries, alike, self.comm.peers.infos):
             self._stage = _OVER
             raise fault from cause
 
@@ -175,7 +175,7 @@ class Operation:
         errors = {rank: vote[0] for rank, vote in votes.items() if vote}
         if errors:
             self._stage = _OVER
-            fault = argument_check.failed_vote(self.name, errors, self.team.peers.infos)
+            fault = argument_check.failed_vote(self.name, errors, self.comm.peers.infos)
             if any(vote and vote[1] for vote in votes.values()):
                 facts = vars(error) if isinstance(error, PayloadTooLargeError) else {}
                 raise PayloadTooLargeError(str(fault), **facts) from error
@@ -183,19 +183,19 @@ class Operation:
 
     def check(self) -> None:
         """Call between steps that write to `out`. A cancellation waits only so long, and not every step uses a lane."""
-        if self.number >= self.team.broken_from:
-            raise LaneClosed(self.rank)
+        if self.number >= self.comm.broken_from:
+            raise ChannelClosed(self.rank)
 
     def expect(self, sizes: Iterable[int]) -> None:
         """Take the bytes that each member gives. Every member must pass the same."""
-        if (pin_from := self.team.carrier.pin_from) is not None:
-            self.pins = max(sizes, default=0) >= pin_from
+        if (zero_copy_from := self.comm.carrier.zero_copy_from) is not None:
+            self.zero_copy = max(sizes, default=0) >= zero_copy_from
 
     def finish(self) -> None:
-        self.team.carrier.flush()
-        if self.pins:  # a member that gives up may change pinned memory that has yet to be read
+        self.comm.carrier.flush()
+        if self.zero_copy:  # a member that gives up may change pinned memory that has yet to be read
             self.check()  # a cancellation does not wait for a thread that is held up
-            for _ in range(self.team.carrier.closing_rounds):
+            for _ in range(self.comm.carrier.closing_rounds):
                 self._all_gather(None)
         self._stage = _OVER
         if self.progress:
@@ -206,18 +206,18 @@ class Operation:
         return {rank: mine if rank == self.rank else unpack(data) for rank, data in packed.items()}
 
     def _exchange(self, mine: bytes) -> dict[int, Any]:
-        team = self.team
+        comm = self.comm
         self._stage = _MOVING
-        carrier = team.carrier
-        carrier.begin(team.partners, self.deadline)
+        carrier = comm.carrier
+        carrier.begin(comm.partners, self.deadline)
         known: dict[int, Any] = {self.rank: mine}
-        for to, source, count in team.steps:
+        for to, source, count in comm.steps:
             if count == 1:
                 carrier.send_frame(to, mine)
                 known[source] = carrier.receive_frame(source)
             else:
                 carrier.send_frame(to, pack(list(known.values())[:count]))
-                known.update(zip(team.rotated[len(known) :], unpack(carrier.receive_frame(source)), strict=False))
+                known.update(zip(comm.rotated[len(known) :], unpack(carrier.receive_frame(source)), strict=False))
         carrier.flush()
         return known
 

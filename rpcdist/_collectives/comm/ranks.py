@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Sides:
+class GroupRanks:
     """World ranks, in the group's order. A plain group has one side, which is both `local` and `remote`."""
 
     each: tuple[tuple[int, ...], ...]  # the one side, or left and right
@@ -16,11 +16,11 @@ class Sides:
     named: Mapping[int, int]  # from the ranks that users pass as root, to or source
 
     @classmethod
-    def plain(cls, ranks: tuple[int, ...]) -> "Sides":
+    def plain(cls, ranks: tuple[int, ...]) -> "GroupRanks":
         return cls((ranks,), ranks, ranks, dict(enumerate(ranks)))
 
     @classmethod
-    def two(cls, left: tuple[int, ...], right: tuple[int, ...], me: int, named: Mapping[int, int]) -> "Sides":
+    def two(cls, left: tuple[int, ...], right: tuple[int, ...], me: int, named: Mapping[int, int]) -> "GroupRanks":
         local, remote = (left, right) if me in left else (right, left)
         members = {*left, *right}
         return cls((left, right), local, remote, {name: rank for name, rank in named.items() if rank in members})
@@ -29,12 +29,12 @@ class Sides:
     def members(self) -> tuple[int, ...]:
         return tuple(rank for side in self.each for rank in side)
 
-    def rearranged(self, pick: Callable[[tuple[int, ...]], tuple[int, ...]], me: int) -> "Sides | None":
+    def rearranged(self, pick: Callable[[tuple[int, ...]], tuple[int, ...]], me: int) -> "GroupRanks | None":
         """The same kind of group, of those picked from each side. None if a side would be empty."""
         picked = [pick(side) for side in self.each]
         if not all(picked):
             return None
-        return Sides.plain(picked[0]) if len(picked) == 1 else Sides.two(picked[0], picked[1], me, self.named)
+        return GroupRanks.plain(picked[0]) if len(picked) == 1 else GroupRanks.two(picked[0], picked[1], me, self.named)
 
     def facing(self, rank: int) -> tuple[int, ...]:
         """Those to whom `rank` sends, and from whom it receives."""

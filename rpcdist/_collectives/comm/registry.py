@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from rpcdist._collectives.comm.communicator import Team
-from rpcdist._collectives.comm.dependencies import Services
+from rpcdist._collectives.comm.communicator import Communicator
+from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.watchdog.shutdown_probe import Key, Wait
-from rpcdist._collectives.watchdog.stragglers import RollCall, Standing
-from rpcdist._transport.data.channel import Lane
+from rpcdist._collectives.watchdog.stragglers import CollectiveStatus, RollCall
+from rpcdist._transport.data.channel import DataChannel
 from rpcdist._wire import frame_types
 from rpcdist._wire.frames import pack
 
@@ -21,23 +21,23 @@ def derive_id(*facts: Any) -> bytes:
     return hashlib.blake2b(pack(facts), digest_size=16).digest()
 
 
-class Teams:
+class CommunicatorRegistry:
     """Any thread may touch it."""
 
-    def __init__(self, services: Services) -> None:
-        self.services = services
-        self._teams: dict[bytes, Team] = {}
+    def __init__(self, deps: Dependencies) -> None:
+        self.deps = deps
+        self._registry: dict[bytes, Communicator] = {}
         self._closed: set[bytes] = set()
         self._uses: Counter[bytes] = Counter()
         self._lock = threading.Lock()
-        transport = services.transport
-        transport.on_group_lane = self._on_lane
-        transport.handlers[frame_types.GROUP_BREAK] = self._on_break
-        transport.handlers[frame_types.GROUP_TOKENS] = self._on_tokens
+        transport = deps.transport
+        transport.on_group_channel = self._on_channel
+        transport.handlers[frame_types.REVOKE] = self._on_break
+        transport.handlers[frame_types.GROUP_FORKS] = self.on_forks
         transport.handlers[frame_types.GROUP_ADDRESS] = self._on_address
         transport.on_unreachable.append(self._on_unreachable)
-        services.absences.sources.append(self)
-        services.absences.on_tick.append(RollCall(transport, self.waits, self.is_engaged).tick)
+        deps.watchdog.sources.append(self)
+        deps.watchdog.on_tick.append(RollCall(transport, self.waits, self.is_engaged).tick)
 
     def next_id(self, *facts: Any) -> bytes:
         """A new id each time; the nth for some facts is the same on every worker."""
@@ -46,65 +46,65 @@ class Teams:
             self._uses[key] += 1
             return derive_id(key, self._uses[key])
 
-    def open(self, team_id: bytes, members: tuple[int, ...]) -> Team:
-        team = self._find(team_id)
-        assert team is not None, "ids are never reused"
-        team.open(tuple(sorted(members)))
-        return team
+    def open(self, comm_id: bytes, members: tuple[int, ...]) -> Communicator:
+        comm = self._find(comm_id)
+        assert comm is not None, "ids are never reused"
+        comm.open(tuple(sorted(members)))
+        return comm
 
-    def close(self, team: Team) -> None:
-        if team.id not in self._closed:
-            team.close(partial(self._forget, team.id))
+    def close(self, comm: Communicator) -> None:
+        if comm.id not in self._closed:
+            comm.close(partial(self._forget, comm.id))
 
     def busy(self) -> bool:
-        return any(team.running is not None for team in self._teams.copy().values())
+        return any(comm.running is not None for comm in self._registry.copy().values())
 
-    def waits(self) -> list[Standing]:
+    def waits(self) -> list[CollectiveStatus]:
         """How far this worker has come in each open group, and which collective it is in. Takes no lock."""
-        return [team.standing() for team in self._teams.copy().values() if team.members]
+        return [comm.standing() for comm in self._registry.copy().values() if comm.members]
 
     def watched(self) -> Iterator[Wait]:
-        for team in self._teams.copy().values():
-            if (number := team.running) is not None:
-                yield Wait((team.id, number), team.members, partial(team.abandon, number))
+        for comm in self._registry.copy().values():
+            if (number := comm.running) is not None:
+                yield Wait((comm.id, number), comm.members, partial(comm.revoke, number))
 
     def is_engaged(self, key: Key) -> bool:
-        team_id, number = key
-        team = self._teams.get(team_id)
-        return number >= 0 and (team_id in self._closed or (team is not None and team.called > number))
+        comm_id, number = key
+        comm = self._registry.get(comm_id)
+        return number >= 0 and (comm_id in self._closed or (comm is not None and comm.called > number))
 
-    def _forget(self, team_id: bytes) -> None:
+    def _forget(self, comm_id: bytes) -> None:
         with self._lock:
-            self._closed.add(team_id)
-            self._teams.pop(team_id, None)
+            self._closed.add(comm_id)
+            self._registry.pop(comm_id, None)
 
-    def _find(self, team_id: bytes) -> Team | None:
+    def _find(self, comm_id: bytes) -> Communicator | None:
         with self._lock:
-            if team_id not in self._teams and team_id not in self._closed:
-                self._teams[team_id] = Team(team_id, self.services)
-            return self._teams.get(team_id)
+            if comm_id not in self._registry and comm_id not in self._closed:
+                self._registry[comm_id] = Communicator(comm_id, self.deps)
+            return self._registry.get(comm_id)
 
-    def _on_lane(self, team_id: bytes, lane: Lane) -> None:
-        if team := self._find(team_id):
-            team.arrive(lane.peer, lane)
+    def _on_channel(self, comm_id: bytes, channel: DataChannel) -> None:
+        if comm := self._find(comm_id):
+            comm.arrive(channel.peer, channel)
         else:
-            self.services.transport.lanes.discard(lane)
+            self.deps.transport.channels.discard(channel)
 
     def _on_address(self, peer: int, frame: Any) -> None:
-        if team := self._find(frame[1]):
-            team.arrive(peer, frame[2])
+        if comm := self._find(frame[1]):
+            comm.arrive(peer, frame[2])
 
     def _on_break(self, peer: int, frame: Any) -> None:
-        if team := self._find(frame[1]):
-            team.mark_broken(*frame[2:])
+        if comm := self._find(frame[1]):
+            comm.mark_broken(*frame[2:])
 
-    def _on_tokens(self, peer: int, frame: Any) -> None:
-        _, team_id, number, copies = frame
-        holdings = self.services.references.adopt(copies)
-        if team := self._find(team_id):
-            team.receive_holdings(number, peer, holdings)
+    def on_forks(self, peer: int, frame: Any) -> None:
+        _, comm_id, number, forks = frame
+        handles = self.deps.rrefs.adopt(forks)
+        if comm := self._find(comm_id):
+            comm.receive_handles(number, peer, handles)
 
     def _on_unreachable(self, peer: int) -> None:
-        for team in self._teams.copy().values():
-            if peer in team.members or self.services.transport.peers.closed:
-                team.mark_broken(0, f"{team.peers.infos[peer]} is gone")
+        for comm in self._registry.copy().values():
+            if peer in comm.members or self.deps.transport.peers.closed:
+                comm.mark_broken(0, f"{comm.peers.infos[peer]} is gone")

@@ -12,21 +12,21 @@ from typing import Any
 
 from rpcdist._base.mpi import MpiWorld
 from rpcdist._collectives.transports.base import AwaitArrival
-from rpcdist._transport.data.channel import LaneClosed, LaneTimeout
+from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
-from rpcdist._wire.buffers.view import Span
+from rpcdist._wire.buffers.view import BufferView
 
 # MPI has nothing to sleep on, and moves data only while it is polled.
 _SPIN_SECONDS = 0.002
 _LONGEST_PAUSE = 0.002
 _CANCEL_SECONDS = 0.5
 
-_PIN_FROM_BYTES = 256 * 1024  # low, since below it a member holds a copy for each peer
+_ZERO_COPY_FROM_BYTES = 256 * 1024  # low, since below it a member holds a copy for each peer
 
 
-class MpiCarrier:
-    """See `Carrier`. All teams share one communicator; each receiver picks a tag for a team, and never reuses it."""
+class MpiTransport:
+    """See `CollectiveTransport`. All share one MPI communicator, and each receiver picks a new tag."""
 
     window = 4
     closing_rounds = 1  # a member enters it once its sends are complete, and so have been read
@@ -35,31 +35,31 @@ class MpiCarrier:
         self,
         world: MpiWorld,
         transport: Transport,
-        team_id: bytes,
+        comm_id: bytes,
         members: tuple[int, ...],
         await_arrival: AwaitArrival,
     ) -> None:
         self._world = world
         self._comm = world.comm
         self._transport = transport
-        self._team_id = team_id
+        self._comm_id = comm_id
         self._await_arrival = await_arrival
         self._tag = world.new_tag()
         self._their_tags: dict[int, int] = {}
         self._sending: defaultdict[int, deque[Any]] = defaultdict(deque)  # a request keeps its buffer alive
         self._deadline = 0.0
         self._aborted = False
-        self.pin_from = _PIN_FROM_BYTES if transport.peers.allow_pinning(members) else None
+        self.zero_copy_from = _ZERO_COPY_FROM_BYTES if transport.peers.allow_zero_copy(members) else None
 
     def begin(self, peers: Collection[int], deadline: float) -> None:
         self._deadline = deadline
         new = [peer for peer in peers if peer not in self._their_tags]
         for peer in new:
-            self._transport.post(peer, (frame_types.GROUP_ADDRESS, self._team_id, self._tag))
+            self._transport.post(peer, (frame_types.GROUP_ADDRESS, self._comm_id, self._tag))
         for peer in new:
             self._their_tags[peer] = self._await_arrival(peer, deadline)
 
-    def run_pieces(self, peer: int) -> int:
+    def chunks_per_batch(self, peer: int) -> int:
         return 1
 
     def send_frame(self, peer: int, data: bytes | memoryview) -> None:
@@ -68,20 +68,20 @@ class MpiCarrier:
     def receive_frame(self, peer: int) -> memoryview:
         status = self._world.mpi.Status()
         self._poll(peer, lambda: self._comm.Iprobe(peer, self._tag, status))
-        return self.borrow(peer, memoryview(bytearray(status.Get_count())))
+        return self.receive_view(peer, memoryview(bytearray(status.Get_count())))
 
-    def send(self, peer: int, span: Span, start: int, stop: int, pin: bool = False) -> None:
-        piece = span.read(start, stop)
+    def send(self, peer: int, view: BufferView, start: int, stop: int, zero_copy: bool = False) -> None:
+        chunk = view.read(start, stop)
         # MPI cannot take a send back, and reads it late. A piece that is not direct is a copy already.
-        self.send_frame(peer, piece if pin or span.direct is None else bytes(piece))
+        self.send_frame(peer, chunk if zero_copy or view.direct is None else bytes(chunk))
 
-    def receive(self, peer: int, span: Span, start: int, stop: int) -> None:
-        if span.direct is not None:
-            self.borrow(peer, span.direct[start:stop])
+    def receive(self, peer: int, view: BufferView, start: int, stop: int) -> None:
+        if view.direct is not None:
+            self.receive_view(peer, view.direct[start:stop])
         else:
-            span.write(start, self.borrow(peer, memoryview(bytearray(stop - start))))
+            view.write(start, self.receive_view(peer, memoryview(bytearray(stop - start))))
 
-    def borrow(self, peer: int, scratch: memoryview) -> memoryview:
+    def receive_view(self, peer: int, scratch: memoryview) -> memoryview:
         request = self._comm.Irecv(scratch, peer, self._tag)
         try:
             self._poll(peer, request.Test)
@@ -90,7 +90,7 @@ class MpiCarrier:
             raise
         return scratch
 
-    def release(self) -> None:
+    def release_views(self) -> None:
         """Nothing is lent: pieces are read into the scratch memory."""
 
     def flush(self, keep: int = 0) -> None:
@@ -111,11 +111,11 @@ class MpiCarrier:
         began = now = time.monotonic()
         while True:
             if self._aborted:
-                raise LaneClosed(peer)
+                raise ChannelClosed(peer)
             if ready():
                 return
             if now > self._deadline:
-                raise LaneTimeout
+                raise ChannelTimeout
             now = time.monotonic()
             if now - began < _SPIN_SECONDS:
                 os.sched_yield()

@@ -30,7 +30,7 @@ class Waiting(Protocol):
         """Whether this worker has joined in what a peer waits for."""
 
 
-class AbsenceWatch:
+class Watchdog:
     """Any thread may call `notice`; the rest is for the I/O thread. It ticks only while something waits.
 
     `leaving` gives the ranks that are in shutdown. `idle_mark` gives None unless this worker is, with no call

@@ -15,7 +15,7 @@ PATIENCE_SECONDS = 30.0
 _ANSWER_SECONDS = 5.0
 
 
-class Standing(NamedTuple):
+class CollectiveStatus(NamedTuple):
     """How far one worker has come in one group. A member has reached collective `n` if its `begun` exceeds `n`."""
 
     group: bytes  # the same on every member
@@ -39,7 +39,7 @@ class RollCall:
     def __init__(
         self,
         transport: Transport,
-        standings: Callable[[], Iterable[Standing]],
+        standings: Callable[[], Iterable[CollectiveStatus]],
         has_begun: Callable[[tuple[bytes, int]], bool],
     ) -> None:
         self._transport = transport
@@ -63,7 +63,7 @@ class RollCall:
                 if roll.is_over:
                     self._report(standing, {rank: roll.arrived.get(rank) for rank in others})
 
-    def _report(self, standing: Standing, arrived: dict[int, bool | None]) -> None:
+    def _report(self, standing: CollectiveStatus, arrived: dict[int, bool | None]) -> None:
         infos = self._transport.peers.infos
         findings = [
             f"{what}: {some(who)}."

@@ -12,7 +12,7 @@ from rpcdist._base.auth import PROTOCOL_VERSION, TOKEN_ADVICE
 from rpcdist._base.config import Access, Address
 from rpcdist._base.errors import AuthenticationError
 from rpcdist._coordinator.protocol.auth import CREDENTIAL_KEY, client_proof, coordinator_proof
-from rpcdist._coordinator.protocol.errors import ForeignPort, NotNow, Refused, Unanswered, UnknownSeat
+from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Unavailable, UnknownMember, Unreachable
 from rpcdist._coordinator.protocol.formatting import printable
 from rpcdist._coordinator.protocol.grpc_options import client_credentials, client_options
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -27,7 +27,7 @@ class CoordinatorClient:
     """One thread greets and authenticates; after that, any thread may call. `close` ends every wait.
 
     Calls have no deadline of their own: the coordinator's host may be busy for any time, and keepalive
-    finds one that is frozen. Failures are NotNow, Refused, UnknownSeat or AuthenticationError.
+    finds one that is frozen. Failures are Unavailable, Refused, UnknownMember or AuthenticationError.
     """
 
     def __init__(self, address: Address, access: Access, certified_name: str | None = None) -> None:
@@ -54,14 +54,14 @@ class CoordinatorClient:
         with self._translating():
             hello = self._stub.Hello(pb.HelloRequest(protocol_version=PROTOCOL_VERSION), timeout=timeout)
         if instance not in (None, hello.instance):
-            raise Unanswered("another coordinator has taken its address")
+            raise Unreachable("another coordinator has taken its address")
         if hello.protocol_version != PROTOCOL_VERSION:
             raise Refused(
                 f"The coordinator at {self.address} speaks protocol version {hello.protocol_version}, and "
                 f"this worker version {PROTOCOL_VERSION}. Install the same release of rpcdist on both."
             )
         if hello.state == pb.COORDINATOR_STATE_CLOSING:
-            raise NotNow("it is closing")
+            raise Unavailable("it is closing")
         self.instance, self._challenge = hello.instance, hello.challenge
         self.embedded = hello.kind == pb.COORDINATOR_KIND_EMBEDDED
         self.lasting_port = hello.lasting_port
@@ -87,7 +87,7 @@ class CoordinatorClient:
         method = self._stub.Join if isinstance(request, pb.JoinRequest) else self._stub.Resume
         with self._translating():
             yield from method(request, metadata=self._metadata)
-        raise NotNow("it closed")
+        raise Unavailable("it closed")
 
     def send(self, report: Report, timeout: float | None = None) -> None:
         method = getattr(self._stub, report.DESCRIPTOR.name.removesuffix("Request"))
@@ -123,7 +123,7 @@ class CoordinatorClient:
         try:
             yield
         except ValueError:  # how gRPC says that the channel was closed
-            raise NotNow("the connection was closed") from None
+            raise Unavailable("the connection was closed") from None
         except grpc.RpcError as error:
             # The error is also the call. Its traceback would hold it in a cycle, and gRPC's threads with it.
             error.__traceback__ = None
@@ -135,9 +135,9 @@ class CoordinatorClient:
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return ForeignPort(self.address)
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return NotNow("it is too busy to answer; the process that hosts it may be holding the GIL")
+            return Unavailable("it is too busy to answer; the process that hosts it may be holding the GIL")
         if code == grpc.StatusCode.FAILED_PRECONDITION:
             return Refused(details)
         if code == grpc.StatusCode.NOT_FOUND:
-            return UnknownSeat(details)
-        return NotNow(details if code == grpc.StatusCode.ABORTED else f"the connection failed ({details})")
+            return UnknownMember(details)
+        return Unavailable(details if code == grpc.StatusCode.ABORTED else f"the connection failed ({details})")

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from rpcdist._base.config import Address, Tls
 from rpcdist._base.errors import AuthenticationError
 from rpcdist._base.sockets import socket_for
-from rpcdist._coordinator.protocol.errors import ForeignPort, Unanswered
+from rpcdist._coordinator.protocol.errors import ForeignPort, Unreachable
 
 T = TypeVar("T")
 
@@ -70,9 +70,9 @@ def probe(address: Address, tls: Tls | None, seconds: float, stopped: threading.
     if greeting.answer is _Answer.FOREIGN:
         raise ForeignPort(address)
     if greeting.answer is _Answer.NOBODY:
-        raise Unanswered("nothing listens there")
+        raise Unreachable("nothing listens there")
     # Not final: a port forwarder does this until rank 0 is up.
-    raise Unanswered("the port seems held by another program, which does not answer as a coordinator", held=True)
+    raise Unreachable("the port seems held by another program, which does not answer as a coordinator", held=True)
 
 
 class _Greeting:

@@ -9,7 +9,7 @@ from rpcdist._base.config import Access, Address
 from rpcdist._base.sockets import from_here, resolve
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.client.port_probe import probe
-from rpcdist._coordinator.protocol.errors import Unanswered
+from rpcdist._coordinator.protocol.errors import Unreachable
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 MEMBER_STATES = ("missing", "joined", "running", "serving", "leaving", "lost")
@@ -25,12 +25,12 @@ def visit(address: Address, access: Access) -> Iterator[CoordinatorClient]:
     try:
         literals = [from_here(literal) for literal in resolve(address)]
     except OSError as error:
-        raise Unanswered(f"its name does not resolve ({error.strerror})") from None
+        raise Unreachable(f"its name does not resolve ({error.strerror})") from None
     for literal in literals:
         try:
             name = probe(literal, access.tls, _PROBE_SECONDS, threading.Event())
             break
-        except Unanswered as error:
+        except Unreachable as error:
             if error.held or literal is literals[-1]:
                 raise
     with contextlib.closing(CoordinatorClient(literal, access, name)) as client:

@@ -4,9 +4,9 @@ import hmac
 import secrets
 import time
 
-from rpcdist._base.auth import prove
+from rpcdist._base.auth import auth_mac
 from rpcdist._base.errors import AuthenticationError
-from rpcdist._coordinator.protocol.errors import NotNow
+from rpcdist._coordinator.protocol.errors import Unavailable
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 CREDENTIAL_KEY = "rpcdist-credential-bin"
@@ -16,11 +16,11 @@ _SEAL_BYTES = 32
 
 
 def client_proof(token: bytes, instance: bytes, request: pb.AuthenticateRequest) -> bytes:
-    return prove(token, b"to coordinator", instance, *_facts(request))
+    return auth_mac(token, b"to coordinator", instance, *_facts(request))
 
 
 def coordinator_proof(token: bytes, instance: bytes, request: pb.AuthenticateRequest) -> bytes:
-    return prove(token, b"from coordinator", instance, *_facts(request))
+    return auth_mac(token, b"from coordinator", instance, *_facts(request))
 
 
 def _facts(request: pb.AuthenticateRequest) -> tuple[bytes, ...]:
@@ -45,7 +45,7 @@ class Issuer:
     def authenticate(self, request: pb.AuthenticateRequest) -> pb.AuthenticateResponse:
         challenge = self._unseal(b"challenge", request.coordinator_challenge)
         if challenge is None or self._age() - int.from_bytes(challenge[:8]) > _CHALLENGE_SECONDS:
-            raise NotNow("the challenge is stale")
+            raise Unavailable("the challenge is stale")
         if not hmac.compare_digest(request.proof, client_proof(self._token, self.instance, request)):
             raise AuthenticationError("the token is wrong")
         return pb.AuthenticateResponse(
@@ -63,7 +63,7 @@ class Issuer:
         return int(time.monotonic() - self._born)
 
     def _seal(self, purpose: bytes, content: bytes) -> bytes:
-        return prove(self._key, purpose, content) + content
+        return auth_mac(self._key, purpose, content) + content
 
     def _unseal(self, purpose: bytes, sealed: bytes) -> bytes | None:
         content = sealed[_SEAL_BYTES:]

@@ -15,15 +15,15 @@ class ForeignPort(Refused):
         )
 
 
-class NotNow(Exception):
+class Unavailable(Exception):
     """The coordinator cannot be reached, is closing, or still runs the job's previous generation."""
 
 
-class UnknownSeat(Exception):
+class UnknownMember(Exception):
     """The coordinator has no such member: its job has ended."""
 
 
-class Unanswered(NotNow):
+class Unreachable(Unavailable):
     """No coordinator answers at the address. `held` says that something accepts connections there."""
 
     def __init__(self, message: str, *, held: bool = False) -> None:

@@ -10,7 +10,7 @@ import hmac
 import socket
 from collections.abc import Iterator
 
-from rpcdist._base.auth import prove
+from rpcdist._base.auth import auth_mac
 from rpcdist._base.config import Address
 from rpcdist._base.sockets import socket_for
 
@@ -24,7 +24,7 @@ def send_notice(address: Address, token: bytes, instance: bytes, rank: int) -> N
 
 
 def _notice(token: bytes, instance: bytes, rank: int) -> bytes:
-    return rank.to_bytes(4) + prove(token, b"left coordinator", instance, rank.to_bytes(4))
+    return rank.to_bytes(4) + auth_mac(token, b"left coordinator", instance, rank.to_bytes(4))
 
 
 class Letterbox:

@@ -9,7 +9,7 @@ import grpc
 
 from rpcdist._base.errors import AuthenticationError
 from rpcdist._coordinator.protocol.auth import CREDENTIAL_KEY, Issuer
-from rpcdist._coordinator.protocol.errors import NotNow, Refused, UnknownSeat
+from rpcdist._coordinator.protocol.errors import Refused, Unavailable, UnknownMember
 from rpcdist._coordinator.protocol.formatting import printable
 
 _log = logging.getLogger("rpcdist.coordinator")
@@ -17,8 +17,8 @@ _log = logging.getLogger("rpcdist.coordinator")
 _STATUS = {
     AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
     Refused: grpc.StatusCode.FAILED_PRECONDITION,
-    NotNow: grpc.StatusCode.ABORTED,
-    UnknownSeat: grpc.StatusCode.NOT_FOUND,
+    Unavailable: grpc.StatusCode.ABORTED,
+    UnknownMember: grpc.StatusCode.NOT_FOUND,
 }
 
 
@@ -36,7 +36,7 @@ class Gate:
     async def refusing(self, context: Any) -> AsyncIterator[None]:
         try:
             yield
-        except (AuthenticationError, Refused, NotNow, UnknownSeat) as error:
+        except (AuthenticationError, Refused, Unavailable, UnknownMember) as error:
             # Only text is logged. A record that is kept would hold an error's frames, and the server with them.
             if isinstance(error, AuthenticationError):
                 self._log_stranger(context.peer(), str(error))

@@ -70,7 +70,7 @@ class Service:
 
     async def Accuse(self, request: pb.AccuseRequest, context: Any) -> pb.AccuseResponse:
         async with self._changing(request.seat, context) as job:
-            job.accuse(request.seat.rank, request.loss.rank, request.loss.reason)
+            job.report_suspect(request.seat.rank, request.loss.rank, request.loss.reason)
         return pb.AccuseResponse()
 
     async def BeginShutdown(self, request: pb.BeginShutdownRequest, context: Any) -> pb.BeginShutdownResponse:

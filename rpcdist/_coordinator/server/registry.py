@@ -2,7 +2,7 @@
 
 import logging
 
-from rpcdist._coordinator.protocol.errors import NotNow, Refused, UnknownSeat
+from rpcdist._coordinator.protocol.errors import Refused, Unavailable, UnknownMember
 from rpcdist._coordinator.protocol.formatting import name_process
 from rpcdist._coordinator.server.update_stream import Feed
 from rpcdist._coordinator.state.job import Job
@@ -57,7 +57,7 @@ class Registry:
         self._check_serving()
         feed = self.feeds.get(name)
         if feed is None or not feed.job.holds(seat):
-            raise UnknownSeat(f"job {name!r} has no such member")
+            raise UnknownMember(f"job {name!r} has no such member")
         return feed
 
     def forget_if_over(self, feed: Feed) -> None:
@@ -73,4 +73,4 @@ class Registry:
 
     def _check_serving(self) -> None:
         if self.closing:
-            raise NotNow("it is closing")
+            raise Unavailable("it is closing")

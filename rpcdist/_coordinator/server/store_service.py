@@ -6,7 +6,7 @@ import math
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
-from rpcdist._coordinator.protocol.errors import UnknownSeat
+from rpcdist._coordinator.protocol.errors import UnknownMember
 from rpcdist._coordinator.server.authorization import Gate
 from rpcdist._coordinator.server.registry import Registry
 from rpcdist._coordinator.state.kv_store import Shelf
@@ -64,7 +64,7 @@ class StoreService:
         async with self._gate.refusing(context):
             job = self._registry.find(self._gate.job_name(context), seat).job
             if not job.is_live(seat.rank):
-                raise UnknownSeat("this worker was dropped from its job")
+                raise UnknownMember("this worker was dropped from its job")
             yield job.shelf
 
     async def _await_keys(self, shelf: Shelf, keys: Iterable[str], seconds: float) -> dict[str, bytes]:

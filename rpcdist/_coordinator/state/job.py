@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from rpcdist._base.config import MAX_WORLD_SIZE, name_problem
-from rpcdist._coordinator.protocol.errors import NotNow, Refused
+from rpcdist._coordinator.protocol.errors import Refused, Unavailable
 from rpcdist._coordinator.protocol.formatting import name_process, printable
 from rpcdist._coordinator.state.kv_store import Shelf
 from rpcdist._coordinator.state.termination import Rounds
@@ -65,11 +65,11 @@ class Job:
         member, rank = request.member, request.member.seat.rank
         _check(request)
         if self.over:
-            raise NotNow("it is closing")
+            raise Unavailable("it is closing")
         if self.holds(member.seat):
             return
         if rank in self._lost:
-            raise NotNow(f"job {self.name!r} still runs there, and has lost its earlier rank {rank}")
+            raise Unavailable(f"job {self.name!r} still runs there, and has lost its earlier rank {rank}")
         if conflict := self._conflict(request):
             refusal = f"{name_process(member)} cannot join job {self.name!r}: {conflict}"
             if self.roster is None and len(self.refusals) < _MAX_REFUSALS:
@@ -97,7 +97,7 @@ class Job:
         self.over = rank == self.host or len(self._lost) == len(self.members)
         self._close_round()
 
-    def accuse(self, accuser: int, accused: int, reason: str) -> None:
+    def report_suspect(self, accuser: int, accused: int, reason: str) -> None:
         """Two members that cannot talk cannot both stay."""
         if self.roster is None or accuser == accused or not (self.is_live(accuser) and self.is_live(accused)):
             return
@@ -118,7 +118,7 @@ class Job:
         self._deserters.discard(rank)
         # If it has given up on the host, then it goes, and its other claims with it.
         for loss in sorted(losses, key=lambda loss: loss.rank != self.host):
-            self.accuse(rank, loss.rank, loss.reason)
+            self.report_suspect(rank, loss.rank, loss.reason)
 
     def begin_shutdown(self, rank: int, serving: bool) -> None:
         if self._runs_with(rank):

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from rpcdist._base.auth import prove
+from rpcdist._base.auth import auth_mac
 from rpcdist._base.config import Address
 from rpcdist._base.mpi import MpiWorld
 
@@ -49,10 +49,10 @@ class Post:
 
 
 def _signature(token: bytes, place: bytes) -> bytes:
-    return prove(token, b"post", place).hex().encode()
+    return auth_mac(token, b"post", place).hex().encode()
 
 
-class Board(Protocol):
+class AddressStore(Protocol):
     """Only the thread that joins may touch it. No method waits for another worker; failures are OSError."""
 
     description: str  # completes "rank 0 has not posted its address ..."
@@ -65,7 +65,7 @@ class Board(Protocol):
         """The latest post, if there is one."""
 
 
-class MpiBoard:
+class MpiAddressStore:
     description = "over MPI"
 
     def __init__(self, world: MpiWorld) -> None:

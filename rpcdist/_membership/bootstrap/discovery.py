@@ -11,10 +11,10 @@ from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
 from rpcdist._base.sockets import bind_to, from_here, resolve
 from rpcdist._coordinator.client.client import CoordinatorClient
-from rpcdist._coordinator.protocol.errors import ForeignPort, NotNow, Refused, Unanswered, UnknownSeat
+from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Unavailable, UnknownMember, Unreachable
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
-from rpcdist._membership.bootstrap.address_stores import Board, Post
+from rpcdist._membership.bootstrap.address_stores import AddressStore, Post
 from rpcdist._membership.bootstrap.interfaces import (
     advertised_bind,
     every_interface,
@@ -47,17 +47,19 @@ class Admission:
 class Applicant:
     """One thread calls `apply`. Others may read the public attributes, and end it by closing the line."""
 
-    def __init__(self, line: Line, listen: Callable[[str], Endpoint], script: bytes, board: Board | None) -> None:
+    def __init__(
+        self, line: Line, listen: Callable[[str], Endpoint], script: bytes, address_store: AddressStore | None
+    ) -> None:
         self.client: CoordinatorClient | None = None  # set while this worker may have a seat
         self.obstacle = "it has not answered yet"  # why it has none
         self.unanswered = False  # whether that is because no coordinator is there
         self.last_update: pb.JobUpdate | None = None
-        self.address = line.config.coordinator if board is None else None
+        self.address = line.config.coordinator if address_store is None else None
         self._line = line
         self._config = line.config
         self._listen = listen
         self._script = script
-        self._board = board
+        self._address_store = address_store
         self._request: pb.JoinRequest | None = None
         self._listening = ""
         self._port_taken_since: float | None = None
@@ -67,11 +69,11 @@ class Applicant:
         while True:
             try:
                 return self._await_start(self._reach())
-            except NotNow as obstacle:
+            except Unavailable as obstacle:
                 self.client, self.obstacle = None, str(obstacle)
-                self.unanswered = isinstance(obstacle, Unanswered)
+                self.unanswered = isinstance(obstacle, Unreachable)
                 self._line.hang_up()
-            except (Refused, UnknownSeat) as refusal:
+            except (Refused, UnknownMember) as refusal:
                 raise RendezvousError(str(refusal)) from None
             # The pause grows with the wait, so it never adds much to it.
             if self._line.closed.wait(min(_FIRST_PAUSE + (time.monotonic() - began) / 20, _LONGEST_PAUSE)):
@@ -94,9 +96,9 @@ class Applicant:
             try:
                 self._listening = listening_host(self._config, written, literal and from_here(literal))
             except OSError as error:
-                raise NotNow(f"there is no route to it ({error.strerror})") from None
+                raise Unavailable(f"there is no route to it ({error.strerror})") from None
             if self._line.closed.is_set():
-                raise NotNow("this worker is leaving")
+                raise Unavailable("this worker is leaving")
             try:
                 endpoint = self._listen(self._listening)
             except OSError as error:
@@ -109,32 +111,32 @@ class Applicant:
         if self._line.server is None:
             # Rank 0 gets a seat only from a daemon. Another's embedded coordinator says who holds it.
             try:
-                if self._board is not None:
-                    return self._follow_post(self._board)
+                if self._address_store is not None:
+                    return self._follow_post(self._address_store)
                 assert self.address is not None
                 return self._dial_any([self.address])
-            except Unanswered:
+            except Unreachable:
                 if not (self._config.may_embed and self._config.rank == 0):
                     raise
-            if self._board is not None:
-                self._embed_and_post(self._board)
+            if self._address_store is not None:
+                self._embed_and_post(self._address_store)
             elif self.address is not None:
                 self._embed_at(self.address)
         assert self._line.server is not None
         return self._line.dial(from_here(self._line.server.address), _PROBE_SECONDS)
 
-    def _follow_post(self, board: Board) -> CoordinatorClient:
+    def _follow_post(self, address_store: AddressStore) -> CoordinatorClient:
         try:
-            post = Post.decode(board.read(), self._config.token)
+            post = Post.decode(address_store.read(), self._config.token)
         except OSError as error:
-            raise NotNow(f"no address can be read {board.description} ({error})") from None
+            raise Unavailable(f"no address can be read {address_store.description} ({error})") from None
         if post is None:
-            raise Unanswered(f"rank 0 has not posted its address {board.description}")
+            raise Unreachable(f"rank 0 has not posted its address {address_store.description}")
         try:
             return self._dial_any([Address(host, post.port) for host in post.hosts], post)
-        except Unanswered as error:
+        except Unreachable as error:
             where = Address(post.hosts[0], post.port)
-            raise Unanswered(f"the address posted {board.description} is {where}, and {error}") from None
+            raise Unreachable(f"the address posted {address_store.description} is {where}, and {error}") from None
 
     def _dial_any(self, addresses: Iterable[Address], post: Post | None = None) -> CoordinatorClient:
         instance, trusted = (post.instance, post.signed) if post else (None, True)
@@ -148,16 +150,16 @@ class Applicant:
             for literal in literals:
                 try:
                     client = self._line.dial(from_here(literal), _PROBE_SECONDS, instance, trusted=trusted)
-                except Unanswered as error:
+                except Unreachable as error:
                     failures.append((error.held, str(error)))
                     continue
                 self._port_taken_since = None
                 self._introduce(written.host, literal)
                 return client
-        raise Unanswered(max(failures, key=lambda failure: failure[0])[1])
+        raise Unreachable(max(failures, key=lambda failure: failure[0])[1])
 
-    def _embed_and_post(self, board: Board) -> None:
-        near = board.near
+    def _embed_and_post(self, address_store: AddressStore) -> None:
+        near = address_store.near
         request = self._introduce(near.host if near else None, _resolve(near)[0] if near else None)
         try:
             server = self._line.embed(Address(self._listening, 0), Job(self._config.job, request, embedded=True))
@@ -165,10 +167,10 @@ class Applicant:
             raise Refused(f"Rank 0 cannot start a coordinator on {self._listening} ({error.strerror}).") from None
         post = Post(hosts_to_post(self._config, self._listening, near), server.address.port, server.instance)
         try:
-            if take_down := board.post(post.encode(self._config.token)):
+            if take_down := address_store.post(post.encode(self._config.token)):
                 self._line.on_close(take_down)
         except OSError as error:
-            raise Refused(f"Rank 0 cannot post its address {board.description} ({error}).") from None
+            raise Refused(f"Rank 0 cannot post its address {address_store.description} ({error}).") from None
 
     def _embed_at(self, written: Address) -> None:
         problem = None
@@ -185,7 +187,7 @@ class Applicant:
                 if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     raise self._bind_failure(bind, error) from None
                 problem = error.strerror
-        raise NotNow(
+        raise Unavailable(
             f"no daemon answers there, and rank 0 cannot listen there itself ({problem}); MASTER_ADDR must be "
             "an address of rank 0's host or, behind NAT, be its RPCDIST_ADVERTISE_ADDR too"
         )
@@ -204,14 +206,14 @@ class Applicant:
             self._port_taken_since = time.monotonic()
         if time.monotonic() - self._port_taken_since > _PORT_PATIENCE:
             return ForeignPort(address)
-        return NotNow("the port is held by another program")
+        return Unavailable("the port is held by another program")
 
 
 def _resolve(address: Address) -> list[Address]:
     try:
         return resolve(address)
     except OSError as error:
-        raise NotNow(_unresolved(error)) from None
+        raise Unavailable(_unresolved(error)) from None
 
 
 def _unresolved(error: OSError) -> str:

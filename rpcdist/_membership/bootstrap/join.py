@@ -9,7 +9,7 @@ from rpcdist._base.config import Config
 from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
 from rpcdist._coordinator.protocol.formatting import name_ranks
-from rpcdist._membership.bootstrap.address_stores import Board, FileBoard
+from rpcdist._membership.bootstrap.address_stores import AddressStore, FileBoard
 from rpcdist._membership.bootstrap.discovery import Admission, Applicant
 from rpcdist._membership.bootstrap.torch_store import find_torch_board, torch_may_want_port
 from rpcdist._membership.connection import Line
@@ -30,20 +30,20 @@ def join(
     listen: Callable[[str], Endpoint],
     script: bytes,
     cancelled: threading.Event,
-    board: Board | None = None,
+    address_store: AddressStore | None = None,
 ) -> Session:
     """Block until every rank has come.
 
     `listen` is called once, on another thread, with the literal address to bind, and the endpoint that it
     returns is advertised. Ctrl-C or `cancelled` ends the wait. A failure frees the seat and the port.
-    Given a `board`, the workers meet through it, unless the settings name a daemon.
+    Given a `address_store`, the workers meet through it, unless the settings name a daemon.
     """
     if not config.may_embed:
-        board = None
-    elif board is None:
-        board = FileBoard(config.meeting_file) if config.meeting_file else find_torch_board(config)
+        address_store = None
+    elif address_store is None:
+        address_store = FileBoard(config.meeting_file) if config.meeting_file else find_torch_board(config)
     line = Line(config, new_seat(config))
-    applicant = Applicant(line, listen, script, board)
+    applicant = Applicant(line, listen, script, address_store)
     outcome: list[Admission | BaseException] = []
     done = threading.Event()
 

@@ -10,8 +10,8 @@ from rpcdist._base.config import Address, Config
 _CONNECT_TIME = timedelta(seconds=10)
 
 
-class TorchBoard:
-    """A `Board` on a torch.distributed.Store, which `open_store` gives when it is first needed."""
+class TorchAddressStore:
+    """A `AddressStore` on a torch.distributed.Store, which `open_store` gives when it is first needed."""
 
     def __init__(self, open_store: Callable[[], Any], job: str, near: Address | None) -> None:
         self.description = "in torch's store" + (f" at {near}" if near else "")
@@ -36,14 +36,14 @@ class TorchBoard:
             raise OSError(str(error).partition("\n")[0]) from None
 
 
-def find_torch_board(config: Config) -> TorchBoard | None:
+def find_torch_board(config: Config) -> TorchAddressStore | None:
     """The store of torchrun's agent, or of the default process group, if it is on the coordinator's port."""
     address = config.coordinator
     if address is None or not (config.torchrun or _process_group_port() == address.port):
         return None
     from torch.distributed import TCPStore
 
-    return TorchBoard(lambda: TCPStore(address.host, address.port, timeout=_CONNECT_TIME), config.job, address)
+    return TorchAddressStore(lambda: TCPStore(address.host, address.port, timeout=_CONNECT_TIME), config.job, address)
 
 
 def torch_may_want_port() -> bool:

@@ -11,7 +11,7 @@ _STEP_SECONDS = 0.01  # each ring looks at every pending call, so they are not r
 _LONGEST_SECONDS = 86400
 
 
-class Alarm:
+class DeadlineTimer:
     """Calls `expire(now)` on the loop, which returns the next deadline. Any thread may call `set`."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, expire: Callable[[float], float]) -> None:

@@ -10,19 +10,19 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from rpcdist._base.errors import RpcdistError
-from rpcdist._rpc.client.deadlines import Alarm
+from rpcdist._rpc.client.deadlines import DeadlineTimer
 from rpcdist._rpc.client.flow_control import Window, cost_of, is_exempt
 from rpcdist._rpc.codec import is_coroutine_function, load_error, load_result, name_of, timeout_error
-from rpcdist._rpc.rref.table import Holding, References
-from rpcdist._runtime.blocking import closed_gate, pass_gate
+from rpcdist._rpc.rref.table import RRefHandle, RRefTable
+from rpcdist._runtime.blocking import new_latch, wait_latch
 from rpcdist._runtime.future import Deferred, Failure, Future
 from rpcdist._runtime.thread_pool import background
 from rpcdist._transport.control_channel import FEW_FRAMES
-from rpcdist._transport.data.large_messages import Body, Parcels, Withdrawn
+from rpcdist._transport.data.large_messages import Body, LargeMessages, TransferCancelled
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 from rpcdist._wire.payload import Payload, Received
-from rpcdist._wire.serialize.exceptions import Report
+from rpcdist._wire.serialize.exceptions import RemoteTraceback
 
 
 class _Held(NamedTuple):
@@ -30,24 +30,24 @@ class _Held(NamedTuple):
 
     body: Body
     cost: int
-    target: Holding | None
-    created: Holding | None
-    arguments: Sequence[Holding]
+    target: RRefHandle | None
+    created: RRefHandle | None
+    arguments: Sequence[RRefHandle]
     gate: threading.Lock  # opens when the wait is over
 
-    def holdings(self) -> list[Holding]:
-        return [holding for holding in (self.target, self.created, *self.arguments) if holding]
+    def handles(self) -> list[RRefHandle]:
+        return [handle for handle in (self.target, self.created, *self.arguments) if handle]
 
 
-class Call(Future[Any]):
-    """Any thread may touch it. Users get it as a Future, so even what `LinkCalls` uses has a private name."""
+class ClientCall(Future[Any]):
+    """Any thread may touch it. Users get it as a Future, so even what `PendingCalls` uses has a private name."""
 
     __slots__ = (
         *("_calls", "_id", "_peer", "_func", "_seconds", "_deadline"),
-        *("_cost", "_held", "_offer", "_holding", "_creates"),
+        *("_cost", "_held", "_offer", "_handle", "_creates"),
     )
 
-    def __init__(self, calls: "LinkCalls", call_id: int, peer: int, func: Any, seconds: float) -> None:
+    def __init__(self, calls: "PendingCalls", call_id: int, peer: int, func: Any, seconds: float) -> None:
         Future.__init__(self)
         self._calls = calls
         self._id = call_id
@@ -58,7 +58,7 @@ class Call(Future[Any]):
         self._cost = 0  # the credit that it has taken
         self._held: _Held | None = None
         self._offer: int | None = None
-        self._holding: Holding | None = None  # the reference that the call reads or creates
+        self._handle: RRefHandle | None = None  # the reference that the call reads or creates
         self._creates = False
 
     def cancel(self) -> bool:
@@ -71,20 +71,20 @@ class Call(Future[Any]):
         return f"{name_of(self._func)} on {self._calls.peers.infos[self._peer]}"
 
 
-class LinkCalls:
+class PendingCalls:
     """Any thread may touch it. Whoever takes a call out of `pending` is the one who ends it."""
 
-    def __init__(self, transport: Transport, parcels: Parcels, references: References) -> None:
-        self.pending: dict[int, Call] = {}
+    def __init__(self, transport: Transport, large_messages: LargeMessages, rrefs: RRefTable) -> None:
+        self.pending: dict[int, ClientCall] = {}
         self.ids = itertools.count()
         self.started = 0
         self.peers = transport.peers
         self._transport = transport
-        self._parcels = parcels
-        self._references = references
-        self._lock = references.lock  # it also guards held calls, whose frames may name values
-        self._windows: list[Window[Call]] = [Window() for _ in self.peers.infos]
-        self._alarm = Alarm(transport.loop, self._expire)
+        self._large_messages = large_messages
+        self._rrefs = rrefs
+        self._lock = rrefs.lock  # it also guards held calls, whose frames may name values
+        self._windows: list[Window[ClientCall]] = [Window() for _ in self.peers.infos]
+        self._alarm = DeadlineTimer(transport.loop, self._expire)
         transport.handlers[frame_types.REPLY] = self._on_reply
         transport.on_unreachable.append(self._on_unreachable)
 
@@ -96,13 +96,13 @@ class LinkCalls:
         func: Any,
         request: Payload,
         seconds: float,
-        target: Holding | None = None,
-        created: Holding | None = None,
+        target: RRefHandle | None = None,
+        created: RRefHandle | None = None,
         blocking: bool = False,
-    ) -> Call:
-        call = Call(self, next(self.ids), peer, func, seconds)
+    ) -> ClientCall:
+        call = ClientCall(self, next(self.ids), peer, func, seconds)
         if target or created:
-            call._holding, call._creates = created or target, created is not None
+            call._handle, call._creates = created or target, created is not None
         is_coroutine = is_coroutine_function(func)
         cost = 0 if blocking else cost_of(request.nbytes, is_coroutine)
         window = self._windows[peer]
@@ -110,12 +110,12 @@ class LinkCalls:
             if (window.free <= 0 or window.held) and not blocking and not is_exempt():
                 self._hold(call, request, cost, target, created)
                 return call
-            if call._holding or request.references:
+            if call._handle or request.handles:
                 with self._lock:
                     if target:
-                        self._references.check(target)
-                    copies = self._references.export(request.references, peer)
-                    self._send(call, cost, is_coroutine, target, created, self._enter(call, request), copies)
+                        self._rrefs.check(target)
+                    forks = self._rrefs.export(request.handles, peer)
+                    self._send(call, cost, is_coroutine, target, created, self._enter(call, request), forks)
             else:
                 self._send(call, cost, is_coroutine, None, None, self._enter(call, request), ())
             self.arm(call, monotonic() + seconds)
@@ -124,8 +124,8 @@ class LinkCalls:
             raise
         return call
 
-    def _enter(self, call: Call, request: Payload) -> Body:
-        body = self._parcels.wrap(call._peer, request)
+    def _enter(self, call: ClientCall, request: Payload) -> Body:
+        body = self._large_messages.wrap(call._peer, request)
         if type(body) is int:
             call._offer = body
         self.expect(call)
@@ -133,13 +133,13 @@ class LinkCalls:
 
     def _send(
         self,
-        call: Call,
+        call: ClientCall,
         cost: int,
         is_coroutine: bool,
-        target: Holding | None,
-        created: Holding | None,
+        target: RRefHandle | None,
+        created: RRefHandle | None,
         body: Body,
-        copies: Sequence[Any],
+        forks: Sequence[Any],
     ) -> None:
         call._cost = cost
         self._windows[call._peer].free -= cost
@@ -150,15 +150,15 @@ class LinkCalls:
             target and target.value,
             created and created.value,
             body,
-            copies,
+            forks,
         )
         self._transport.post(call._peer, frame, len(self.pending) <= FEW_FRAMES)
 
-    def expect(self, call: Call) -> None:
+    def expect(self, call: ClientCall) -> None:
         self.pending[call._id] = call
         self.started += 1
 
-    def arm(self, call: Call, deadline: float) -> None:
+    def arm(self, call: ClientCall, deadline: float) -> None:
         """See to it that a pending call ends, even if no reply comes. Not earlier: CANCEL must follow CALL."""
         call._deadline = deadline
         if self.peers.unreachable(call._peer):
@@ -168,40 +168,42 @@ class LinkCalls:
 
     # Waiting for credit
 
-    def _hold(self, call: Call, request: Payload, cost: int, target: Holding | None, created: Holding | None) -> None:
+    def _hold(
+        self, call: ClientCall, request: Payload, cost: int, target: RRefHandle | None, created: RRefHandle | None
+    ) -> None:
         """Queue the call. Unless that would block an event loop, wait until it is sent or has ended."""
         window = self._windows[call._peer]
-        held = _Held(b"", cost, target, created, request.references, closed_gate())
+        held = _Held(b"", cost, target, created, request.handles, new_latch())
         with self._lock:
-            self._references.pin(held.holdings())
+            self._rrefs.pin(held.handles())
             call._held = held._replace(body=self._enter(call, request))
             window.held[call._id] = call
             self._send_held(window)  # the last reply may have come just now
         self.arm(call, monotonic() + call._seconds)
         if _get_running_loop() is None:
-            pass_gate(held.gate, math.inf)
+            wait_latch(held.gate, math.inf)
 
-    def _send_held(self, window: Window[Call]) -> None:
+    def _send_held(self, window: Window[ClientCall]) -> None:
         with self._lock:
             while window.held and window.free > 0:
                 call = next(iter(window.held.values()))
                 assert call._held
                 body, cost, target, created, arguments, _ = call._held
-                copies = self._references.mint(arguments, call._peer)
-                self._send(call, cost, is_coroutine_function(call._func), target, created, body, copies)
+                forks = self._rrefs.mint(arguments, call._peer)
+                self._send(call, cost, is_coroutine_function(call._func), target, created, body, forks)
                 self._unhold(call)
 
-    def _unhold(self, call: Call) -> None:
+    def _unhold(self, call: ClientCall) -> None:
         with self._lock:
             held, call._held = call._held, None
             if held is not None:
                 del self._windows[call._peer].held[call._id]
-                self._references.unpin(held.holdings())
+                self._rrefs.unpin(held.handles())
                 held.gate.release()
 
     # Ending
 
-    def give_up(self, call: Call, timed_out: bool) -> bool:
+    def give_up(self, call: ClientCall, timed_out: bool) -> bool:
         timeout = (name_of(call._func), call._seconds) if timed_out else None
         with self._lock:
             held = call._held
@@ -213,10 +215,10 @@ class LinkCalls:
                 self._transport.post(call._peer, (frame_types.CANCEL, call._id, timeout, held.created.value))
         return True
 
-    def _take(self, call: Call) -> bool:
+    def _take(self, call: ClientCall) -> bool:
         if call._offer is not None:
-            self._parcels.withdraw(call._offer)  # first, since the user may reuse the memory once the call is done
-        call._holding = None
+            self._large_messages.cancel(call._offer)  # first, since the user may reuse the memory once the call is done
+        call._handle = None
         if self.pending.pop(call._id, None) is None:
             return False
         if call._held is not None:
@@ -227,46 +229,50 @@ class LinkCalls:
             self._send_held(window)
         return True
 
-    def _fail(self, call: Call, error: Exception) -> None:
+    def _fail(self, call: ClientCall, error: Exception) -> None:
         if self._take(call):
             call._settle(self._failure(call, error, str(error)))
 
-    def _failure(self, call: Call, error: Exception | Callable[[], Exception], text: str) -> Failure:
+    def _failure(self, call: ClientCall, error: Exception | Callable[[], Exception], text: str) -> Failure:
         # When a creating call fails, its reference carries the news. A worker that leaves has given up its calls.
         return Failure(error, None if call._creates or self.peers.closed else f"{call._subject()}: {text}")
 
     def _on_reply(self, peer: int, frame: Any) -> None:
-        _, call_id, report, body, copies = frame
-        holdings = self._references.adopt(copies) if copies else ()
+        _, call_id, report, body, forks = frame
+        handles = self._rrefs.adopt(forks) if forks else ()
         call = self.pending.get(call_id)
         if call is None:
-            self._parcels.decline(peer, body)
+            self._large_messages.reject(peer, body)
         elif type(body) is int:
-            background.submit(partial(self._pull_reply, call, report, body, holdings))
+            background.submit(partial(self._pull_reply, call, report, body, handles))
         else:
-            self._finish(call, report, body, holdings)
+            self._finish(call, report, body, handles)
 
-    def _pull_reply(self, call: Call, report: Report | None, offer: int, holdings: Sequence[Holding]) -> None:
+    def _pull_reply(
+        self, call: ClientCall, report: RemoteTraceback | None, offer: int, handles: Sequence[RRefHandle]
+    ) -> None:
         try:
-            received = self._parcels.fetch(call._peer, offer, lambda: call._id in self.pending)
-        except Withdrawn:
+            received = self._large_messages.fetch(call._peer, offer, lambda: call._id in self.pending)
+        except TransferCancelled:
             if call._id in self.pending:  # a callee takes a reply back only as it leaves
-                self._fail(call, self.peers.verdict(call._peer))
+                self._fail(call, self.peers.report_and_await_failure(call._peer))
         except RpcdistError as error:
             self._fail(call, error)
         else:
-            self._finish(call, report, received, holdings)
+            self._finish(call, report, received, handles)
 
-    def _finish(self, call: Call, report: Report | None, received: Received, holdings: Sequence[Holding]) -> None:
-        if (holding := call._holding) and not report:
-            holding.ready = True
+    def _finish(
+        self, call: ClientCall, report: RemoteTraceback | None, received: Received, handles: Sequence[RRefHandle]
+    ) -> None:
+        if (handle := call._handle) and not report:
+            handle.ready = True
         if not self._take(call):
             return
         worker = self.peers.infos[call._peer]
         if report is None:
-            call._settle(Deferred(partial(load_result, received, holdings, call._func, worker)))
+            call._settle(Deferred(partial(load_result, received, handles, call._func, worker)))
         else:
-            error = Deferred(partial(load_error, received, holdings, report, worker))
+            error = Deferred(partial(load_error, received, handles, report, worker))
             call._settle(self._failure(call, error.get, report[2]))
 
     def _on_unreachable(self, peer: int) -> None:

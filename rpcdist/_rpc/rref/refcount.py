@@ -14,42 +14,42 @@ from collections.abc import Collection, Iterable
 from typing import TypeAlias
 
 ValueId: TypeAlias = tuple[int, int]  # the creator's rank, a serial
-Token: TypeAlias = tuple[int, int, int]  # the minter's rank, a serial, the holder's rank
+ForkId: TypeAlias = tuple[int, int, int]  # the minter's rank, a serial, the holder's rank
 
 
-def first_token(value: ValueId) -> Token:
+def first_fork_id(value: ValueId) -> ForkId:
     creator, serial = value
     return creator, serial, creator
 
 
-class Wallet:
+class HeldForks:
     """The tokens that one worker holds. Not thread-safe."""
 
     def __init__(self, rank: int) -> None:
-        self.held: dict[Token, tuple[int, ValueId]] = {}  # token -> the owner's rank, the value
+        self.held: dict[ForkId, tuple[int, ValueId]] = {}  # token -> the owner's rank, the value
         self._rank = rank
         self._serials = itertools.count()
 
     def create(self, owner: int) -> ValueId:
         value = self._rank, next(self._serials)
-        self.held[first_token(value)] = owner, value
+        self.held[first_fork_id(value)] = owner, value
         return value
 
-    def mint(self, holder: int) -> Token:
+    def mint(self, holder: int) -> ForkId:
         return self._rank, next(self._serials), holder
 
-    def minted_by(self, lost: Collection[int], owner: int) -> list[tuple[ValueId, Token]]:
-        return [(value, token) for token, (at, value) in self.held.items() if at == owner and token[0] in lost]
+    def minted_by(self, lost: Collection[int], owner: int) -> list[tuple[ValueId, ForkId]]:
+        return [(value, fork_id) for fork_id, (at, value) in self.held.items() if at == owner and fork_id[0] in lost]
 
 
-class Ledger:
+class OwnerTable:
     """The tokens of the values that one worker owns. Not thread-safe.
 
     After each change, the caller empties `named` and `freed`, and asks `start_audit`.
     """
 
     def __init__(self, world_size: int) -> None:
-        self.tokens: dict[ValueId, set[Token]] = {}
+        self.fork_ids: dict[ValueId, set[ForkId]] = {}
         self.named: list[ValueId] = []
         self.freed: list[ValueId] = []
         self.lost: frozenset[int] = frozenset()
@@ -57,20 +57,20 @@ class Ledger:
         self._tainted = False
         self._awaited: set[int] | None = None  # who has yet to answer the audit of this `lost`, if there is one
 
-    def name(self, value: ValueId) -> set[Token]:
+    def name(self, value: ValueId) -> set[ForkId]:
         """The first message that names a value, whichever it is, enters it with its creator's token."""
-        tokens = self.tokens.get(value)
-        if tokens is None:
-            tokens = self.tokens[value] = {first_token(value)}
+        fork_ids = self.fork_ids.get(value)
+        if fork_ids is None:
+            fork_ids = self.fork_ids[value] = {first_fork_id(value)}
             self.named.append(value)
             self._tainted |= value[0] in self.lost
-        return tokens
+        return fork_ids
 
-    def toggle(self, value: ValueId, token: Token) -> None:
-        tokens = self.name(value)
-        tokens ^= {token}
-        self._tainted |= self._is_tainted(token)
-        if not tokens:
+    def toggle(self, value: ValueId, fork_id: ForkId) -> None:
+        fork_ids = self.name(value)
+        fork_ids ^= {fork_id}
+        self._tainted |= self._is_tainted(fork_id)
+        if not fork_ids:
             self._free(value)
 
     def lose(self, lost: Iterable[int]) -> None:
@@ -78,7 +78,9 @@ class Ledger:
         if not self.lost.issuperset(lost):
             self.lost = self.lost.union(lost)
             self._awaited = None
-            self._tainted = any(self._is_tainted(token) for tokens in self.tokens.values() for token in tokens)
+            self._tainted = any(
+                self._is_tainted(fork_id) for fork_ids in self.fork_ids.values() for fork_id in fork_ids
+            )
 
     def start_audit(self) -> list[int]:
         """The workers to ask now, this one too."""
@@ -87,24 +89,24 @@ class Ledger:
         self._awaited = set(range(self._world_size)) - self.lost
         return sorted(self._awaited)
 
-    def take_answer(self, holder: int, lost: Collection[int], held: Iterable[tuple[ValueId, Token]]) -> None:
+    def take_answer(self, holder: int, lost: Collection[int], held: Iterable[tuple[ValueId, ForkId]]) -> None:
         """`lost` is whom the holder knew to be lost; the caller has passed them to `lose`."""
         if self._awaited is None or holder not in self._awaited or self.lost != frozenset(lost):
             return  # it answers an earlier audit
         self._awaited.remove(holder)
-        for tokens in self.tokens.values():
-            tokens -= {token for token in tokens if token[2] == holder and token[0] in self.lost}
-        for value, token in held:
-            self.name(value).add(token)
-        for value, tokens in list(self.tokens.items()):
+        for fork_ids in self.fork_ids.values():
+            fork_ids -= {fork_id for fork_id in fork_ids if fork_id[2] == holder and fork_id[0] in self.lost}
+        for value, fork_id in held:
+            self.name(value).add(fork_id)
+        for value, fork_ids in list(self.fork_ids.items()):
             if not self._awaited:
-                tokens -= {token for token in tokens if token[2] in self.lost}
-            if not tokens:
+                fork_ids -= {fork_id for fork_id in fork_ids if fork_id[2] in self.lost}
+            if not fork_ids:
                 self._free(value)
 
-    def _is_tainted(self, token: Token) -> bool:
-        return token[0] in self.lost or token[2] in self.lost
+    def _is_tainted(self, fork_id: ForkId) -> bool:
+        return fork_id[0] in self.lost or fork_id[2] in self.lost
 
     def _free(self, value: ValueId) -> None:
-        del self.tokens[value]
+        del self.fork_ids[value]
         self.freed.append(value)

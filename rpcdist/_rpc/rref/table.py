@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from rpcdist._base.errors import RpcdistError
-from rpcdist._rpc.rref.refcount import Ledger, Token, ValueId, Wallet, first_token
+from rpcdist._rpc.rref.refcount import ForkId, HeldForks, OwnerTable, ValueId, first_fork_id
 from rpcdist._runtime.blocking import forbid_after_fork
 from rpcdist._runtime.future import Failure, Future
 from rpcdist._runtime.loop_thread import call_on
@@ -27,44 +27,44 @@ def fail_value(value: Future[Any], make_error: Callable[[], Exception], unseen: 
     return value._settle(Failure(make_error, unseen))
 
 
-class Holding:
+class RRefHandle:
     """One copy of a reference. Its token is dropped when it is collected. Any thread may touch it."""
 
-    __slots__ = ("references", "owner", "value", "token", "ready", "released")
+    __slots__ = ("rrefs", "owner", "value", "fork_id", "ready", "released")
 
-    def __init__(self, references: "References", owner: int, value: ValueId, token: Token, ready: bool) -> None:
-        self.references = references
+    def __init__(self, rrefs: "RRefTable", owner: int, value: ValueId, fork_id: ForkId, ready: bool) -> None:
+        self.rrefs = rrefs
         self.owner = owner
         self.value = value
-        self.token = token
+        self.fork_id = fork_id
         self.ready = ready  # the owner is known to have the value, or the error in its place
         self.released = False
 
     def release(self) -> None:
         if not self.released:
             self.released = True
-            self.references.drop_soon(self.token)
+            self.rrefs.drop_soon(self.fork_id)
 
     __del__ = release
 
 
-class References:
+class RRefTable:
     """Any thread may touch it. Frames that name a value are posted under `lock`, so none follows its DROP."""
 
     def __init__(self, transport: Transport) -> None:
         self.lock = threading.RLock()  # reentrant, since a finalizer may use a reference
         self._transport = transport
         self.peers = transport.peers
-        self._wallet = Wallet(self.peers.rank)
-        self._ledger = Ledger(len(self.peers.infos))
+        self._wallet = HeldForks(self.peers.rank)
+        self._ledger = OwnerTable(len(self.peers.infos))
         self._values: dict[ValueId, Future[Any]] = {}
         self._unclaimed: set[ValueId] = set()  # named by someone, but their creating call has not arrived
-        self._dropped: deque[Token] = deque()
+        self._dropped: deque[ForkId] = deque()
         self._drops_due = False
-        self._pins: Counter[Token] = Counter()
-        transport.handlers[frame_types.TOGGLE] = self._on_toggle
-        transport.handlers[frame_types.AUDIT] = self._on_audit
-        transport.handlers[frame_types.AUDIT_REPLY] = self._on_audit_reply
+        self._pins: Counter[ForkId] = Counter()
+        transport.handlers[frame_types.UPDATE_FORKS] = self._on_toggle
+        transport.handlers[frame_types.RECONCILE] = self._on_audit
+        transport.handlers[frame_types.RECONCILE_REPLY] = self._on_audit_reply
         transport.on_unreachable.append(self._on_unreachable)
 
     def counts(self) -> tuple[int, int]:
@@ -79,88 +79,88 @@ class References:
 
     # Holding
 
-    def create(self, owner: int) -> Holding:
+    def create(self, owner: int) -> RRefHandle:
         with self.lock:
             value = self._wallet.create(owner)
-        return Holding(self, owner, value, first_token(value), False)
+        return RRefHandle(self, owner, value, first_fork_id(value), False)
 
-    def wrap(self, obj: Any) -> Holding:
-        holding = self.create(self.peers.rank)
-        self.claim(holding.value)._settle(obj)
-        holding.ready = True
-        return holding
+    def wrap(self, obj: Any) -> RRefHandle:
+        handle = self.create(self.peers.rank)
+        self.claim(handle.value)._settle(obj)
+        handle.ready = True
+        return handle
 
-    def check(self, holding: Holding) -> None:
-        if holding.references is not self or self.peers.closed:
+    def check(self, handle: RRefHandle) -> None:
+        if handle.rrefs is not self or self.peers.closed:
             forbid_after_fork()
             raise RpcdistError("This RRef belongs to a job that has shut down.")
-        if holding.released:
+        if handle.released:
             raise RpcdistError("This RRef was released.")
 
-    def describe(self, holding: Holding) -> str:
+    def describe(self, handle: RRefHandle) -> str:
         """What is known here about a reference, without waiting or running users' code."""
-        if holding.released:
+        if handle.released:
             return "released"
-        if self.peers.unreachable(holding.owner):
+        if self.peers.unreachable(handle.owner):
             return "shut down" if self.peers.closed else "owner lost"
-        if holding.owner != self.peers.rank:
+        if handle.owner != self.peers.rank:
             return ""
-        value = self._values.get(holding.value)
+        value = self._values.get(handle.value)
         if value is None or not value.done():
             return "pending"
         return "failed" if value._failed() else type(value.value()).__qualname__
 
-    def export(self, holdings: Sequence[Holding], peer: int) -> list[Any]:
+    def export(self, handles: Sequence[RRefHandle], peer: int) -> list[Any]:
         """Mint copies for `peer`. The caller must post them to it on the link."""
-        if not holdings:
+        if not handles:
             return []
         with self.lock:
-            for holding in holdings:
-                self.check(holding)
-            return self.mint(holdings, peer)
+            for handle in handles:
+                self.check(handle)
+            return self.mint(handles, peer)
 
-    def mint(self, holdings: Sequence[Holding], peer: int) -> list[Any]:
+    def mint(self, handles: Sequence[RRefHandle], peer: int) -> list[Any]:
         """Like `export`, for holdings that are pinned."""
         grants = defaultdict(list)
-        copies = []
+        forks = []
         with self.lock:
             if self.peers.unreachable(peer):  # its audit may be over
                 return []
-            for holding in holdings:
-                token = self._wallet.mint(peer)
-                grants[holding.owner].append((holding.value, token))
-                copies.append((holding.owner, holding.value, token, holding.ready))
+            for handle in handles:
+                fork_id = self._wallet.mint(peer)
+                grants[handle.owner].append((handle.value, fork_id))
+                forks.append((handle.owner, handle.value, fork_id, handle.ready))
             for owner, pairs in grants.items():
-                self._transport.post(owner, (frame_types.TOGGLE, pairs))
-        return copies
+                self._transport.post(owner, (frame_types.UPDATE_FORKS, pairs))
+        return forks
 
-    def pin(self, holdings: Sequence[Holding]) -> None:
+    def pin(self, handles: Sequence[RRefHandle]) -> None:
         """Keep their tokens until `unpin`, even if they are released."""
         with self.lock:
-            for holding in holdings:
-                self.check(holding)
-            self._pins.update(holding.token for holding in holdings)
+            for handle in handles:
+                self.check(handle)
+            self._pins.update(handle.fork_id for handle in handles)
 
-    def unpin(self, holdings: Sequence[Holding]) -> None:
+    def unpin(self, handles: Sequence[RRefHandle]) -> None:
         with self.lock:
-            for holding in holdings:
-                self._pins[holding.token] -= 1
-                if not self._pins[holding.token]:
-                    del self._pins[holding.token]
-                    if holding.released:
-                        self.drop_soon(holding.token)
+            for handle in handles:
+                self._pins[handle.fork_id] -= 1
+                if not self._pins[handle.fork_id]:
+                    del self._pins[handle.fork_id]
+                    if handle.released:
+                        self.drop_soon(handle.fork_id)
 
-    def adopt(self, copies: Iterable[Any]) -> list[Holding]:
+    def adopt(self, forks: Iterable[Any]) -> list[RRefHandle]:
         """On the I/O thread, as the copies arrive. One that nobody then uses is collected, and so dropped."""
-        holdings = [Holding(self, *copy) for copy in copies]
+        handles = [RRefHandle(self, *copy) for copy in forks]
         with self.lock:
-            for holding in holdings:
-                self._wallet.held[holding.token] = holding.owner, holding.value
-        return holdings
+            for handle in handles:
+                self._wallet.held[handle.fork_id] = handle.owner, handle.value
+        return handles
 
-    def drop_soon(self, token: Token) -> None:
+    def drop_soon(self, fork_id: ForkId) -> None:
         """Takes no lock, since a finalizer can run anywhere."""
-        self._dropped.append(token)
+        self._dropped.append(fork_id)
         if not self._drops_due and not self.peers.closed:
             loop = self._transport.loop
             try:
@@ -175,13 +175,13 @@ class References:
         drops = defaultdict(list)
         with self.lock:
             while self._dropped:
-                token = self._dropped.popleft()
+                fork_id = self._dropped.popleft()
                 # A token comes twice if two threads released it at once, or if it was pinned.
-                if token not in self._pins and (held := self._wallet.held.pop(token, None)):
-                    drops[held[0]].append((held[1], token))
+                if fork_id not in self._pins and (held := self._wallet.held.pop(fork_id, None)):
+                    drops[held[0]].append((held[1], fork_id))
             for owner, pairs in drops.items():
                 for start in range(0, len(pairs), _DROPS_PER_FRAME):
-                    self._transport.post(owner, (frame_types.TOGGLE, pairs[start : start + _DROPS_PER_FRAME]))
+                    self._transport.post(owner, (frame_types.UPDATE_FORKS, pairs[start : start + _DROPS_PER_FRAME]))
 
     # Owning
 
@@ -219,7 +219,7 @@ class References:
             ledger.freed.clear()
             background.submit(garbage.clear)  # the values' finalizers are users' code
         for holder in ledger.start_audit():
-            self._transport.post(holder, (frame_types.AUDIT, list(self.peers.lost.items())))
+            self._transport.post(holder, (frame_types.RECONCILE, list(self.peers.lost.items())))
 
     def _fail_if_orphaned(self, value: ValueId) -> None:
         if value[0] in self._ledger.lost:
@@ -227,8 +227,8 @@ class References:
 
     def _on_toggle(self, peer: int, frame: Any) -> None:
         with self.lock:
-            for value, token in frame[1]:
-                self._ledger.toggle(value, token)
+            for value, fork_id in frame[1]:
+                self._ledger.toggle(value, fork_id)
             self._follow_ledger()
 
     def _on_unreachable(self, peer: int) -> None:
@@ -245,7 +245,7 @@ class References:
         with self.lock:
             lost = self.peers.lost
             self._transport.post(
-                owner, (frame_types.AUDIT_REPLY, list(lost.items()), self._wallet.minted_by(lost, owner))
+                owner, (frame_types.RECONCILE_REPLY, list(lost.items()), self._wallet.minted_by(lost, owner))
             )
 
     def _on_audit_reply(self, holder: int, frame: Any) -> None:

@@ -3,25 +3,27 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rpcdist._rpc.rref.table import Holding
+from rpcdist._rpc.rref.table import RRefHandle
 from rpcdist._runtime.future import Future
-from rpcdist._transport.data.channel import Lane
+from rpcdist._transport.data.channel import DataChannel
 from rpcdist._transport.data.large_messages import Body
 
 NOT_LOADED = "a queued call"
 
 
-class Incoming:
+class ServerCall:
     """A call, from its arrival until its handler ends. One thread at a time moves it on; the I/O thread cancels it."""
 
-    __slots__ = ("run", "key", "body", "holdings", "lane", "target", "created", "func", "cancelled", "stop")
+    __slots__ = ("run", "key", "body", "handles", "channel", "target", "created", "func", "cancelled", "stop")
 
-    def __init__(self, run: "Callable[[Incoming], None]", key: tuple[int, int], body: Body, lane: Lane | None) -> None:
+    def __init__(
+        self, run: "Callable[[ServerCall], None]", key: tuple[int, int], body: Body, channel: DataChannel | None
+    ) -> None:
         self.run = run
         self.key = key  # the caller's rank and its id for the call
         self.body = body
-        self.lane = lane  # where the reply goes, if not on the link
-        self.holdings: Sequence[Holding] = ()  # the references in the body
+        self.channel = channel  # where the reply goes, if not on the link
+        self.handles: Sequence[RRefHandle] = ()  # the references in the body
         self.target: Future[Any] | None = None  # the value whose method is called, or that is fetched
         self.created: Future[Any] | None = None  # where the result goes, if it stays here
         self.func: Any = NOT_LOADED

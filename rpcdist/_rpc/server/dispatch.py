@@ -10,11 +10,11 @@ from typing import Any
 from rpcdist._base.errors import RpcdistError
 from rpcdist._base.members import WorkerInfo
 from rpcdist._rpc.codec import name_of, replies_with_future
-from rpcdist._rpc.server.call import Incoming
+from rpcdist._rpc.server.call import ServerCall
 from rpcdist._rpc.server.handler_loop import Done, HandlerLoop
 from rpcdist._rpc.server.replies import Replies
 from rpcdist._runtime.loop_thread import call_on
-from rpcdist._transport.data.large_messages import Parcels, Withdrawn
+from rpcdist._transport.data.large_messages import LargeMessages, TransferCancelled
 from rpcdist._wire.payload import loads
 
 _CANCEL_SECONDS = 1.0
@@ -23,18 +23,18 @@ _CANCEL_SECONDS = 1.0
 class Runner:
     """Any thread but the I/O thread may touch it."""
 
-    def __init__(self, parcels: Parcels, replies: Replies, loop: HandlerLoop, me: WorkerInfo) -> None:
-        self._parcels = parcels
+    def __init__(self, large_messages: LargeMessages, replies: Replies, loop: HandlerLoop, me: WorkerInfo) -> None:
+        self._large_messages = large_messages
         self._replies = replies
         self._loop = loop
         self._me = me
 
-    def run(self, call: Incoming) -> None:
+    def run(self, call: ServerCall) -> None:
         call.stop = None
         try:
             result, is_pending = self._invoke(call)
         except BaseException as error:
-            if isinstance(error, Withdrawn):
+            if isinstance(error, TransferCancelled):
                 _await_cancel(call)
             self._replies.finish(call, None, error)
             return
@@ -43,20 +43,20 @@ class Runner:
         else:
             self._replies.finish(call, result, None)
 
-    def _invoke(self, call: Incoming) -> tuple[Any, bool]:
+    def _invoke(self, call: ServerCall) -> tuple[Any, bool]:
         """The result, and whether the reply must wait for it."""
         if call.cancelled:
             return None, False
         received = call.body
         if isinstance(received, int):
-            received = self._parcels.fetch(call.key[0], received, call.is_wanted)
-        holdings, call.body, call.holdings = call.holdings, b"", ()
+            received = self._large_messages.fetch(call.key[0], received, call.is_wanted)
+        handles, call.body, call.handles = call.handles, b"", ()
         try:
-            func, args, kwargs = loads(received, holdings)
+            func, args, kwargs = loads(received, handles)
         except Exception as error:
             error.add_note(f"The call did not run: {self._me} cannot unpickle the function or its arguments.")
             raise
-        del received, holdings
+        del received, handles
         if call.cancelled:
             return None, False
         call.func = func
@@ -68,10 +68,10 @@ class Runner:
         result = func(*args, **kwargs) if kwargs else func(*args)
         return result, type(result) is CoroutineType or replies_with_future(func)
 
-    def _follow(self, call: Incoming, pending: Any) -> None:
+    def _follow(self, call: ServerCall, pending: Any) -> None:
         """Reply when a coroutine or future is done, holding no thread until then."""
         replies = self._replies
-        replies.leave_lane(call)
+        replies.leave_channel(call)
         done = partial(replies.finish, call)
         if hasattr(pending, "add_done_callback"):
             call.stop = partial(replies.end, call)  # not cancelled, since other calls may share the future
@@ -88,7 +88,7 @@ class Runner:
             stop()
 
 
-def _await_cancel(call: Incoming) -> None:
+def _await_cancel(call: ServerCall) -> None:
     """A caller that withdraws its arguments also sends a CANCEL, which has the better explanation."""
     cancelled = threading.Event()
     call.stop = cancelled.set

@@ -6,17 +6,17 @@ from functools import partial
 from typing import Any
 
 from rpcdist._rpc.codec import load_error, name_of
-from rpcdist._rpc.rref.table import References, fail_value
-from rpcdist._rpc.server.call import NOT_LOADED, Incoming
+from rpcdist._rpc.rref.table import RRefTable, fail_value
+from rpcdist._rpc.server.call import NOT_LOADED, ServerCall
 from rpcdist._runtime.future import Future
 from rpcdist._transport.control_channel import FEW_FRAMES
-from rpcdist._transport.data.channel import LaneClosed
-from rpcdist._transport.data.large_messages import Parcels, send_on_lane
+from rpcdist._transport.data.channel import ChannelClosed
+from rpcdist._transport.data.large_messages import LargeMessages, send_payload
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 from rpcdist._wire.frames import pack
 from rpcdist._wire.payload import Payload
-from rpcdist._wire.serialize.exceptions import Report, describe, portable
+from rpcdist._wire.serialize.exceptions import RemoteTraceback, describe, serialize_exception
 from rpcdist._wire.serialize.pickler import dumps
 
 logger = logging.getLogger("rpcdist")
@@ -25,15 +25,15 @@ logger = logging.getLogger("rpcdist")
 class Replies:
     """Any thread may touch it. The I/O thread must not call `finish`, which pickles users' objects."""
 
-    def __init__(self, transport: Transport, parcels: Parcels, references: References) -> None:
-        self.owed: dict[tuple[int, int], Incoming] = {}  # the calls that have arrived and not ended
+    def __init__(self, transport: Transport, large_messages: LargeMessages, rrefs: RRefTable) -> None:
+        self.owed: dict[tuple[int, int], ServerCall] = {}  # the calls that have arrived and not ended
         self._transport = transport
         self._peers = transport.peers
         self._me = self._peers.infos[self._peers.rank]
-        self._parcels = parcels
-        self._references = references
+        self._large_messages = large_messages
+        self._rrefs = rrefs
 
-    def finish(self, call: Incoming, result: Any, error: BaseException | None) -> None:
+    def finish(self, call: ServerCall, result: Any, error: BaseException | None) -> None:
         unheard = error
         try:
             if (created := call.created) is not None:
@@ -42,43 +42,43 @@ class Replies:
                 result = error = None
             if not call.cancelled:
                 self._send(call, result, error)
-        except LaneClosed:
+        except ChannelClosed:
             call.cancelled = True  # the lane's thread finds it closed at its next read
         finally:
             self.end(call)
         if call.cancelled and isinstance(unheard, Exception) and call.func is not NOT_LOADED and not self._peers.closed:
             logger.warning("%s failed after its caller gave up:\n%s", name_of(call.func), describe(unheard).traceback)
 
-    def end(self, call: Incoming) -> None:
+    def end(self, call: ServerCall) -> None:
         call.created = call.stop = None
-        call.holdings = ()
+        call.handles = ()
         self.owed.pop(call.key, None)
 
-    def leave_lane(self, call: Incoming) -> None:
+    def leave_channel(self, call: ServerCall) -> None:
         """Move a call to the link, which frees its lane's thread and can carry tokens and cancellations."""
-        lane, call.lane = call.lane, None
-        if lane is not None:
+        channel, call.channel = call.channel, None
+        if channel is not None:
             try:
-                lane.send_frame(pack((frame_types.LANE_DETOUR,)))
-                lane.receive_frame()
-            except LaneClosed:
+                channel.send_frame(pack((frame_types.REDIRECT,)))
+                channel.receive_frame()
+            except ChannelClosed:
                 call.cancelled = True
 
-    def _keep_error(self, call: Incoming, value: Future[Any], error: BaseException) -> bool:
+    def _keep_error(self, call: ServerCall, value: Future[Any], error: BaseException) -> bool:
         """It is kept pickled, since its traceback would keep the call's arguments alive."""
         report = describe(error, self._me)
         try:
-            payload = dumps(portable(error), True)
+            payload = dumps(serialize_exception(error), True)
         except BaseException:
             payload = dumps(None, True)
-        make_error = partial(load_error, payload.inline(), payload.references, report, self._me)
+        make_error = partial(load_error, payload.eager(), payload.handles, report, self._me)
         return fail_value(value, make_error, f"remote({name_of(call.func)}) on {self._me}: {report.traceback}")
 
-    def _send(self, call: Incoming, result: Any, error: BaseException | None) -> None:
-        report: Report | None = None
+    def _send(self, call: ServerCall, result: Any, error: BaseException | None) -> None:
+        report: RemoteTraceback | None = None
         if error is None:
             try:
-                payload, copies = self._pickle(call, result)
+                payload, forks = self._pickle(call, result)
             except BaseException as failed:
                 failed.add_note(f"{name_of(call.func)} ran on {self._me}, but its result cannot be sent.")
                 self._send(call, None, failed)
@@ -86,21 +86,21 @@ class Replies:
         else:
             report = describe(error, self._me)
             try:
-                payload, copies = self._pickle(call, portable(error))
+                payload, forks = self._pickle(call, serialize_exception(error))
             except BaseException:  # the report is enough for a RemoteError
-                payload, copies = dumps(None, False), ()
-        if call.lane is not None:
-            send_on_lane(call.lane, (frame_types.LANE_REPLY, report), payload)
+                payload, forks = dumps(None, False), ()
+        if call.channel is not None:
+            send_payload(call.channel, (frame_types.BLOCKING_REPLY, report), payload)
         else:
             peer, call_id = call.key
-            frame = (frame_types.REPLY, call_id, report, self._parcels.wrap(peer, payload), copies)
+            frame = (frame_types.REPLY, call_id, report, self._large_messages.wrap(peer, payload), forks)
             self._transport.post(peer, frame, len(self.owed) <= FEW_FRAMES)
 
-    def _pickle(self, call: Incoming, obj: Any) -> tuple[Payload, Sequence[Any]]:
+    def _pickle(self, call: ServerCall, obj: Any) -> tuple[Payload, Sequence[Any]]:
         peer = call.key[0]
         payload = dumps(obj, self._peers.same_script[peer])
-        self._parcels.check(peer, payload)
-        if not payload.references:
+        self._large_messages.check(peer, payload)
+        if not payload.handles:
             return payload, ()
-        self.leave_lane(call)
-        return payload, self._references.export(payload.references, peer)
+        self.leave_channel(call)
+        return payload, self._rrefs.export(payload.handles, peer)

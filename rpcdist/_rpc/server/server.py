@@ -12,15 +12,15 @@ from typing import Any
 
 from rpcdist._base.errors import OverloadedError, RpcdistError
 from rpcdist._rpc.codec import name_of, timeout_error
-from rpcdist._rpc.rref.table import References, fail_value
-from rpcdist._rpc.server.call import Incoming
+from rpcdist._rpc.rref.table import RRefTable, fail_value
+from rpcdist._rpc.server.call import ServerCall
 from rpcdist._rpc.server.dispatch import Runner
 from rpcdist._rpc.server.handler_loop import HandlerLoop
 from rpcdist._rpc.server.replies import Replies
 from rpcdist._runtime.future import Future
-from rpcdist._runtime.thread_pool import Pool
-from rpcdist._transport.data.channel import Lane, LaneClosed
-from rpcdist._transport.data.large_messages import Parcels
+from rpcdist._runtime.thread_pool import ThreadPool
+from rpcdist._transport.data.channel import ChannelClosed, DataChannel
+from rpcdist._transport.data.large_messages import LargeMessages
 from rpcdist._transport.data.pool import THREAD_NAME
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
@@ -28,31 +28,31 @@ from rpcdist._wire import frame_types
 _POOL_NAME = "rpcdist-handler"
 
 
-class Callee:
+class RpcServer:
     """Any thread may touch it."""
 
     def __init__(
         self,
         transport: Transport,
-        parcels: Parcels,
-        references: References,
+        large_messages: LargeMessages,
+        rrefs: RRefTable,
         loop: asyncio.AbstractEventLoop | None,
         max_threads: int,
     ) -> None:
         self._peers = transport.peers
         self._me = self._peers.infos[self._peers.rank]
-        self._parcels = parcels
-        self._references = references
+        self._large_messages = large_messages
+        self._rrefs = rrefs
         self._max_threads = max_threads
-        self._pool = Pool(_POOL_NAME, max_threads, self._refuse)
+        self._pool = ThreadPool(_POOL_NAME, max_threads, self._refuse)
         self._loop = HandlerLoop(loop)
-        self._replies = Replies(transport, parcels, references)
-        self._run = Runner(parcels, self._replies, self._loop, self._me).run
+        self._replies = Replies(transport, large_messages, rrefs)
+        self._run = Runner(large_messages, self._replies, self._loop, self._me).run
         self.incoming = self._replies.owed
         self.received = 0
         transport.handlers[frame_types.CALL] = self._on_call
         transport.handlers[frame_types.CANCEL] = self._on_cancel
-        transport.lanes.handlers[frame_types.LANE_CALL] = self._on_lane_call
+        transport.channels.handlers[frame_types.BLOCKING_CALL] = self._on_channel_call
         transport.on_unreachable.append(self._on_unreachable)
 
     def describe_running(self) -> list[str]:
@@ -69,42 +69,42 @@ class Callee:
     # Arrival
 
     def _on_call(self, peer: int, frame: Any) -> None:
-        _, call_id, is_coroutine, target, created, body, copies = frame
-        call = self.incoming[peer, call_id] = Incoming(self._run, (peer, call_id), body, None)
+        _, call_id, is_coroutine, target, created, body, forks = frame
+        call = self.incoming[peer, call_id] = ServerCall(self._run, (peer, call_id), body, None)
         self.received += 1
-        if copies:
-            call.holdings = self._references.adopt(copies)
+        if forks:
+            call.handles = self._rrefs.adopt(forks)
         if created:
-            call.created = self._references.claim(created)
+            call.created = self._rrefs.claim(created)
         if target:
-            call.target = self._references.name(target)
+            call.target = self._rrefs.name(target)
             call.stop = partial(self._replies.end, call)
             call.target._listen(partial(self._pool.submit, call))
         elif not (is_coroutine and type(body) is not int and self._loop.call_soon(call)):
             self._pool.submit(call)
 
-    def _on_lane_call(self, lane: Lane, frame: Any) -> None:
+    def _on_channel_call(self, channel: DataChannel, frame: Any) -> None:
         _, call_id, target, body, layout = frame
-        call = Incoming(self._run, (lane.peer, call_id), body, lane)
+        call = ServerCall(self._run, (channel.peer, call_id), body, channel)
         self.incoming[call.key] = call
         self.received += 1
         try:
             if body is None:
-                call.body = self._parcels.receive(lane, layout)
+                call.body = self._large_messages.receive(channel, layout)
             if target:
-                call.target = self._references.find(target)
-        except LaneClosed:
+                call.target = self._rrefs.find(target)
+        except ChannelClosed:
             self._replies.end(call)
             raise
         except RpcdistError as error:
             self._replies.finish(call, None, error)
             return
         if not self._pool.run_here(call):
-            self._replies.leave_lane(call)
+            self._replies.leave_channel(call)
             self._pool.submit(call)
 
     def _refuse(self, call: Any) -> None:
-        self._parcels.decline(call.key[0], call.body)
+        self._large_messages.reject(call.key[0], call.body)
         error = OverloadedError(
             f"{self._me} did not run the call: all its {self._max_threads} handler threads are busy. Make fewer "
             "calls at once, use `async def` handlers, or raise RPCDIST_MAX_THREADS there."
@@ -120,7 +120,7 @@ class Callee:
         else:
             error = RpcdistError("The call that was to create this RRef's value was interrupted.")
         if unsent:
-            self._fail_value(self._references.claim(unsent), error)
+            self._fail_value(self._rrefs.claim(unsent), error)
         elif call := self.incoming.get((peer, call_id)):
             self._cancel(call, error)
 
@@ -130,11 +130,11 @@ class Callee:
             if call.key[0] == peer and (call.created is None or self._peers.closed):
                 self._cancel(call, self._peers.error(peer))
 
-    def _cancel(self, call: Incoming, error: RpcdistError) -> None:
+    def _cancel(self, call: ServerCall, error: RpcdistError) -> None:
         if (created := call.created) is not None:
             self._fail_value(created, error)
         call.cancelled = True
-        call.body, call.holdings = b"", ()  # the caller has its credit back, so a queued call must not keep these
+        call.body, call.handles = b"", ()  # the caller has its credit back, so a queued call must not keep these
         if (stop := call.stop) is not None:
             stop()
 

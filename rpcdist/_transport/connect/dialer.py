@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from rpcdist._base.errors import AuthenticationError, RpcdistError
-from rpcdist._membership.peer_table import Peers
+from rpcdist._membership.peer_table import PeerTable
 from rpcdist._transport.busy_poll import sleep_on
 from rpcdist._transport.connect.handshake import MAX_HANDSHAKE_BYTES, Credentials, Dialing
 from rpcdist._transport.connect.socket_options import drop_pacing_on_loopback
 from rpcdist._transport.connect.tls import TlsContexts, TlsSocket, is_refusal
-from rpcdist._transport.data.channel import Lane, LaneClosed, LaneTimeout
+from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout, DataChannel
 
 _RETRY_SECONDS = 0.005
 _MOST_HANG_UPS = 200
@@ -23,7 +23,7 @@ _MOST_HANG_UPS = 200
 class Dialer:
     """Any thread may touch it. `wrap` and `discard` make and end the lanes, so that a loss aborts a dial too."""
 
-    def __init__(self, peers: Peers, credentials: Credentials, tls: TlsContexts | None, patience: float) -> None:
+    def __init__(self, peers: PeerTable, credentials: Credentials, tls: TlsContexts | None, patience: float) -> None:
         self.dialed: set[Any] = set()  # every address so far
         self._peers = peers
         self._credentials = credentials
@@ -35,26 +35,26 @@ class Dialer:
         peer: int,
         purpose: bytes,
         deadline: float,
-        wrap: Callable[[socket.socket, int], Lane],
-        discard: Callable[[Lane], None],
-    ) -> Lane:
+        wrap: Callable[[socket.socket, int], DataChannel],
+        discard: Callable[[DataChannel], None],
+    ) -> DataChannel:
         member = self._peers.members[peer]
         where = f"{member.info} at {member.endpoint.host} port {member.endpoint.port}"
         began, hang_ups = time.monotonic(), 0
         while True:
-            lane = None
+            channel = None
             try:
                 try:
                     sock, address = self._new_socket(peer)
-                    lane = wrap(sock, peer)
-                    lane.deadline = deadline
-                    self._connect(lane, sock, address)
-                    if _shake_hands(lane, Dialing(self._credentials, peer, purpose, where), where):
-                        made, lane = lane, None
+                    channel = wrap(sock, peer)
+                    channel.deadline = deadline
+                    self._connect(channel, sock, address)
+                    if _shake_hands(channel, Dialing(self._credentials, peer, purpose, where), where):
+                        made, channel = channel, None
                         return made
                 finally:
-                    if lane is not None:
-                        discard(lane)
+                    if channel is not None:
+                        discard(channel)
                 # A busy listener drops slow handshakes, and a dead one refuses the next connection.
                 hang_ups += 1
                 if hang_ups >= _MOST_HANG_UPS and time.monotonic() - began > self._patience:
@@ -64,8 +64,8 @@ class Dialer:
                     raise RpcdistError(f"Cannot connect to {where}: {error}. Raise `ulimit -n`.") from error
                 if not self._peers.unreachable(peer):
                     me = self._peers.infos[self._peers.rank]
-                    self._peers.accuse(peer, f"{me} could not connect to {where}: {error}")
-                raise LaneClosed(peer) from error
+                    self._peers.report_suspect(peer, f"{me} could not connect to {where}: {error}")
+                raise ChannelClosed(peer) from error
             time.sleep(_RETRY_SECONDS)
 
     def _new_socket(self, peer: int) -> tuple[socket.socket, Any]:
@@ -77,38 +77,38 @@ class Dialer:
         drop_pacing_on_loopback(sock, str(address[0]))
         return sock, address
 
-    def _connect(self, lane: Lane, sock: socket.socket, address: Any) -> None:
+    def _connect(self, channel: DataChannel, sock: socket.socket, address: Any) -> None:
         self.dialed.add(address)
         limit = time.monotonic() + self._patience
         while (code := sock.connect_ex(address)) == errno.EAGAIN:  # a Unix socket's backlog is full
-            if time.monotonic() > lane.deadline:
-                raise LaneTimeout
-            if self._peers.unreachable(lane.peer):  # an abort does not reach a socket that is not connected
-                raise LaneClosed(lane.peer)
+            if time.monotonic() > channel.deadline:
+                raise ChannelTimeout
+            if self._peers.unreachable(channel.peer):  # an abort does not reach a socket that is not connected
+                raise ChannelClosed(channel.peer)
             time.sleep(_RETRY_SECONDS)
         if code == errno.EINPROGRESS:
-            if _wait_for(lane, select.POLLOUT, min(limit, lane.deadline)):
+            if _wait_for(channel, select.POLLOUT, min(limit, channel.deadline)):
                 code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-            elif lane.deadline <= limit:
-                raise LaneTimeout
+            elif channel.deadline <= limit:
+                raise ChannelTimeout
             else:
                 code = errno.ETIMEDOUT
         if code:
             raise OSError(code, os.strerror(code))
         if self._tls and sock.family != socket.AF_UNIX:
-            lane.secure(self._tls)
+            channel.secure(self._tls)
 
 
-def _shake_hands(lane: Lane, handshake: Dialing, where: str) -> bool:
+def _shake_hands(channel: DataChannel, handshake: Dialing, where: str) -> bool:
     """False if the listener hung up."""
     try:
-        while isinstance(lane.sock, TlsSocket) and not lane.sock.shake_hands():
-            if not _wait_for(lane, select.POLLIN, lane.deadline):
-                raise LaneTimeout
-        lane.send_frame(handshake.hello(lane.receive_frame(MAX_HANDSHAKE_BYTES)))
-        handshake.check(lane.receive_frame(MAX_HANDSHAKE_BYTES))
-    except (LaneClosed, OSError) as error:
-        cause = error.__cause__ if isinstance(error, LaneClosed) else error
+        while isinstance(channel.sock, TlsSocket) and not channel.sock.shake_hands():
+            if not _wait_for(channel, select.POLLIN, channel.deadline):
+                raise ChannelTimeout
+        channel.send_frame(handshake.hello(channel.receive_frame(MAX_HANDSHAKE_BYTES)))
+        handshake.check(channel.receive_frame(MAX_HANDSHAKE_BYTES))
+    except (ChannelClosed, OSError) as error:
+        cause = error.__cause__ if isinstance(error, ChannelClosed) else error
         if is_refusal(cause):
             raise AuthenticationError(
                 f"TLS with {where} failed: {cause}. Each worker's certificate must be current, valid for both "
@@ -118,7 +118,7 @@ def _shake_hands(lane: Lane, handshake: Dialing, where: str) -> bool:
     return True
 
 
-def _wait_for(lane: Lane, events: int, deadline: float) -> bool:
+def _wait_for(channel: DataChannel, events: int, deadline: float) -> bool:
     poller = select.poll()
-    poller.register(lane.sock, events)
+    poller.register(channel.sock, events)
     return sleep_on(poller, deadline)

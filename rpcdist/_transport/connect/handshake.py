@@ -13,7 +13,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from rpcdist._base.auth import PROTOCOL_VERSION, TOKEN_ADVICE, prove
+from rpcdist._base.auth import PROTOCOL_VERSION, TOKEN_ADVICE, auth_mac
 from rpcdist._base.errors import AuthenticationError, OverloadedError, RpcdistError
 from rpcdist._wire.frames import MALFORMED, pack, unpack
 
@@ -23,8 +23,8 @@ _CHALLENGE_BYTES = 16
 _BUSY = "busy"
 
 # What a connection is for. Any other purpose is the id of the group whose lane it is.
-LINK = b"link"
-LANE = b"lane"
+CONTROL = b"link"
+DATA = b"lane"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Credentials:
 
     def proof(self, role: bytes, challenges: bytes, dialer: int, listener: int, purpose: bytes) -> bytes:
         ranks = b"%d>%d" % (dialer, listener)
-        return prove(self.token, role, challenges, self.job.encode(), self.generation, ranks, purpose)
+        return auth_mac(self.token, role, challenges, self.job.encode(), self.generation, ranks, purpose)
 
 
 def _fields(frame: bytes | memoryview, *types: type) -> tuple[Any, ...] | None:
@@ -71,8 +71,8 @@ class Listening:
         return peer, purpose, pack((self._credentials.proof(b"listener", *facts),))
 
     @staticmethod
-    def busy(verdict: bytes) -> bytes:
-        return pack((*unpack(verdict), _BUSY))
+    def busy(auth_result: bytes) -> bytes:
+        return pack((*unpack(auth_result), _BUSY))
 
 
 class Dialing:
@@ -100,8 +100,8 @@ class Dialing:
         self._expected = self._credentials.proof(b"listener", *facts)
         return pack((rank, self._purpose, challenge, self._credentials.proof(b"dialer", *facts)))
 
-    def check(self, verdict: bytes | memoryview) -> None:
-        fields = _fields(verdict, bytes) or _fields(verdict, bytes, str)
+    def check(self, auth_result: bytes | memoryview) -> None:
+        fields = _fields(auth_result, bytes) or _fields(auth_result, bytes, str)
         if fields is None or not hmac.compare_digest(fields[0], self._expected):
             raise AuthenticationError(f"{self._where} does not hold this worker's token. {TOKEN_ADVICE}")
         if _BUSY in fields[1:]:

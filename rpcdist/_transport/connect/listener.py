@@ -15,7 +15,7 @@ from rpcdist._base.capabilities import capability
 from rpcdist._base.config import Tls
 from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
-from rpcdist._transport.connect.handshake import LANE, MAX_HANDSHAKE_BYTES, Credentials, Listening
+from rpcdist._transport.connect.handshake import DATA, MAX_HANDSHAKE_BYTES, Credentials, Listening
 from rpcdist._transport.connect.socket_options import drop_pacing_on_loopback
 from rpcdist._transport.connect.tls import Connection, TlsContexts, TlsSocket, is_refusal
 from rpcdist._transport.data.paths import shm
@@ -161,7 +161,7 @@ class Listener:
             self._warn_once("Refused a connection that did not prove that it holds this job's token")
             _say(sock, Listening.REFUSAL)
             sock.close()
-        elif accepted[1] == LANE and not self._prepare_thread():
+        elif accepted[1] == DATA and not self._prepare_thread():
             _say(sock, Listening.busy(accepted[2]))
             sock.close()
         elif _say(sock, accepted[2]):

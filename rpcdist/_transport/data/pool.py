@@ -11,12 +11,12 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from rpcdist._membership.peer_table import Peers
+from rpcdist._membership.peer_table import PeerTable
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._transport.connect.dialer import Dialer
-from rpcdist._transport.connect.handshake import LANE
+from rpcdist._transport.connect.handshake import DATA
 from rpcdist._transport.connect.tls import Connection
-from rpcdist._transport.data.channel import Lane, LaneClosed, LaneSettings
+from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings, DataChannel
 from rpcdist._wire.frames import unpack
 
 logger = logging.getLogger("rpcdist")
@@ -25,73 +25,75 @@ THREAD_NAME = "rpcdist-lane"
 _IDLE_SECONDS = 10.0
 
 
-class Lanes:
-    """Any thread may touch it. Whoever has a lane ends with `give_back` or `discard`.
+class ChannelPool:
+    """Any thread may touch it. Whoever has a lane ends with `release` or `discard`.
 
     Only the end that dialed closes a healthy lane, so a borrowed lane is never one that the peer just closed.
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, peers: Peers, dialer: Dialer, settings: LaneSettings) -> None:
-        self.handlers: dict[int, Callable[[Lane, Any], None]] = {}  # by frame kind; run on the lane's thread
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, peers: PeerTable, dialer: Dialer, settings: ChannelSettings
+    ) -> None:
+        self.handlers: dict[int, Callable[[DataChannel, Any], None]] = {}  # by frame kind; run on the lane's thread
         self._loop = loop
         self._peers = peers
         self._dialer = dialer
         self._settings = settings
         self._lock = threading.Lock()
-        self._open: set[Lane] = set()
-        self._idle: list[deque[tuple[Lane, float]]] = [deque() for _ in peers.members]
+        self._open: set[DataChannel] = set()
+        self._idle: list[deque[tuple[DataChannel, float]]] = [deque() for _ in peers.members]
         self._threads: set[threading.Thread] = set()
-        self._prepared: SimpleQueue[Lane | None] | None = None  # what a thread without a lane waits on
+        self._prepared: SimpleQueue[DataChannel | None] | None = None  # what a thread without a lane waits on
         self._warned = False
         self._sweep_due = False
         self._past_sent = self._past_received = 0
 
-    def borrow(self, peer: int, deadline: float) -> Lane:
+    def acquire(self, peer: int, deadline: float) -> DataChannel:
         try:
-            lane, _ = self._idle[peer].pop()
+            channel, _ = self._idle[peer].pop()
         except IndexError:
-            return self.dial(peer, LANE, deadline)
-        lane.deadline = deadline
-        return lane
+            return self.dial(peer, DATA, deadline)
+        channel.deadline = deadline
+        return channel
 
-    def give_back(self, lane: Lane) -> None:
-        self._idle[lane.peer].append((lane, time.monotonic()))
-        if self._peers.unreachable(lane.peer):
-            self._close_idle(lane.peer, math.inf)
+    def release(self, channel: DataChannel) -> None:
+        self._idle[channel.peer].append((channel, time.monotonic()))
+        if self._peers.unreachable(channel.peer):
+            self._close_idle(channel.peer, math.inf)
         elif not self._sweep_due:
             self._sweep_due = True
             call_on(self._loop, self._loop.call_later, _IDLE_SECONDS, self._sweep)
 
-    def discard(self, lane: Lane) -> None:
-        self.forget(lane)
-        lane.close()
+    def discard(self, channel: DataChannel) -> None:
+        self.forget(channel)
+        channel.close()
 
-    def forget(self, lane: Lane) -> None:
+    def forget(self, channel: DataChannel) -> None:
         with self._lock:
-            if lane in self._open:
-                self._open.remove(lane)
-                self._past_sent += lane.bytes_sent
-                self._past_received += lane.bytes_received
+            if channel in self._open:
+                self._open.remove(channel)
+                self._past_sent += channel.bytes_sent
+                self._past_received += channel.bytes_received
 
-    def wrap(self, sock: Connection, peer: int) -> Lane:
-        """Raises LaneClosed if the peer is unreachable; if it becomes so later, the lane is aborted."""
+    def wrap(self, sock: Connection, peer: int) -> DataChannel:
+        """Raises ChannelClosed if the peer is unreachable; if it becomes so later, the lane is aborted."""
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        lane = Lane(sock, peer, self._settings)
+        channel = DataChannel(sock, peer, self._settings)
         with self._lock:
-            self._open.add(lane)
+            self._open.add(channel)
         if self._peers.unreachable(peer):
-            self.discard(lane)
-            raise LaneClosed(peer)
-        return lane
+            self.discard(channel)
+            raise ChannelClosed(peer)
+        return channel
 
-    def dial(self, peer: int, purpose: bytes, deadline: float) -> Lane:
+    def dial(self, peer: int, purpose: bytes, deadline: float) -> DataChannel:
         return self._dialer.dial(peer, purpose, deadline, self.wrap, self.discard)
 
     def prepare_thread(self) -> bool:
         """On the I/O thread, before it admits a lane: closing one later would look like this worker's death."""
         if self._prepared is None:
-            inbox: SimpleQueue[Lane | None] = SimpleQueue()
+            inbox: SimpleQueue[DataChannel | None] = SimpleQueue()
             thread = threading.Thread(target=self._serve, args=(inbox,), name=THREAD_NAME, daemon=True)
             try:
                 thread.start()
@@ -104,36 +106,36 @@ class Lanes:
             self._prepared = inbox
         return True
 
-    def serve(self, lane: Lane | None) -> None:
+    def serve(self, channel: DataChannel | None) -> None:
         """On the I/O thread: the prepared thread is to read a lane's frames and run their handlers, or to end."""
         inbox, self._prepared = self._prepared, None
         if inbox:
-            inbox.put(lane)
+            inbox.put(channel)
 
-    def _serve(self, inbox: SimpleQueue[Lane | None]) -> None:
-        if (lane := inbox.get()) is None:
+    def _serve(self, inbox: SimpleQueue[DataChannel | None]) -> None:
+        if (channel := inbox.get()) is None:
             return
         try:
             while True:
-                frame = unpack(lane.receive_frame())
-                self.handlers[frame[0]](lane, frame)
+                frame = unpack(channel.receive_frame())
+                self.handlers[frame[0]](channel, frame)
                 del frame
-        except LaneClosed:
+        except ChannelClosed:
             pass
         finally:
-            self.discard(lane)
+            self.discard(channel)
 
     def abort(self, peer: int) -> None:
         with self._lock:
-            doomed = [lane for lane in self._open if lane.peer == peer]
-        for lane in doomed:
-            lane.abort()
+            doomed = [channel for channel in self._open if channel.peer == peer]
+        for channel in doomed:
+            channel.abort()
         self._close_idle(peer, math.inf)
 
-    def disown(self) -> None:
+    def after_fork(self) -> None:
         """In a forked child, which must take no lock."""
-        for lane in self._open:
-            lane.disown()
+        for channel in self._open:
+            channel.after_fork()
 
     def join(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -143,8 +145,8 @@ class Lanes:
     def traffic(self) -> tuple[int, int]:
         with self._lock:
             return (
-                self._past_sent + sum(lane.bytes_sent for lane in self._open),
-                self._past_received + sum(lane.bytes_received for lane in self._open),
+                self._past_sent + sum(channel.bytes_sent for channel in self._open),
+                self._past_received + sum(channel.bytes_received for channel in self._open),
             )
 
     def _sweep(self) -> None:
@@ -161,7 +163,7 @@ class Lanes:
             try:
                 if idle[0][1] > since_before:
                     return
-                lane, _ = idle.popleft()
+                channel, _ = idle.popleft()
             except IndexError:
                 return
-            self.discard(lane)
+            self.discard(channel)

@@ -10,10 +10,10 @@ from collections import deque
 from typing import NamedTuple
 
 from rpcdist._transport.connect.tls import Connection
-from rpcdist._transport.data.paths.cma import LEAST_PIECES, NEVER, TAKEN, Loan
-from rpcdist._transport.data.paths.shm import Rings
+from rpcdist._transport.data.paths.cma import MIN_BATCH_CHUNKS, NEVER, TAKEN, Loan
+from rpcdist._transport.data.paths.shm import ShmBuffers
 from rpcdist._transport.data.paths.splice import PagePipe
-from rpcdist._wire.buffers.view import Span, piece_bytes
+from rpcdist._wire.buffers.view import BufferView, whole_chunk_bytes
 
 NEW_RING, ON_LOAN, IN_SOCKET = b"n", b"l", b"s"  # any other marker is a slot's number
 
@@ -25,10 +25,10 @@ class _Pinned(NamedTuple):
     data: memoryview
 
 
-class Backlog(deque[memoryview | tuple[Span, int, int] | Loan | _Pinned]):
+class SendQueue(deque[memoryview | tuple[BufferView, int, int] | Loan | _Pinned]):
     """Only the thread that drives the lane may touch it. `unix` is the lane's socket, if it is a Unix one."""
 
-    def __init__(self, unix: socket.socket | None, rings: Rings, chunk_bytes: int) -> None:
+    def __init__(self, unix: socket.socket | None, rings: ShmBuffers, chunk_bytes: int) -> None:
         super().__init__()
         self.marked_from = min(chunk_bytes // 2, _RING_WORTHY_BYTES) if unix else math.inf
         self.lends = bool(unix)  # until either end has refused a loan for good
@@ -37,11 +37,11 @@ class Backlog(deque[memoryview | tuple[Span, int, int] | Loan | _Pinned]):
         self._rings = rings
         self._chunk_bytes = chunk_bytes
 
-    def add_run(self, span: Span, start: int, stop: int) -> None:
+    def add_run(self, view: BufferView, start: int, stop: int) -> None:
         # A loan is more than a piece, since whoever reads piece by piece takes none.
-        is_long = stop - start >= LEAST_PIECES * max(self._chunk_bytes, span.itemsize)
-        lend = is_long and self.lends and span.direct is not None
-        self.append(Loan(span, start, stop) if lend else (span, start, stop))
+        is_long = stop - start >= MIN_BATCH_CHUNKS * max(self._chunk_bytes, view.itemsize)
+        lend = is_long and self.lends and view.direct is not None
+        self.append(Loan(view, start, stop) if lend else (view, start, stop))
 
     def add_pinned(self, data: memoryview, pipe: PagePipe) -> None:
         self.append(_Pinned(pipe, data))
@@ -64,23 +64,23 @@ class Backlog(deque[memoryview | tuple[Span, int, int] | Loan | _Pinned]):
         elif isinstance(entry, Loan):
             self._lend(entry)
         else:
-            self._cut_piece(*entry)
+            self._cut_chunk(*entry)
 
-    def _cut_piece(self, span: Span, start: int, stop: int) -> None:
+    def _cut_chunk(self, view: BufferView, start: int, stop: int) -> None:
         """Replace a run by what the socket carries for its first piece, and the rest."""
-        end = min(start + piece_bytes(self._chunk_bytes, span.itemsize), stop)
+        end = min(start + whole_chunk_bytes(self._chunk_bytes, view.itemsize), stop)
         if end - start < self.marked_from:
-            parts = [span.read(start, end)]
+            parts = [view.read(start, end)]
         elif end - start <= self._rings.slot_bytes and self._has_ring():
             self.awaits_answer = True
             marker, slot = self._rings.claim(end - start)
             self.awaits_answer = False
-            span.read_into(start, slot)
+            view.read_into(start, slot)
             parts = [memoryview(marker)]
         else:
-            parts = [span.read(start, end), memoryview(IN_SOCKET)]
+            parts = [view.read(start, end), memoryview(IN_SOCKET)]
         if end < stop:
-            self[0] = (span, end, stop)
+            self[0] = (view, end, stop)
         else:
             self.popleft()
         self.extendleft(parts)
@@ -89,10 +89,10 @@ class Backlog(deque[memoryview | tuple[Span, int, int] | Loan | _Pinned]):
         """A loan stays first until its verdict, since its pieces may have to follow."""
         if loan.offered:
             self.awaits_answer = True
-            verdict = self._rings.verdict()
+            ack = self._rings.ack()
             self.awaits_answer = False
-            self.lends &= verdict != NEVER
-            if verdict == TAKEN:
+            self.lends &= ack != NEVER
+            if ack == TAKEN:
                 self.popleft()
             else:
                 self[0] = loan.run

@@ -58,7 +58,7 @@ def _explained(tensor: Any, device: object) -> Iterator[None]:
         ) from error
 
 
-class StandIn:
+class StagingBuffer:
     """Host memory to receive into, in the place of a tensor on a GPU. One thread at a time may touch it."""
 
     def __init__(self, tensor: Any) -> None:

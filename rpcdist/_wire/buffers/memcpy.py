@@ -15,7 +15,7 @@ def address_of(buffer: memoryview | bytes) -> int:
         return np.frombuffer(buffer, np.uint8).ctypes.data
 
 
-def is_awkward(target: int, source: int) -> bool:
+def has_4k_aliasing(target: int, source: int) -> bool:
     """On AMD CPUs, memcpy and the kernel take up to five times as long if the target is just ahead within its page."""
     return 0 < (target - source) % 4096 < 32
 
@@ -24,7 +24,7 @@ def copy(target: memoryview, source: memoryview | bytes) -> None:
     nbytes = len(source)
     if nbytes < _LARGE_BYTES or nbytes != len(target) or target.readonly:
         target[:] = source
-    elif is_awkward(to := address_of(target), origin := address_of(source)):
+    elif has_4k_aliasing(to := address_of(target), origin := address_of(source)):
         np.positive(np.frombuffer(source, np.uint8), np.frombuffer(target, np.uint8))
     else:
         ctypes.memmove(to, origin, nbytes)

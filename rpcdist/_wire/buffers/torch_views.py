@@ -10,7 +10,7 @@ from rpcdist._base.capabilities import capability
 from rpcdist._wire.buffers.view import Array
 
 
-class TensorEscort:
+class TensorHook:
     """An object that has a say in how tensors arrive: all those that follow it in one pickle."""
 
     __slots__ = ()

@@ -11,7 +11,7 @@ from rpcdist._wire.buffers.memcpy import copy
 Array: TypeAlias = NDArray[Any]
 
 
-def piece_bytes(chunk_bytes: int, itemsize: int) -> int:
+def whole_chunk_bytes(chunk_bytes: int, itemsize: int) -> int:
     """The size of a piece: the most whole elements that fit a chunk, and at least one."""
     return max(1, chunk_bytes // itemsize) * itemsize
 
@@ -42,7 +42,7 @@ def _blocks(array: Array, start: int, stop: int) -> Iterator[Array]:
         yield from _blocks(array[last], 0, tail)
 
 
-class Span:
+class BufferView:
     """The elements of `array` in C order, as `dtype`. Offsets count bytes, and fall between elements.
 
     `direct` is the memory itself where the array already has that form. Otherwise each piece is converted
@@ -60,11 +60,11 @@ class Span:
         self.direct = bytes_of(array) if plain or not self.nbytes else None
 
     @classmethod
-    def over(cls, buffer: Any) -> "Span":
+    def over(cls, buffer: Any) -> "BufferView":
         return cls(np.frombuffer(buffer, np.uint8))
 
     @classmethod
-    def discarding(cls, nbytes: int, itemsize: int) -> "Span":
+    def discarding(cls, nbytes: int, itemsize: int) -> "BufferView":
         """A span that takes writes but has no memory: all its elements are one."""
         one = np.empty(1, f"V{itemsize}")
         return cls(np.ndarray(nbytes // itemsize, one.dtype, one, strides=(0,)))
@@ -72,35 +72,37 @@ class Span:
     def read(self, start: int, stop: int) -> memoryview:
         if self.direct is not None:
             return self.direct[start:stop]
-        piece = np.empty(stop - start, np.uint8).data
-        self.read_into(start, piece)
-        return piece
+        chunk = np.empty(stop - start, np.uint8).data
+        self.read_into(start, chunk)
+        return chunk
 
-    def read_into(self, start: int, piece: memoryview) -> None:
+    def read_into(self, start: int, chunk: memoryview) -> None:
         if self.direct is not None:
-            copy(piece, self.direct[start : start + len(piece)])
+            copy(chunk, self.direct[start : start + len(chunk)])
             return
-        for block, flat in self._pairs(start, piece):
+        for block, flat in self._pairs(start, chunk):
             flat[...] = block
 
-    def write(self, start: int, piece: memoryview | bytes) -> None:
+    def write(self, start: int, chunk: memoryview | bytes) -> None:
         if self.direct is not None:
-            copy(self.direct[start : start + len(piece)], piece)
+            copy(self.direct[start : start + len(chunk)], chunk)
             return
-        for block, flat in self._pairs(start, piece):
+        for block, flat in self._pairs(start, chunk):
             block[...] = flat
 
-    def _pairs(self, start: int, piece: memoryview | bytes) -> Iterator[tuple[Array, Array]]:
-        elements = np.frombuffer(piece, np.uint8).view(self.dtype)
+    def _pairs(self, start: int, chunk: memoryview | bytes) -> Iterator[tuple[Array, Array]]:
+        elements = np.frombuffer(chunk, np.uint8).view(self.dtype)
         first, done = start // self.itemsize, 0
         for block in _blocks(self.array, first, first + len(elements)):
             yield block, elements[done : done + block.size].reshape(block.shape)
             done += block.size
 
 
-def runs(spans: Iterable[Span], chunk_bytes: int, pieces: int = 1) -> Iterator[tuple[Span, int, int]]:
+def chunk_batches(
+    views: Iterable[BufferView], chunk_bytes: int, chunks: int = 1
+) -> Iterator[tuple[BufferView, int, int]]:
     """Cut spans into runs of whole pieces: (span, start, stop)."""
-    for span in spans:
-        step = pieces * piece_bytes(chunk_bytes, span.itemsize)
-        for start in range(0, span.nbytes, step):
-            yield span, start, min(start + step, span.nbytes)
+    for view in views:
+        step = chunks * whole_chunk_bytes(chunk_bytes, view.itemsize)
+        for start in range(0, view.nbytes, step):
+            yield view, start, min(start + step, view.nbytes)

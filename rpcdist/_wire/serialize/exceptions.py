@@ -13,7 +13,7 @@ _TEXT_LIMIT = 8000
 _FRAME_WITHOUT_CODE = re.compile(r'^  File "(.+)", line (\d+), in .*$(?!\n    )', re.MULTILINE)
 
 
-class Report(NamedTuple):
+class RemoteTraceback(NamedTuple):
     """An exception as text, which arrives even when its pickle does not."""
 
     type_name: str
@@ -30,7 +30,7 @@ def _heading(worker: WorkerInfo) -> str:
     return f"\nRaised on {worker}:\n"
 
 
-def describe(error: BaseException, here: WorkerInfo | None = None) -> Report:
+def describe(error: BaseException, here: WorkerInfo | None = None) -> RemoteTraceback:
     """The traceback starts at the first frame that is not the library's.
 
     An exception that was raised `here` earlier, and is only being passed on, keeps the traceback that it had.
@@ -47,10 +47,10 @@ def describe(error: BaseException, here: WorkerInfo | None = None) -> Report:
         text = notes[0].removeprefix(_heading(here))
     else:
         text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    return Report(type(error).__qualname__, _clip(message), _clip(text))
+    return RemoteTraceback(type(error).__qualname__, _clip(message), _clip(text))
 
 
-def portable(error: BaseException) -> Any:
+def serialize_exception(error: BaseException) -> Any:
     """What to pickle so that the receiver gets `error`; None if it must get a RemoteError."""
     if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):
         return None  # these would end the caller's process, task or iteration
@@ -69,7 +69,7 @@ class _Rebuilt:
         reduced: Any = error.__reduce__()
         _, self._args, *state = reduced
         if isinstance(error, ExceptionGroup):
-            self._args = error.message, [portable(member) or member for member in error.exceptions]
+            self._args = error.message, [serialize_exception(member) or member for member in error.exceptions]
         self._kind = type(error)
         attributes = dict(state[0] or {}) if state else {}
         slots = object.__getstate__(error)
@@ -100,7 +100,7 @@ def _add_code(frame: re.Match[str]) -> str:
     return f"{frame[0]}\n    {code}" if code else frame[0]
 
 
-def revive(error: object, report: Report, worker: WorkerInfo) -> Exception:
+def deserialize_exception(error: object, report: RemoteTraceback, worker: WorkerInfo) -> Exception:
     """The exception to raise for one that `worker` raised. `error` is its unpickled form, or None."""
     type_name, message, text = report
     text = _FRAME_WITHOUT_CODE.sub(_add_code, text)

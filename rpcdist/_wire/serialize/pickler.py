@@ -9,8 +9,8 @@ from typing import Any, Self
 import cloudpickle
 import numpy as np
 
-from rpcdist._wire.buffers.torch_views import TensorEscort, is_tensor
-from rpcdist._wire.buffers.view import Array, Span
+from rpcdist._wire.buffers.torch_views import TensorHook, is_tensor
+from rpcdist._wire.buffers.view import Array, BufferView
 from rpcdist._wire.payload import Payload
 from rpcdist._wire.serialize.functions import reduce_cell, reduce_code, reduce_definition
 
@@ -19,15 +19,15 @@ _OUT_OF_BAND_BYTES = 1024
 
 
 class Reference:
-    """The base of objects whose `_holding` is not pickled, but handed over by other means."""
+    """The base of objects whose `_handle` is not pickled, but handed over by other means."""
 
-    __slots__ = ("_holding", "__weakref__")
-    _holding: Any
+    __slots__ = ("_handle", "__weakref__")
+    _handle: Any
 
     @classmethod
-    def _around(cls, holding: Any) -> Self:
+    def _around(cls, handle: Any) -> Self:
         reference = object.__new__(cls)
-        reference._holding = holding
+        reference._handle = handle
         return reference
 
 
@@ -36,23 +36,23 @@ class _Parts:
 
     def __init__(self) -> None:
         self.stream: list[Any] = []
-        self.buffers: list[Span | None] = []
-        self.references: list[Any] = []
+        self.buffers: list[BufferView | None] = []
+        self.handles: list[Any] = []
         self._stand_in: PickleBuffer | None = None
 
     def write(self, part: Any) -> None:
         # Large bytes and bytearrays arrive here as they are. The view stops a bytearray from being resized.
         self.stream.append(part if type(part) is bytes else memoryview(part))
 
-    def reserve(self, span: Span | None) -> PickleBuffer:
+    def reserve(self, view: BufferView | None) -> PickleBuffer:
         """An object to pickle next, in whose place the receiver gets this buffer or the next reference."""
-        self.buffers.append(span)
+        self.buffers.append(view)
         self._stand_in = PickleBuffer(bytearray())
         return self._stand_in
 
     def take_buffer(self, buffer: PickleBuffer) -> None:
         if buffer is not self._stand_in:
-            self.buffers.append(Span.over(buffer.raw()))
+            self.buffers.append(BufferView.over(buffer.raw()))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -61,7 +61,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
         self.parts = _Parts()
         self.same_script = False
-        self.escort: TensorEscort | None = None
+        self.escort: TensorHook | None = None
         super().__init__(self.parts, protocol=5, buffer_callback=self.parts.take_buffer)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -72,7 +72,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, np.ndarray):
             return self._reduce_array(obj)
         if issubclass(kind, Reference):
-            self.parts.references.append(obj._holding)
+            self.parts.handles.append(obj._handle)
             return _rebuild_reference, (self.parts.reserve(None), kind)
         if kind is CodeType:
             return reduce_code(obj)
@@ -80,7 +80,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_cell(obj)
         if is_tensor(obj):
             return _tensor_reducer()(obj, self.escort, self.parts.reserve, _OUT_OF_BAND_BYTES)
-        if issubclass(kind, TensorEscort):
+        if issubclass(kind, TensorHook):
             self.escort = obj
         return NotImplemented
 
@@ -93,7 +93,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if array.nbytes < _OUT_OF_BAND_BYTES:
             memory: Any = bytearray(plain.tobytes("F" if fortran else "C"))
         else:
-            memory = self.parts.reserve(Span(plain.T if fortran else plain))
+            memory = self.parts.reserve(BufferView(plain.T if fortran else plain))
         described = dtype.str if dtype.isbuiltin == 1 else dtype
         subclass = None if kind in (np.ndarray, np.memmap) else kind
         return _rebuild_array, (memory, array.shape, described, fortran, subclass)
@@ -116,8 +116,8 @@ def _rebuild_array(memory: Any, shape: tuple[int, ...], dtype: Any, fortran: boo
     return np.ndarray.__new__(subclass or np.ndarray, shape, dtype, memory, 0, None, "F" if fortran else "C")
 
 
-def _rebuild_reference(holding: Any, kind: type[Reference]) -> Reference:
-    return kind._around(holding)
+def _rebuild_reference(handle: Any, kind: type[Reference]) -> Reference:
+    return kind._around(handle)
 
 
 _dump = pickle.Pickler.dump  # cloudpickle's own only rewords a RecursionError
@@ -136,11 +136,11 @@ def dumps(obj: Any, same_script: bool) -> Payload:
     pickler.same_script = same_script
     _dump(pickler, obj)
     parts = pickler.parts
-    payload = Payload(parts.stream, parts.buffers, parts.references)
+    payload = Payload(parts.stream, parts.buffers, parts.handles)
     if payload.nbytes < 4096:  # the memo never shrinks, and clearing a large one would slow every later call
         pickler.clear_memo()
         pickler.globals_ref.clear()
         pickler.escort = None
-        parts.stream, parts.buffers, parts.references = [], [], []
+        parts.stream, parts.buffers, parts.handles = [], [], []
         _picklers.append(pickler)
     return payload

@@ -12,8 +12,8 @@ import torch
 
 from rpcdist._base.errors import RpcdistError
 from rpcdist._wire.buffers.cuda_staging import to_device, to_host
-from rpcdist._wire.buffers.torch_views import TensorEscort, address_of, elements_of, is_dense, memory_order
-from rpcdist._wire.buffers.view import Span
+from rpcdist._wire.buffers.torch_views import TensorHook, address_of, elements_of, is_dense, memory_order
+from rpcdist._wire.buffers.view import BufferView
 
 _Tensor = torch.Tensor
 _Parameter = torch.nn.Parameter
@@ -30,10 +30,10 @@ _SPARSE_PARTS = {
     torch.sparse_bsc: _BY_COLUMNS,
 }
 
-Reserve = Callable[[Span], Any]
+Reserve = Callable[[BufferView], Any]
 
 
-def reduce_tensor(tensor: Any, escort: TensorEscort | None, reserve: Reserve, small: int) -> Any:
+def reduce_tensor(tensor: Any, escort: TensorHook | None, reserve: Reserve, small: int) -> Any:
     """Elements that take under `small` bytes go into the stream. NotImplemented leaves the tensor to torch."""
     kind: Any = type(tensor)
     make: Callable[..., Any]
@@ -65,7 +65,7 @@ def _adds_only_attributes(kind: type) -> bool:
     return not has_slots and all(getattr(kind, name) is getattr(base, name) for name in own)
 
 
-def _leave_to_torch(tensor: Any, escort: TensorEscort | None) -> Any:
+def _leave_to_torch(tensor: Any, escort: TensorHook | None) -> Any:
     if escort is not None and escort.is_tracking() and tensor.requires_grad and not isinstance(tensor, _Parameter):
         raise RpcdistError(
             f"Gradients cannot flow back to this {type(tensor).__name__}, which is nested, meta or pickles itself. "
@@ -90,7 +90,7 @@ def _dense_parts(tensor: Any, reserve: Reserve, small: int) -> tuple[Any, ...]:
         elif nbytes < small:
             tensor = tensor.detach().contiguous()
     if nbytes >= small:
-        memory = reserve(Span(elements_of(tensor)))
+        memory = reserve(BufferView(elements_of(tensor)))
     else:
         memory = ctypes.string_at(address_of(tensor), nbytes) if nbytes else b""
     return memory, _name_of(tensor.dtype), shape, strides

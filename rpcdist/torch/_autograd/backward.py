@@ -24,7 +24,7 @@ import torch
 
 import rpcdist
 from rpcdist._base.errors import RpcdistError
-from rpcdist._membership.peer_table import Peers
+from rpcdist._membership.peer_table import PeerTable
 from rpcdist._wire.buffers.cuda_staging import to_host
 from rpcdist.torch._autograd.contexts import Context, contexts
 from rpcdist.torch._autograd.ddp import synchronize
@@ -101,7 +101,7 @@ class _Part:
             if node._sequence_nr() <= self._newest_gate:
                 node._set_sequence_nr(self._newest_gate + 1)
         hooks = [leaf.register_hook(partial(self._return_borrowed, origin)) for leaf, origin in self._borrowed]
-        self.mail.start_holding()
+        self.mail.start_handle()
         outer, running.part = getattr(running, "part", None), self
         try:
             with torch.autograd.set_multithreading_enabled(False):  # a GPU's nodes too must follow the priorities
@@ -133,7 +133,7 @@ class _Part:
             self.mail.flush()
 
 
-def _check(context: Context, peers: Peers, leader: int) -> None:
+def _check(context: Context, peers: PeerTable, leader: int) -> None:
     if peers.unreachable(leader):
         raise peers.error(leader)
     if context.closed:

@@ -47,7 +47,7 @@ class Mail:
             self._stopped = self._stopped or throw
             self._changed.notify()
 
-    def start_holding(self) -> None:
+    def start_handle(self) -> None:
         self._due = monotonic() + _HOLD_SECONDS
 
     def send(self, rank: int, gate: int, gradient: Any) -> None:
@@ -61,13 +61,13 @@ class Mail:
             call = rpcdist.rpc_async(rank, self._receive, (gradients,), timeout=math.inf)
             self._calls.add(call)
             call._listen(partial(self._on_done, call))
-        self.start_holding()
+        self.start_handle()
 
     def take(self, gate: int) -> Any:
         if gate not in self._delivered:
             self.flush()
             self._wait(lambda: gate in self._delivered)
-            self.start_holding()
+            self.start_handle()
         return self._delivered.pop(gate)
 
     def finish(self) -> None:

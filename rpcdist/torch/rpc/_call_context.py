@@ -13,14 +13,14 @@ import torch
 
 import rpcdist
 from rpcdist._rpc.codec import name_of, replies_with_future
-from rpcdist._wire.buffers.torch_views import TensorEscort
+from rpcdist._wire.buffers.torch_views import TensorHook
 from rpcdist.torch._autograd.contexts import Context, active, contexts
 from rpcdist.torch._autograd.send_recv import depart
 
 DeviceMap: TypeAlias = dict[Any, Any]  # of torch.device
 
 
-class _Escort(TensorEscort):
+class _Escort(TensorHook):
     def __init__(self, context: Context | None, devices: DeviceMap | None) -> None:
         self.context = context
         self.devices = devices

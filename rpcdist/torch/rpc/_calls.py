@@ -21,7 +21,7 @@ def rpc_sync(to: Any, func: Callable[..., Any], args: Any = None, kwargs: Any = 
     worker = current.get()
     rank = rank_of(worker, to)
     try:
-        return worker.caller.call(rank, escorted(rank, checked(func)), args, kwargs, seconds(timeout))
+        return worker.client.call(rank, escorted(rank, checked(func)), args, kwargs, seconds(timeout))
     except Exception as error:
         raise as_torch_raises(error)  # noqa: B904
 
@@ -35,7 +35,7 @@ def rpc_async(
     """
     worker = current.get()
     rank = rank_of(worker, to)
-    return Future(worker.caller.start(rank, escorted(rank, checked(func)), args, kwargs, seconds(timeout)))
+    return Future(worker.client.start(rank, escorted(rank, checked(func)), args, kwargs, seconds(timeout)))
 
 
 def remote(
@@ -48,7 +48,7 @@ def remote(
     worker = current.get()
     rank = rank_of(worker, to)
     func = escorted(rank, checked(func), replies=False)
-    return RRef._around(worker.caller.create(rank, func, args, kwargs, seconds(timeout)))
+    return RRef._around(worker.client.create(rank, func, args, kwargs, seconds(timeout)))
 
 
 def async_execution(fn: Callable[P, R]) -> Callable[P, R]:

@@ -12,7 +12,7 @@ import torch
 
 import rpcdist
 from rpcdist._runtime.thread_pool import background
-from rpcdist._wire.serialize.exceptions import portable
+from rpcdist._wire.serialize.exceptions import serialize_exception
 from rpcdist.torch._autograd.contexts import Context, active
 from rpcdist.torch._errors import as_torch_raises
 
@@ -147,7 +147,7 @@ class _Failure:
 
 def _fresh_copy(error: BaseException) -> BaseException:
     try:
-        fresh: BaseException | None = copy.copy(portable(error))
+        fresh: BaseException | None = copy.copy(serialize_exception(error))
     except Exception:
         fresh = None
     return error if fresh is None else fresh

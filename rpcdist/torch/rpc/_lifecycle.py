@@ -13,7 +13,7 @@ import rpcdist
 from rpcdist._api import current
 from rpcdist._base.config import Address, Config, load_config
 from rpcdist._base.errors import ConfigError
-from rpcdist._membership.bootstrap.torch_store import TorchBoard
+from rpcdist._membership.bootstrap.torch_store import TorchAddressStore
 from rpcdist.torch.rpc import _routing
 from rpcdist.torch.rpc._options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions, check_devices
 
@@ -22,7 +22,7 @@ _JOIN_SECONDS = 1800.0  # as long as torch waits
 _CONNECT_SECONDS = 10.0
 
 # Rank 0's store stays open for the whole job, since `init_process_group` may come to share it at any time.
-_boards: list[TorchBoard] = []
+_boards: list[TorchAddressStore] = []
 
 
 def is_available() -> bool:
@@ -63,22 +63,22 @@ def init_rpc(
         if "WORLD_SIZE" in error.variables and world_size is None:
             error.add_note("rpcdist has no dynamic groups, which workers join and leave at any time.")
         raise
-    board = _board_for(config)
+    address_store = _board_for(config)
     if not rpcdist.is_initialized():  # before the join, since a handler may make calls at once
         _routing.set_device_maps(config, options.device_maps)
-    worker = current.join(config, None, threading.Event(), board)
-    _boards[:] = [board] if board else []
+    worker = current.join(config, None, threading.Event(), address_store)
+    _boards[:] = [address_store] if address_store else []
     if strangers := options.device_maps.keys() - {info.name for info in worker.peers.infos}:
         shutdown(graceful=False)
         raise ConfigError(f"device_maps names workers that are not in the job: {sorted(strangers)}")
 
 
-def _board_for(config: Config) -> TorchBoard | None:
+def _board_for(config: Config) -> TorchAddressStore | None:
     """The core itself leaves the port or file to torch under torchrun, with file://, and with a daemon."""
     address = config.coordinator
     if address is None or config.torchrun or not config.may_embed:
         return None
-    return TorchBoard(lambda: _open_store(address, serve=config.rank == 0), config.job, address)
+    return TorchAddressStore(lambda: _open_store(address, serve=config.rank == 0), config.job, address)
 
 
 def _open_store(address: Address, serve: bool) -> Any:

@@ -39,11 +39,11 @@ class RRef(rpcdist.RRef[T]):
 
     def confirmed_by_owner(self) -> bool:
         """Whether the value, or the error in its place, is known to exist: `remote`'s arguments may then change."""
-        holding = self._holding
-        if holding.ready or self.is_owner():
+        handle = self._handle
+        if handle.ready or self.is_owner():
             return True
         if not hasattr(self, "_asked"):  # unasked, the owner tells only the creator, and only of success
-            asked = self._asked = self._worker().caller.start(holding.owner, _nothing, (), None, math.inf, holding)
+            asked = self._asked = self._worker().client.start(handle.owner, _nothing, (), None, math.inf, handle)
             asked._listen(asked._overlook)
         return self._asked.done()
 
@@ -57,8 +57,8 @@ class RRef(rpcdist.RRef[T]):
             _root(self.local_value()).backward(retain_graph=retain_graph)
         else:
             forbid_on_handler_loop("RRef.backward()", "asyncio.to_thread(rref.backward, context_id)")
-            holding, args = self._holding, (dist_autograd_ctx_id, retain_graph)
-            self._worker().caller.call(holding.owner, _backward_from, args, None, None, holding)
+            handle, args = self._handle, (dist_autograd_ctx_id, retain_graph)
+            self._worker().client.call(handle.owner, _backward_from, args, None, None, handle)
 
     def rpc_sync(self, timeout: Any = UNSET) -> Any:
         """A proxy whose methods run on the value, at its owner, and return the result."""
@@ -77,9 +77,9 @@ class RRef(rpcdist.RRef[T]):
         """A proxy whose methods run on the value, at its owner, and return an RRef to the result."""
 
         def call(method: str, args: Any, kwargs: Any) -> RRef[Any]:
-            caller, owner = self._worker().caller, self._holding.owner
+            client, owner = self._worker().client, self._handle.owner
             func = escorted(owner, method, on_value=True, replies=False)
-            return RRef._around(caller.create(owner, func, args, kwargs, seconds(timeout), self._holding))
+            return RRef._around(client.create(owner, func, args, kwargs, seconds(timeout), self._handle))
 
         return _Proxy(call)
 
@@ -89,15 +89,15 @@ class RRef(rpcdist.RRef[T]):
         )
 
     def _call_value(self, method: str | None, args: Any, kwargs: Any, timeout: Any) -> Any:
-        caller, owner = self._worker().caller, self._holding.owner
+        client, owner = self._worker().client, self._handle.owner
         func = escorted(owner, method, on_value=True)
         try:
-            return caller.call(owner, func, args, kwargs, seconds(timeout), self._holding)
+            return client.call(owner, func, args, kwargs, seconds(timeout), self._handle)
         except Exception as error:
             raise as_torch_raises(error)  # noqa: B904
 
     def _start(self, method: str | None, args: Any, kwargs: Any, timeout: Any) -> rpcdist.Future[T]:
-        return super()._start(escorted(self._holding.owner, method, on_value=True), args, kwargs, timeout)
+        return super()._start(escorted(self._handle.owner, method, on_value=True), args, kwargs, timeout)
 
 
 def _nothing(value: object) -> None:

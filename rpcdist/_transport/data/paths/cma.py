@@ -14,11 +14,11 @@ from collections import deque
 from collections.abc import Callable
 
 from rpcdist._runtime.thread_pool import background
-from rpcdist._wire.buffers.memcpy import address_of, is_awkward
-from rpcdist._wire.buffers.view import Span
+from rpcdist._wire.buffers.memcpy import address_of, has_4k_aliasing
+from rpcdist._wire.buffers.view import BufferView
 
-LEAST_PIECES = 8  # fewer are faster through the ring, in the caches of two cores
-MOST_PIECES = 64
+MIN_BATCH_CHUNKS = 8  # fewer are faster through the ring, in the caches of two cores
+MAX_BATCH_CHUNKS = 64
 _MOST_BYTES = 32 << 20  # worth a round trip between the two ends, and short enough not to hold up a cancellation
 
 TAKEN, DECLINED, NEVER = b"tdx"
@@ -35,31 +35,31 @@ if _process_vm_readv:
     _process_vm_readv.restype = ctypes.c_ssize_t
 
 
-def run_pieces(chunk_bytes: int) -> int:
-    return min(MOST_PIECES, _MOST_BYTES // chunk_bytes)
+def chunks_per_batch(chunk_bytes: int) -> int:
+    return min(MAX_BATCH_CHUNKS, _MOST_BYTES // chunk_bytes)
 
 
 class Loan:
     """A run in a lane's backlog. It keeps the memory that its terms name alive."""
 
-    def __init__(self, span: Span, start: int, stop: int) -> None:
-        self.run = span, start, stop
+    def __init__(self, view: BufferView, start: int, stop: int) -> None:
+        self.run = view, start, stop
         self.offered = False
         self._seal = ctypes.create_string_buffer(secrets.token_bytes(16), 16)
 
     def terms(self) -> bytes:
-        span, start, stop = self.run
+        view, start, stop = self.run
         return TERMS.pack(
-            address_of(span.read(start, stop)), stop - start, ctypes.addressof(self._seal), self._seal.raw
+            address_of(view.read(start, stop)), stop - start, ctypes.addressof(self._seal), self._seal.raw
         )
 
 
-def borrow(lane: socket.socket, terms: memoryview, room: memoryview | None, with_help: bool) -> tuple[int, int]:
+def borrow(channel: socket.socket, terms: memoryview, room: memoryview | None, with_help: bool) -> tuple[int, int]:
     """Copy a loan to the start of `room`. Returns the verdict, and the number of bytes that it covers."""
     source, nbytes, seal_at, seal = TERMS.unpack(terms)
-    if room is None or len(room) < nbytes or is_awkward(target := address_of(room), source):
+    if room is None or len(room) < nbytes or has_4k_aliasing(target := address_of(room), source):
         return DECLINED, 0
-    credentials = lane.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+    credentials = channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
     pid, _, _ = _PEER_CREDENTIALS.unpack(credentials)
     found = ctypes.create_string_buffer(len(seal))
     # A sandbox may give the number of another process.

@@ -28,7 +28,7 @@ _FIRST_SLOT_AT = 2048 + 16
 _ACROSS = [bytes([(slot + SLOTS) % (2 * SLOTS)]) for slot in range(2 * SLOTS)]
 
 
-class RingBudget:
+class ShmBudget:
     """The ring memory that one worker may make. Any thread may touch it."""
 
     def __init__(self) -> None:
@@ -47,14 +47,14 @@ class RingBudget:
             self._left += nbytes
 
 
-class Rings:
+class ShmBuffers:
     """One end of a lane's two rings. Only the thread that drives the lane may touch it, but for `abort`."""
 
-    def __init__(self, slot_bytes: int, budget: RingBudget) -> None:
+    def __init__(self, slot_bytes: int, budget: ShmBudget) -> None:
         self.slot_bytes = slot_bytes
         self.own: socket.socket | None = None  # brings the answers to what this end sends
         self.other: socket.socket | None = None  # takes this end's answers
-        self._verdict: int | None = None
+        self._ack: int | None = None
         self._budget = budget
         self._slots = [memoryview(b"")] * (2 * SLOTS)
         self._free: deque[int] = deque()  # the most recently used last
@@ -69,7 +69,7 @@ class Rings:
 
     # Sending
 
-    def open(self, lane: socket.socket, marker: bytes) -> bool:
+    def open(self, channel: socket.socket, marker: bytes) -> bool:
         """Make this end's ring, and send it after `marker`, unless that is done. May raise BlockingIOError.
 
         False if memory or descriptors are short; the lane's socket then carries the bytes.
@@ -77,7 +77,7 @@ class Rings:
         if not self.own and not self._make():
             return False
         if self._handover:
-            socket.send_fds(lane, [marker], self._handover)
+            socket.send_fds(channel, [marker], self._handover)
             self._close_handover()
         return True
 
@@ -106,12 +106,12 @@ class Rings:
         slot = self._free.pop()
         return _ACROSS[slot], self._slots[slot][:nbytes]
 
-    def verdict(self) -> int:
+    def ack(self) -> int:
         """The next answer that is no slot's number. Raises as `_hear` does if there is none."""
-        while self._verdict is None:
+        while self._ack is None:
             self._hear()
-        verdict, self._verdict = self._verdict, None
-        return verdict
+        ack, self._ack = self._ack, None
+        return ack
 
     def _hear(self) -> None:
         """Read the answers. Raises BlockingIOError if there is none, and another OSError if the reader is gone."""
@@ -123,7 +123,7 @@ class Rings:
             if answer < 2 * SLOTS:
                 self._free.appendleft(answer)
             else:
-                self._verdict = answer
+                self._ack = answer
 
     # Receiving
 
