@@ -91,9 +91,6 @@ class PointToPoint:
         self._pending: set[_Pending] = set()
         self._closed: set[bytes] = set()
         self._serials = itertools.count(-1, -1)  # negative, unlike the numbers of collectives
-        self._transport.handlers[frame_types.GROUP_MESSAGE] = self._on_message
-        self._transport.on_unreachable.append(self._on_unreachable)
-        deps.watchdog.sources.append(self)
 
     def send(self, address: Address, x: Any, seconds: float, progress: Progress | None) -> Future[None]:
         group, peer, tag = address
@@ -120,7 +117,7 @@ class PointToPoint:
             large_messages.cancel(body)
             if not taken.done() or taken.value():  # its last byte has left
                 return False
-            self._transport.post(peer, (frame_types.GROUP_MESSAGE, group, tag, None, body, None))
+            self._transport.post(peer, (frame_types.RETRACT, group, tag, body))
             return True
 
         def conclude() -> None:
@@ -189,7 +186,7 @@ class PointToPoint:
             return self._peers.error(address.peer)
         return GroupBrokenError("The group is closed.") if address.group in self._closed else None
 
-    def _on_unreachable(self, peer: int) -> None:
+    def on_unreachable(self, peer: int) -> None:
         self._fail_obstructed()
 
     def _fail_obstructed(self) -> None:
@@ -199,20 +196,25 @@ class PointToPoint:
 
     # Receiving
 
-    def _on_message(self, peer: int, frame: Any) -> None:
+    def on_message(self, peer: int, frame: Any) -> None:
         _, group, tag, facts, body, forks = frame
         address = Address(group, peer, tag)
-        handles = self._deps.rrefs.adopt(forks or ())
+        handles = self._deps.rrefs.adopt(forks)
         with self._lock:
-            box = self._boxes[address]
-            if forks is None:  # the sender takes this offer back
-                box.messages = deque(message for message in box.messages if message.body != body)
-                if box.pulled and box.pulled.body == body:
-                    box.pulled = None
-            elif group in self._closed:
+            if group in self._closed:
                 self._deps.large_messages.reject(peer, body)
             else:
-                box.messages.append(_Message(facts, body, handles))
+                self._boxes[address].messages.append(_Message(facts, body, handles))
+            self._match(address)
+
+    def on_retract(self, peer: int, frame: Any) -> None:
+        _, group, tag, body = frame
+        address = Address(group, peer, tag)
+        with self._lock:
+            box = self._boxes[address]
+            box.messages = deque(message for message in box.messages if message.body != body)
+            if box.pulled and box.pulled.body == body:
+                box.pulled = None
             self._match(address)
 
     def _stop_receive(self, receive: _Pending) -> bool:

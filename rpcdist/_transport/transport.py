@@ -18,9 +18,10 @@ from rpcdist._transport.connect.handshake import CONTROL, DATA, Credentials
 from rpcdist._transport.connect.listener import Listener
 from rpcdist._transport.connect.tls import Connection
 from rpcdist._transport.control_channel import ControlChannel
-from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings, DataChannel
+from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings
 from rpcdist._transport.data.paths.shm import MAX_SLOT_BYTES
 from rpcdist._transport.data.pool import ChannelPool
+from rpcdist._transport.handlers import Handlers
 from rpcdist._wire.frames import pack
 
 
@@ -30,10 +31,7 @@ def _has_a_core_each(peers: PeerTable) -> bool:
 
 
 class Transport:
-    """Any thread may touch it. The layers above register their callbacks before `start`.
-
-    The callbacks run on the I/O thread, so they must not block or run users' code.
-    """
+    """Any thread may touch it. Call `register` before anything is posted, and before `start`."""
 
     def __init__(
         self,
@@ -46,9 +44,8 @@ class Transport:
     ) -> None:
         self.peers = peers
         self.chunk_bytes = min(chunk_bytes, MAX_SLOT_BYTES)
-        self.handlers: dict[int, Callable[[int, Any], None]] = {}  # by frame kind; they get the sender too
-        self.on_unreachable: list[Callable[[int], None]] = []  # a peer is lost, or this worker is closing
-        self.on_group_channel: Callable[[bytes, DataChannel], None]
+        self._handlers: Handlers
+        self._peer_listeners: list[Callable[[int], None]] = []
         self._listener = listener
         self._credentials = credentials
         self._io = LoopThread("rpcdist-io")
@@ -60,6 +57,15 @@ class Transport:
         self.channels = ChannelPool(self.loop, peers, self._dialer, settings)
         self._controls: dict[int, ControlChannel] = {}
         self._lock = threading.Lock()
+
+    def register(self, handlers: Handlers) -> None:
+        self._handlers = handlers
+        self._peer_listeners += handlers.peer_listeners
+        self.channels.handlers = handlers.data
+
+    def add_peer_listener(self, listener: Callable[[int], None]) -> None:
+        """Add a listener after those in the table, for a layer that starts later than the worker."""
+        self._peer_listeners.append(listener)
 
     def start(self) -> None:
         call_on(
@@ -126,13 +132,13 @@ class Transport:
 
     def _disconnect(self, peer: int) -> None:
         self.control(peer).close()
-        for callback in self.on_unreachable:
+        for callback in self._peer_listeners:
             callback(peer)
         self.channels.abort(peer)
 
     def _deliver(self, peer: int, frame: Any) -> None:
         if not self.peers.unreachable(peer):
-            self.handlers[frame[0]](peer, frame)
+            self._handlers.control[frame[0]](peer, frame)
 
     def _on_broken(self, peer: int) -> None:
         self.peers.report_suspect(peer, f"its connection to {self.peers.infos[self.peers.rank]} broke")
@@ -160,4 +166,4 @@ class Transport:
         elif purpose == DATA:
             self.channels.serve(channel)
         else:
-            self.on_group_channel(purpose, channel)
+            self._handlers.group_channel(purpose, channel)

@@ -21,6 +21,7 @@ PROBE = 13  # what the sender waits for
 PROBE_REPLY = 14  # the same; the counts of calls, if the answerer sits idle in shutdown, else None
 ROLL_CALL = 15  # (team id, operation number)
 ROLL_CALL_REPLY = 16  # the same; whether the answerer has called that operation
+RETRACT = 17  # group id, tag, the id of a large message whose `send` gave up
 
 # On a lane. Where the body is None, a layout follows in the frame and the payload's pieces after it.
 BLOCKING_CALL = 20  # call id, target value id, body, layout

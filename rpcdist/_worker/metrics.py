@@ -32,7 +32,7 @@ class WorkerMetrics:
 
     def time_calls(self, client: RpcClient) -> None:
         """Wrap the two ways in which this caller makes calls, so that a worker without metrics pays nothing."""
-        call_and_wait, start = client.call, client._control.start
+        call_and_wait, start = client.call, client.async_calls.start
 
         def timed_call(*args: Any, **kwargs: Any) -> Any:
             began, failed = perf_counter(), False
@@ -53,7 +53,7 @@ class WorkerMetrics:
                 call._listen(lambda: self._record(began, call._failed()))
             return call
 
-        client.call, client._control.start = timed_call, timed_start  # type: ignore[method-assign]
+        client.call, client.async_calls.start = timed_call, timed_start  # type: ignore[method-assign]
 
     def _record(self, began: float, failed: bool) -> None:
         self._seconds.observe(perf_counter() - began)

@@ -24,7 +24,7 @@ from rpcdist._collectives.transports.base import OpenTransport
 from rpcdist._collectives.transports.mpi import MpiTransport
 from rpcdist._collectives.transports.sockets import SocketTransport
 from rpcdist._collectives.watchdog.shutdown_probe import Watchdog
-from rpcdist._collectives.watchdog.stragglers import CollectiveStatus
+from rpcdist._collectives.watchdog.stragglers import CollectiveStatus, RollCall
 from rpcdist._membership.peer_table import PeerTable
 from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.rref.table import RRefTable
@@ -34,13 +34,13 @@ from rpcdist._runtime.thread_pool import background
 from rpcdist._transport.connect.handshake import Credentials
 from rpcdist._transport.connect.listener import Listener
 from rpcdist._transport.data.large_messages import LargeMessages
+from rpcdist._transport.handlers import Handlers
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 from rpcdist._worker.shutdown import wait_for_job_end
 
 if TYPE_CHECKING:
     from rpcdist._membership.bootstrap.address_stores import AddressStore
-    from rpcdist._membership.session import Session
 
 logger = logging.getLogger("rpcdist")
 
@@ -100,23 +100,63 @@ class Worker:
         )
         undo.callback(transport.close)
         large_messages = LargeMessages(transport)
-        self.rrefs = RRefTable(transport)
-        self.client = RpcClient(transport, large_messages, self.rrefs, config.rpc_timeout)
-        self.server = RpcServer(transport, large_messages, self.rrefs, loop, config.max_threads)
+        self.rrefs = rrefs = RRefTable(transport)
+        self.client = client = RpcClient(transport, large_messages, rrefs, config.rpc_timeout)
+        self.server = server = RpcServer(transport, large_messages, rrefs, loop, config.max_threads)
         watchdog = Watchdog(transport, lambda: session.leaving, self._idle_mark)
-        open_carrier: OpenTransport = partial(SocketTransport, transport)
+        open_transport: OpenTransport = partial(SocketTransport, transport)
         if self._mpi is not None:
-            open_carrier = partial(MpiTransport, self._mpi, transport)
-        deps = Dependencies(transport, large_messages, self.rrefs, watchdog, open_carrier)
-        self._registry = CommunicatorRegistry(deps)
+            open_transport = partial(MpiTransport, self._mpi, transport)
+        deps = Dependencies(transport, large_messages, rrefs, watchdog, open_transport)
+        self._registry = registry = CommunicatorRegistry(deps)
+        point_to_point = PointToPoint(deps)
+        roll_call = RollCall(transport, registry.waits, registry.is_engaged)
+        watchdog.sources += [registry, point_to_point]
+        watchdog.on_tick.append(roll_call.tick)
+        handlers = Handlers(
+            control={
+                frame_types.CALL: server.on_call,
+                frame_types.REPLY: client.async_calls.on_reply,
+                frame_types.CANCEL: server.on_cancel,
+                frame_types.REJECT: large_messages.on_reject,
+                frame_types.UPDATE_FORKS: rrefs.on_update_forks,
+                frame_types.RECONCILE: rrefs.on_reconcile,
+                frame_types.RECONCILE_REPLY: rrefs.on_reconcile_reply,
+                frame_types.PEER_NOTE: lambda peer, frame: session.announced(peer, frame[1]),
+                frame_types.REVOKE: registry.on_revoke,
+                frame_types.GROUP_FORKS: registry.on_forks,
+                frame_types.GROUP_ADDRESS: registry.on_address,
+                frame_types.GROUP_MESSAGE: point_to_point.on_message,
+                frame_types.RETRACT: point_to_point.on_retract,
+                frame_types.PROBE: watchdog.on_probe,
+                frame_types.PROBE_REPLY: watchdog.on_probe_reply,
+                frame_types.ROLL_CALL: roll_call.on_roll_call,
+                frame_types.ROLL_CALL_REPLY: roll_call.on_roll_call_reply,
+            },
+            data={frame_types.BLOCKING_CALL: server.on_blocking_call, frame_types.FETCH: large_messages.on_fetch},
+            group_channel=registry.on_channel,
+            peer_listeners=(
+                large_messages.on_unreachable,  # first: users may reuse their arrays as soon as a wait fails
+                rrefs.on_unreachable,
+                client.async_calls.on_unreachable,
+                server.on_unreachable,
+                registry.on_unreachable,
+                point_to_point.on_unreachable,
+            ),
+        )
+        transport.register(handlers)
         everyone = GroupRanks.plain(tuple(range(config.world_size)))
-        return GroupState(self._registry, PointToPoint(deps), derive_id("world"), everyone)
+        return GroupState(registry, point_to_point, derive_id("world"), everyone)
+
+    def add_peer_listener(self, listener: Callable[[int], None]) -> None:
+        """Call `listener(rank)` on the I/O thread when a peer is lost, and for every peer when this worker closes."""
+        self._transport.add_peer_listener(listener)
 
     def start(self) -> None:
         if self._metrics is not None:
             self._metrics.time_calls(self.client)
             self._metrics.watch(self.peers, self.stats, lambda: self.server.received)
-        self._session.start(_SessionEvents(self._session, self._transport, self._registry))
+        self._session.start(_SessionEvents(self._transport, self._registry))
         self._transport.start()
 
     def stats(self) -> dict[str, int]:
@@ -181,10 +221,9 @@ class Worker:
 class _SessionEvents:
     """Passes the coordinator's news to the transport, and carries notes when there is no coordinator."""
 
-    def __init__(self, session: "Session", transport: Transport, registry: CommunicatorRegistry) -> None:
+    def __init__(self, transport: Transport, registry: CommunicatorRegistry) -> None:
         self._registry = registry
         self._transport = transport
-        transport.handlers[frame_types.PEER_NOTE] = lambda peer, frame: session.announced(peer, frame[1])
 
     def lost(self, rank: int, reason: str) -> None:
         logger.info("%s is lost: %s", self._transport.peers.infos[rank], reason)

@@ -12,6 +12,7 @@ from rpcdist._base.errors import WorkerLostError
 from rpcdist._base.members import WorkerInfo
 from rpcdist._rpc.rref import table as module
 from rpcdist._rpc.rref.table import RRefTable
+from rpcdist._wire import frame_types
 
 WORKERS = 5
 CREATE, COPIES, FETCH = "create", "copies", "fetch"
@@ -28,9 +29,16 @@ class Node:
         self.rank, self.links = rank, links
         self.peers = self.loop = self
         self.infos = [WorkerInfo(f"worker{rank}", rank) for rank in range(WORKERS)]
-        self.lost, self.on_unreachable, self.due, self.handles = {}, [], deque(), []
-        self.handlers = {CREATE: self.on_create, COPIES: self.on_copies, FETCH: self.on_fetch}
+        self.lost, self.due, self.handles = {}, deque(), []
         self.rrefs = RRefTable(self)
+        self.handlers = {
+            CREATE: self.on_create,
+            COPIES: self.on_copies,
+            FETCH: self.on_fetch,
+            frame_types.UPDATE_FORKS: self.rrefs.on_update_forks,
+            frame_types.RECONCILE: self.rrefs.on_reconcile,
+            frame_types.RECONCILE_REPLY: self.rrefs.on_reconcile_reply,
+        }
 
     def unreachable(self, rank):
         return rank in self.lost
@@ -52,8 +60,7 @@ class Node:
         fresh = reasons.keys() - self.lost.keys()
         self.lost = reasons | self.lost
         for rank in fresh:
-            for callback in self.on_unreachable:
-                callback(rank)
+            self.rrefs.on_unreachable(rank)
 
     def on_create(self, peer, frame):
         self.rrefs.claim(frame[1])._settle(frame[1])

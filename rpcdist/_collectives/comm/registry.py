@@ -10,9 +10,8 @@ from typing import Any
 from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.watchdog.shutdown_probe import Key, Wait
-from rpcdist._collectives.watchdog.stragglers import CollectiveStatus, RollCall
+from rpcdist._collectives.watchdog.stragglers import CollectiveStatus
 from rpcdist._transport.data.channel import DataChannel
-from rpcdist._wire import frame_types
 from rpcdist._wire.frames import pack
 
 
@@ -30,14 +29,6 @@ class CommunicatorRegistry:
         self._closed: set[bytes] = set()
         self._uses: Counter[bytes] = Counter()
         self._lock = threading.Lock()
-        transport = deps.transport
-        transport.on_group_channel = self._on_channel
-        transport.handlers[frame_types.REVOKE] = self._on_break
-        transport.handlers[frame_types.GROUP_FORKS] = self.on_forks
-        transport.handlers[frame_types.GROUP_ADDRESS] = self._on_address
-        transport.on_unreachable.append(self._on_unreachable)
-        deps.watchdog.sources.append(self)
-        deps.watchdog.on_tick.append(RollCall(transport, self.waits, self.is_engaged).tick)
 
     def next_id(self, *facts: Any) -> bytes:
         """A new id each time; the nth for some facts is the same on every worker."""
@@ -84,17 +75,17 @@ class CommunicatorRegistry:
                 self._registry[comm_id] = Communicator(comm_id, self.deps)
             return self._registry.get(comm_id)
 
-    def _on_channel(self, comm_id: bytes, channel: DataChannel) -> None:
+    def on_channel(self, comm_id: bytes, channel: DataChannel) -> None:
         if comm := self._find(comm_id):
             comm.arrive(channel.peer, channel)
         else:
             self.deps.transport.channels.discard(channel)
 
-    def _on_address(self, peer: int, frame: Any) -> None:
+    def on_address(self, peer: int, frame: Any) -> None:
         if comm := self._find(frame[1]):
             comm.arrive(peer, frame[2])
 
-    def _on_break(self, peer: int, frame: Any) -> None:
+    def on_revoke(self, peer: int, frame: Any) -> None:
         if comm := self._find(frame[1]):
             comm.mark_broken(*frame[2:])
 
@@ -104,7 +95,7 @@ class CommunicatorRegistry:
         if comm := self._find(comm_id):
             comm.receive_handles(number, peer, handles)
 
-    def _on_unreachable(self, peer: int) -> None:
+    def on_unreachable(self, peer: int) -> None:
         for comm in self._registry.copy().values():
             if peer in comm.members or self.deps.transport.peers.closed:
                 comm.mark_broken(0, f"{comm.peers.infos[peer]} is gone")

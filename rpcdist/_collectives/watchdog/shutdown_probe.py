@@ -47,8 +47,6 @@ class Watchdog:
         self._idle_mark = idle_mark
         self._ticking = False
         self._marks: dict[tuple[int, Key], Any] = {}
-        transport.handlers[frame_types.PROBE] = self._on_probe
-        transport.handlers[frame_types.PROBE_REPLY] = self._on_reply
 
     def notice(self) -> None:
         """Call after a wait has begun."""
@@ -73,12 +71,12 @@ class Watchdog:
         for listener in self.on_tick:
             listener()
 
-    def _on_probe(self, peer: int, frame: Any) -> None:
+    def on_probe(self, peer: int, frame: Any) -> None:
         key = frame[1]
         engaged = any(source.is_engaged(key) for source in self.sources)
         self._transport.post(peer, (frame_types.PROBE_REPLY, key, None if engaged else self._idle_mark()))
 
-    def _on_reply(self, peer: int, frame: Any) -> None:
+    def on_probe_reply(self, peer: int, frame: Any) -> None:
         _, key, mark = frame
         earlier, self._marks[peer, key] = self._marks.get((peer, key)), mark
         if mark is not None and mark == earlier:

@@ -46,8 +46,6 @@ class RollCall:
         self._standings = standings
         self._has_begun = has_begun
         self._rolls: dict[tuple[bytes, int], _Roll] = {}
-        transport.handlers[frame_types.ROLL_CALL] = self._on_call
-        transport.handlers[frame_types.ROLL_CALL_REPLY] = self._on_reply
 
     def tick(self) -> None:
         overdue = {(s.group, s.number): s for s in self._standings() if s.operation and s.seconds >= PATIENCE_SECONDS}
@@ -81,9 +79,9 @@ class RollCall:
                 " ".join(findings),
             )
 
-    def _on_call(self, peer: int, frame: Any) -> None:
+    def on_roll_call(self, peer: int, frame: Any) -> None:
         self._transport.post(peer, (frame_types.ROLL_CALL_REPLY, frame[1], self._has_begun(frame[1])))
 
-    def _on_reply(self, peer: int, frame: Any) -> None:
+    def on_roll_call_reply(self, peer: int, frame: Any) -> None:
         if roll := self._rolls.get(frame[1]):
             roll.arrived[peer] = frame[2]

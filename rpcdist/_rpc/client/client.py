@@ -35,23 +35,23 @@ class RpcClient:
         self._channels = transport.channels
         self._large_messages = large_messages
         self._rrefs = rrefs
-        self._control = PendingCalls(transport, large_messages, rrefs)
+        self.async_calls = PendingCalls(transport, large_messages, rrefs)
         self._on_channels: set[int] = set()
 
     @property
     def started(self) -> int:
         """Changes whenever a call starts, after `in_flight` does."""
-        return self._control.started
+        return self.async_calls.started
 
     @property
     def in_flight(self) -> int:
-        return len(self._on_channels) + len(self._control.pending)
+        return len(self._on_channels) + len(self.async_calls.pending)
 
     def start(
         self, peer: int, func: Any, args: Any, kwargs: Any, timeout: Duration, target: RRefHandle | None = None
     ) -> Future[Any]:
         seconds = to_seconds(timeout, self.timeout)
-        return self._control.start(peer, func, self._request(peer, func, args, kwargs), seconds, target)
+        return self.async_calls.start(peer, func, self._request(peer, func, args, kwargs), seconds, target)
 
     def create(
         self, peer: int, func: Any, args: Any, kwargs: Any, timeout: Duration, target: RRefHandle | None = None
@@ -59,7 +59,7 @@ class RpcClient:
         seconds = to_seconds(timeout, self.timeout)
         request = self._request(peer, func, args, kwargs)
         created = self._rrefs.create(peer)
-        self._control.start(peer, func, request, seconds, target, created)
+        self.async_calls.start(peer, func, request, seconds, target, created)
         return created
 
     def call(
@@ -69,20 +69,20 @@ class RpcClient:
         request = self._request(peer, func, args, kwargs)
         # Tokens and cancellations need the link's order, and so does a value that its owner may not know yet.
         if request.handles or is_coroutine_function(func) or (target and not target.ready):
-            return self._control.start(peer, func, request, seconds, target, blocking=True)._wait_or_cancel()
+            return self.async_calls.start(peer, func, request, seconds, target, blocking=True)._wait_or_cancel()
         if target:
             self._rrefs.check(target)
-        call_id = next(self._control.ids)
+        call_id = next(self.async_calls.ids)
         deadline = monotonic() + seconds
         try:
             self._on_channels.add(call_id)
-            self._control.started += 1
+            self.async_calls.started += 1
             channel = self._channels.acquire(peer, deadline)
             try:
                 send_payload(channel, (frame_types.BLOCKING_CALL, call_id, target and target.value), request)
                 reply = unpack(channel.receive_frame())
                 if reply[0] == frame_types.REDIRECT:
-                    detour = self._take_detour(channel, ClientCall(self._control, call_id, peer, func, seconds))
+                    detour = self._take_detour(channel, ClientCall(self.async_calls, call_id, peer, func, seconds))
                 else:
                     detour = None
                     _, report, body, layout = reply
@@ -111,11 +111,11 @@ class RpcClient:
         return request
 
     def _take_detour(self, channel: DataChannel, call: ClientCall) -> ClientCall:
-        self._control.expect(call)
+        self.async_calls.expect(call)
         try:
             channel.send_frame(pack((frame_types.REDIRECT,)))
         except BaseException:
             call.cancel()
             raise
-        self._control.arm(call, channel.deadline)
+        self.async_calls.arm(call, channel.deadline)
         return call

@@ -85,8 +85,6 @@ class PendingCalls:
         self._lock = rrefs.lock  # it also guards held calls, whose frames may name values
         self._windows: list[Window[ClientCall]] = [Window() for _ in self.peers.infos]
         self._alarm = DeadlineTimer(transport.loop, self._expire)
-        transport.handlers[frame_types.REPLY] = self._on_reply
-        transport.on_unreachable.append(self._on_unreachable)
 
     # Sending
 
@@ -237,7 +235,7 @@ class PendingCalls:
         # When a creating call fails, its reference carries the news. A worker that leaves has given up its calls.
         return Failure(error, None if call._creates or self.peers.closed else f"{call._subject()}: {text}")
 
-    def _on_reply(self, peer: int, frame: Any) -> None:
+    def on_reply(self, peer: int, frame: Any) -> None:
         _, call_id, report, body, forks = frame
         handles = self._rrefs.adopt(forks) if forks else ()
         call = self.pending.get(call_id)
@@ -275,7 +273,7 @@ class PendingCalls:
             error = Deferred(partial(load_error, received, handles, report, worker))
             call._settle(self._failure(call, error.get, report[2]))
 
-    def _on_unreachable(self, peer: int) -> None:
+    def on_unreachable(self, peer: int) -> None:
         with self._lock:  # a call that is about to be held is in `pending` already
             calls = [call for call in self.pending.copy().values() if call._peer == peer]
         for call in reversed(calls):  # the held ones first, so that no returning credit sends them

@@ -62,10 +62,6 @@ class RRefTable:
         self._dropped: deque[ForkId] = deque()
         self._drops_due = False
         self._pins: Counter[ForkId] = Counter()
-        transport.handlers[frame_types.UPDATE_FORKS] = self._on_toggle
-        transport.handlers[frame_types.RECONCILE] = self._on_audit
-        transport.handlers[frame_types.RECONCILE_REPLY] = self._on_audit_reply
-        transport.on_unreachable.append(self._on_unreachable)
 
     def counts(self) -> tuple[int, int]:
         """How many values this worker owns, and how many references it holds."""
@@ -225,13 +221,13 @@ class RRefTable:
         if value[0] in self._ledger.lost:
             fail_value(self._values[value], partial(self.peers.error, value[0]), None)
 
-    def _on_toggle(self, peer: int, frame: Any) -> None:
+    def on_update_forks(self, peer: int, frame: Any) -> None:
         with self.lock:
             for value, fork_id in frame[1]:
                 self._ledger.toggle(value, fork_id)
             self._follow_ledger()
 
-    def _on_unreachable(self, peer: int) -> None:
+    def on_unreachable(self, peer: int) -> None:
         if self.peers.closed:
             return
         with self.lock:
@@ -240,7 +236,7 @@ class RRefTable:
                 self._fail_if_orphaned(value)
             self._follow_ledger()
 
-    def _on_audit(self, owner: int, frame: Any) -> None:
+    def on_reconcile(self, owner: int, frame: Any) -> None:
         self._transport.lose(dict(frame[1]))
         with self.lock:
             lost = self.peers.lost
@@ -248,7 +244,7 @@ class RRefTable:
                 owner, (frame_types.RECONCILE_REPLY, list(lost.items()), self._wallet.minted_by(lost, owner))
             )
 
-    def _on_audit_reply(self, holder: int, frame: Any) -> None:
+    def on_reconcile_reply(self, holder: int, frame: Any) -> None:
         lost = dict(frame[1])
         self._transport.lose(lost)
         with self.lock:

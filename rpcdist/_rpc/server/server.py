@@ -23,7 +23,6 @@ from rpcdist._transport.data.channel import ChannelClosed, DataChannel
 from rpcdist._transport.data.large_messages import LargeMessages
 from rpcdist._transport.data.pool import THREAD_NAME
 from rpcdist._transport.transport import Transport
-from rpcdist._wire import frame_types
 
 _POOL_NAME = "rpcdist-handler"
 
@@ -50,10 +49,6 @@ class RpcServer:
         self._run = Runner(large_messages, self._replies, self._loop, self._me).run
         self.incoming = self._replies.owed
         self.received = 0
-        transport.handlers[frame_types.CALL] = self._on_call
-        transport.handlers[frame_types.CANCEL] = self._on_cancel
-        transport.channels.handlers[frame_types.BLOCKING_CALL] = self._on_channel_call
-        transport.on_unreachable.append(self._on_unreachable)
 
     def describe_running(self) -> list[str]:
         calls = self.incoming.copy().values()
@@ -68,7 +63,7 @@ class RpcServer:
 
     # Arrival
 
-    def _on_call(self, peer: int, frame: Any) -> None:
+    def on_call(self, peer: int, frame: Any) -> None:
         _, call_id, is_coroutine, target, created, body, forks = frame
         call = self.incoming[peer, call_id] = ServerCall(self._run, (peer, call_id), body, None)
         self.received += 1
@@ -83,7 +78,7 @@ class RpcServer:
         elif not (is_coroutine and type(body) is not int and self._loop.call_soon(call)):
             self._pool.submit(call)
 
-    def _on_channel_call(self, channel: DataChannel, frame: Any) -> None:
+    def on_blocking_call(self, channel: DataChannel, frame: Any) -> None:
         _, call_id, target, body, layout = frame
         call = ServerCall(self._run, (channel.peer, call_id), body, channel)
         self.incoming[call.key] = call
@@ -113,7 +108,7 @@ class RpcServer:
 
     # Cancellation
 
-    def _on_cancel(self, peer: int, frame: Any) -> None:
+    def on_cancel(self, peer: int, frame: Any) -> None:
         _, call_id, timeout, unsent = frame
         if timeout:
             error: RpcdistError = timeout_error(timeout[0], self._me, timeout[1])
@@ -124,7 +119,7 @@ class RpcServer:
         elif call := self.incoming.get((peer, call_id)):
             self._cancel(call, error)
 
-    def _on_unreachable(self, peer: int) -> None:
+    def on_unreachable(self, peer: int) -> None:
         for call in self.incoming.copy().values():
             # Others may hold a reference to the value that a lost worker's call creates.
             if call.key[0] == peer and (call.created is None or self._peers.closed):

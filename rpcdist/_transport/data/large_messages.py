@@ -76,9 +76,6 @@ class LargeMessages:
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._offers: dict[int, _Offer] = {}
-        transport.handlers[frame_types.REJECT] = lambda peer, frame: self.cancel(frame[1])
-        transport.channels.handlers[frame_types.FETCH] = self.on_fetch
-        transport.on_unreachable.append(self._on_unreachable)
 
     # The sender's side
 
@@ -115,6 +112,9 @@ class LargeMessages:
         if offer and offer.taken:
             offer.taken._settle(False)
 
+    def on_reject(self, peer: int, frame: Any) -> None:
+        self.cancel(frame[1])
+
     def on_fetch(self, channel: DataChannel, frame: Any) -> None:
         _, number = frame
         with self._lock:
@@ -140,7 +140,7 @@ class LargeMessages:
         if offer.taken:
             offer.taken._settle(True)
 
-    def _on_unreachable(self, peer: int) -> None:
+    def on_unreachable(self, peer: int) -> None:
         with self._lock:
             numbers = [number for number, offer in self._offers.items() if offer.peer == peer]
         for number in numbers:

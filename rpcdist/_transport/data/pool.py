@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from queue import SimpleQueue
 from typing import Any
 
@@ -34,7 +34,7 @@ class ChannelPool:
     def __init__(
         self, loop: asyncio.AbstractEventLoop, peers: PeerTable, dialer: Dialer, settings: ChannelSettings
     ) -> None:
-        self.handlers: dict[int, Callable[[DataChannel, Any], None]] = {}  # by frame kind; run on the lane's thread
+        self.handlers: Mapping[int, Callable[[DataChannel, Any], None]] = {}  # by frame kind; run on the lane's thread
         self._loop = loop
         self._peers = peers
         self._dialer = dialer

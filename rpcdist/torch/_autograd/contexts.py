@@ -171,5 +171,5 @@ def contexts() -> Contexts:
     with _latest_lock:
         if _latest is None or _latest.peers is not worker.peers:
             made = _latest = Contexts(worker)
-            worker._transport.on_unreachable.append(lambda rank: background.submit(partial(made.forget, rank)))
+            worker.add_peer_listener(lambda rank: background.submit(partial(made.forget, rank)))
         return _latest
