@@ -7,6 +7,7 @@ from rpcdist._api import current
 from rpcdist._api.rref import RRef
 from rpcdist._base.durations import Duration
 from rpcdist._base.members import WorkerInfo
+from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist._runtime.future import Future, first_failure
 
@@ -86,4 +87,4 @@ def run_on_all(func: Function, args: Args = None, kwargs: Kwargs = None, timeout
     finally:
         for call in calls.values():
             call.cancel()
-            call._overlook()
+            promise.mark_retrieved(call)

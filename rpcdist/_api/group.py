@@ -11,6 +11,7 @@ from rpcdist._collectives.comm.group_state import GroupState
 from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.comm.registry import derive_id
 from rpcdist._collectives.progress_bar import ProgressArgument
+from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop, on_handler_loop
 from rpcdist._runtime.future import Future
 
@@ -35,7 +36,7 @@ class _Awaitable(Operations[Future[Any]]):
     def close(self) -> Future[None]:
         """Close the group. That never waits, so the future is done at once."""
         closed: Future[None] = Future()
-        closed._settle_with(self._group.close)
+        promise.complete_with(closed, self._group.close)
         return closed
 
     def __repr__(self) -> str:
@@ -111,7 +112,7 @@ class _Face(Operations[Any]):
 
     def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Any:
         _forbid(name)
-        return start()._wait_or_cancel()
+        return promise.wait_or_cancel(start())
 
     def _group_of(self, state: GroupState) -> "_Face":
         if state is self._state:

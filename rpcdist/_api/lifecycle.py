@@ -13,6 +13,7 @@ from rpcdist._api import current
 from rpcdist._base.config import load_config
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError
+from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist._runtime.future import Future
 from rpcdist._worker.worker import Worker
@@ -172,13 +173,13 @@ def _ending(worker: Worker, graceful: bool, serving: bool, timeout: Duration) ->
 async def on_thread(work: Callable[[], T], interrupt: Callable[[], object]) -> T:
     """Run blocking work. If the task is cancelled, interrupt the work and wait for it, so nothing is left."""
     outcome: Future[T] = Future()
-    thread = threading.Thread(target=outcome._settle_with, args=(work,), name="rpcdist-lifecycle", daemon=True)
+    thread = threading.Thread(target=promise.complete_with, args=(outcome, work), name="rpcdist-lifecycle", daemon=True)
     thread.start()
     try:
-        await outcome._ended()
+        await promise.asyncio_signal(outcome)
     except asyncio.CancelledError:
         interrupt()
-        await outcome._ended()
+        await promise.asyncio_signal(outcome)
         with contextlib.suppress(RpcdistError):
             outcome.value()
         raise

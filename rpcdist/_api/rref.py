@@ -9,6 +9,7 @@ from rpcdist._base.errors import RpcdistError
 from rpcdist._base.members import WorkerInfo
 from rpcdist._rpc.codec import timeout_error
 from rpcdist._rpc.rref.table import RRefHandle
+from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist._runtime.future import Future
 from rpcdist._wire.serialize.pickler import Reference
@@ -53,7 +54,7 @@ class RRef(Reference, Generic[T]):
             return (yield from self._start(None, (), None, None).__await__())
         value = self._local_future()
         if not value.done():
-            yield from value._ended()
+            yield from promise.asyncio_signal(value)
         return value.value()
 
     def is_owner(self) -> bool:
@@ -141,7 +142,7 @@ class RRef(Reference, Generic[T]):
         value = self._local_future()
         if not value.done():
             forbid_on_handler_loop("Waiting for an RRef's value", "rref")
-            if not value._block(seconds):
+            if not promise.block(value, seconds):
                 raise timeout_error(None, self.owner(), seconds)
         return value.value()
 

@@ -7,6 +7,7 @@ from rpcdist._api import current
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError
 from rpcdist._membership.peer_table import FORKED
+from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist._runtime.future import Future
 from rpcdist._worker.worker import Worker
@@ -72,31 +73,31 @@ class Store:
 
     def set(self, key: str, value: bytes | str) -> None:
         """Give the key a value of at most 1 MiB. A str is kept as UTF-8."""
-        self._blocking("set").set(key, value)._wait_or_cancel()
+        promise.wait_or_cancel(self._blocking("set").set(key, value))
 
     def get(self, key: str, timeout: Duration = None) -> bytes:
         """The key's value, once it has one. Raises RpcTimeoutError after `timeout`, by default `rpc_timeout`."""
-        return self._blocking("get").get(key, timeout)._wait_or_cancel()
+        return promise.wait_or_cancel(self._blocking("get").get(key, timeout))
 
     def add(self, key: str, n: int) -> int:
         """Add to a counter, which starts at 0 and is kept as decimal text, and return the sum."""
-        return self._blocking("add").add(key, n)._wait_or_cancel()
+        return promise.wait_or_cancel(self._blocking("add").add(key, n))
 
     def compare_set(self, key: str, expected: bytes | str | None, value: bytes | str) -> bool:
         """Set the key only if its value is `expected` or, for None, if it has none. Returns whether it was set."""
-        return self._blocking("compare_set").compare_set(key, expected, value)._wait_or_cancel()
+        return promise.wait_or_cancel(self._blocking("compare_set").compare_set(key, expected, value))
 
     def wait(self, keys: Iterable[str], timeout: Duration = None) -> None:
         """Wait until each key has been set. Raises RpcTimeoutError after `timeout`, by default `rpc_timeout`."""
-        self._blocking("wait").wait(keys, timeout)._wait_or_cancel()
+        promise.wait_or_cancel(self._blocking("wait").wait(keys, timeout))
 
     def delete(self, key: str) -> bool:
         """Remove the key. Returns whether it was there."""
-        return self._blocking("delete").delete(key)._wait_or_cancel()
+        return promise.wait_or_cancel(self._blocking("delete").delete(key))
 
     def keys(self, prefix: str = "") -> list[str]:
         """The keys that start with `prefix`, sorted."""
-        return self._blocking("keys").keys(prefix)._wait_or_cancel()
+        return promise.wait_or_cancel(self._blocking("keys").keys(prefix))
 
     def __repr__(self) -> str:
         return f"<rpcdist.Store of job {self.aio._worker.config.job!r}>"

@@ -19,8 +19,10 @@ from rpcdist._collectives.buffers.objects import ArrayFacts, Delivery
 from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.progress_bar import Progress
 from rpcdist._collectives.watchdog.shutdown_probe import Key, Wait
-from rpcdist._runtime.future import Deferred, Future, failure
-from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime import promise
+from rpcdist._runtime.future import Future
+from rpcdist._runtime.pools import operation_pool
+from rpcdist._runtime.promise import Deferred, failure
 from rpcdist._runtime.timers import unless_done
 from rpcdist._transport.data.channel import DataChannel
 from rpcdist._transport.data.large_messages import BUSY_SECONDS, Body, SenderBusy, TransferCancelled
@@ -57,7 +59,7 @@ class _Pending(Future[Any]):
         self._stop: Callable[[_Pending], bool]
         self._overdue: RpcdistError | None = None  # what it would have failed with, had it not been matched
         if progress:
-            self._listen(progress.close)
+            promise.listen(self, progress.close)
 
     def cancel(self) -> bool:
         return not self.done() and self._stop(self) and super().cancel()
@@ -65,7 +67,7 @@ class _Pending(Future[Any]):
     def _fail(self, error: RpcdistError) -> None:
         self._overdue = error
         if not self.done() and self._stop(self):
-            self._settle(failure(error))
+            promise.complete(self, failure(error))
 
 
 @dataclass
@@ -99,7 +101,7 @@ class PointToPoint:
         large_messages.check(peer, payload)
         sending = _Pending(address, next(self._serials), None, progress)
         if error := self._obstacle(address):
-            sending._settle(failure(error))
+            promise.complete(sending, failure(error))
             return sending
         forks = self._deps.rrefs.export(payload.handles, peer)
         if progress and payload.nbytes >= EAGER_BYTES:
@@ -110,7 +112,7 @@ class PointToPoint:
         if not isinstance(body, int):
             if progress:
                 progress.finish(payload.nbytes)
-            sending._settle(None)
+            promise.complete(sending, None)
             return sending
 
         def stop(_: _Pending) -> bool:
@@ -122,7 +124,7 @@ class PointToPoint:
 
         def conclude() -> None:
             if taken.value():
-                sending._settle(None)
+                promise.complete(sending, None)
             else:
                 # If the receiver died, that is known in a moment, and is the better error.
                 refusal = RpcdistError(f"{self._peers.infos[peer]} did not take the message: its recv failed.")
@@ -130,7 +132,7 @@ class PointToPoint:
 
         sending._stop = stop
         self._track(sending, "send to", seconds)
-        taken._listen(conclude)
+        promise.listen(taken, conclude)
         return sending
 
     def recv(self, address: Address, out: Any, seconds: float, progress: Progress | None) -> Future[Any]:
@@ -167,7 +169,7 @@ class PointToPoint:
         if pending.done():
             return
         self._pending.add(pending)
-        pending._listen(partial(self._pending.discard, pending))
+        promise.listen(pending, partial(self._pending.discard, pending))
         self._deps.watchdog.notice()
         if error := self._obstacle(pending._address):
             pending._fail(error)
@@ -235,15 +237,15 @@ class PointToPoint:
                     objects.check_fit(message.facts, receive._out)
                 except Exception as error:
                     error.add_note("The message is still there for the next recv.")
-                    receive._settle(failure(error))
+                    promise.complete(receive, failure(error))
                     continue
             box.messages.popleft()
             if isinstance(message.body, int):
                 box.pulling, box.pulled = True, message
             if box.pulling or receive._out is not None or receive._progress:
-                background.submit(partial(self._complete, receive, message))
+                operation_pool.submit(partial(self._complete, receive, message))
             else:
-                receive._settle(Deferred(partial(self._open, message, None, None)))
+                promise.complete(receive, Deferred(partial(self._open, message, None, None)))
         if not box.messages and not box.receives and not box.pulling:
             del self._boxes[address]
 
@@ -266,7 +268,7 @@ class PointToPoint:
                     box.receives.appendleft(receive)
                 self._match(receive._address)
         if not withdrawn:
-            receive._settle(outcome)
+            promise.complete(receive, outcome)
         elif error := receive._overdue or self._obstacle(receive._address):
             receive._fail(error)
 

@@ -11,7 +11,9 @@ from rpcdist._coordinator.protocol.errors import Refused, Unavailable, UnknownMe
 from rpcdist._coordinator.protocol.limits import COUNTS, MAX_KEY_BYTES, MAX_VALUE_BYTES
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._membership.view import View
-from rpcdist._runtime.future import Future, failure
+from rpcdist._runtime import promise
+from rpcdist._runtime.future import Future
+from rpcdist._runtime.promise import failure
 
 T = TypeVar("T")
 
@@ -80,9 +82,9 @@ class StoreClient:
             try:
                 if isinstance(outcome, Exception):
                     raise self._explain(outcome, seconds)
-                future._settle(read(outcome))
+                promise.complete(future, read(outcome))
             except RpcdistError as error:
-                future._settle(failure(error.with_traceback(None)))
+                promise.complete(future, failure(error.with_traceback(None)))
 
         def abandon() -> None:
             nonlocal abandoned
@@ -95,7 +97,7 @@ class StoreClient:
             if client is None or client.instance != self._instance or self._view.ended:
                 raise Unavailable
             cancel = client.ask_store(request, None if seconds > _ENDLESS_SECONDS else seconds + _ANSWER_SECONDS, done)
-            future._abort = abandon
+            promise.on_cancel(future, abandon)
         except Unavailable as error:
             done(error)
         return future

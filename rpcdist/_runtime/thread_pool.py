@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import threading
 import time
 from collections import deque
@@ -175,8 +174,3 @@ class ThreadPool:
                     refused = [self._queue.popleft() for _ in range(len(self._queue))]
             while refused and self._refuse:
                 self._refuse(refused.pop())
-
-
-# For the library's own blocking work and for users' callbacks, which futures outside any job need too.
-background = ThreadPool("rpcdist-background")
-os.register_at_fork(after_in_child=background.reset)

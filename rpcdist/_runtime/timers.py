@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
 from rpcdist._runtime.loop_thread import call_on
 
@@ -16,6 +17,6 @@ def unless_done(loop: asyncio.AbstractEventLoop, future: Future[Any], seconds: f
 
     def arm() -> None:
         timer = loop.call_later(min(seconds + _SLACK_SECONDS, 1e9), fn)
-        future._listen(lambda: call_on(loop, timer.cancel))
+        promise.listen(future, lambda: call_on(loop, timer.cancel))
 
     call_on(loop, arm)

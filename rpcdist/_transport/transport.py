@@ -10,7 +10,7 @@ from typing import Any
 from rpcdist._base.errors import RpcdistError
 from rpcdist._membership.peer_table import PeerTable
 from rpcdist._runtime.loop_thread import LoopThread, call_on
-from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime.pools import transfer_pool
 from rpcdist._transport.after_fork import cut_sockets
 from rpcdist._transport.busy_poll import LoopSpinner, SpinWaiter
 from rpcdist._transport.connect.dialer import Dialer
@@ -87,7 +87,7 @@ class Transport:
             if self.peers.unreachable(peer):
                 control.close()
             elif dial:
-                background.submit(partial(self._dial, peer, control))
+                transfer_pool.submit(partial(self._dial, peer, control))
             return control
 
     def lose(self, reasons: dict[int, str]) -> None:

@@ -9,6 +9,7 @@ from rpcdist._base.metrics import LATENCY_BUCKETS, Exporter, prometheus
 from rpcdist._membership.peer_table import PeerTable
 from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.client.pending_calls import ClientCall
+from rpcdist._runtime import promise
 
 _GAUGES = {
     "calls_in_flight": "Calls that this worker made, and that have not ended",
@@ -50,7 +51,7 @@ class WorkerMetrics:
             call = start(*args, blocking=blocking, **kwargs)  # type: ignore[misc]
             if not blocking:  # else it is a part of `timed_call`
                 self._made.inc()
-                call._listen(lambda: self._record(began, call._failed()))
+                promise.listen(call, lambda: self._record(began, promise.has_failed(call)))
             return call
 
         client.call, client.async_calls.start = timed_call, timed_start  # type: ignore[method-assign]

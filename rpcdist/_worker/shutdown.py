@@ -16,7 +16,7 @@ from rpcdist._base.errors import RpcdistError, RpcTimeoutError
 from rpcdist._collectives.comm.registry import CommunicatorRegistry
 from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.server.server import RpcServer
-from rpcdist._runtime.future import calling_back
+from rpcdist._runtime.promise import calling_back
 
 if TYPE_CHECKING:
     from rpcdist._membership.session import Session

@@ -30,7 +30,7 @@ from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.rref.table import RRefTable
 from rpcdist._rpc.server.server import RpcServer
 from rpcdist._runtime.loop_thread import call_on
-from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime.pools import drain_pools
 from rpcdist._transport.connect.handshake import Credentials
 from rpcdist._transport.connect.listener import Listener
 from rpcdist._transport.data.large_messages import LargeMessages
@@ -198,7 +198,7 @@ class Worker:
                 self.rrefs.close()
                 self.server.close(patience)
                 self._transport.channels.join(patience)
-                background.drain(patience)
+                drain_pools(patience)
                 if self._metrics is not None:
                     self._metrics.exporter.close()
                 if self._mpi is not None and not self._registry.busy():

@@ -8,6 +8,7 @@ import time
 import pytest
 
 import rpcdist
+from rpcdist._runtime import promise
 from rpcdist.testing import Ranks
 
 MIB = 1 << 20
@@ -113,7 +114,7 @@ def test_it_is_gone_with_rank_0():
             store.get("ready")
             os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(60)
-        store.aio.set("ready", "")._overlook()
+        promise.mark_retrieved(store.aio.set("ready", ""))
         with pytest.raises(rpcdist.WorkerLostError, match=r"rank 0.*store"):
             waiting.wait()
         assert world.shrink().all_reduce(1) == 1

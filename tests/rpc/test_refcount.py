@@ -12,6 +12,7 @@ from rpcdist._base.errors import WorkerLostError
 from rpcdist._base.members import WorkerInfo
 from rpcdist._rpc.rref import table as module
 from rpcdist._rpc.rref.table import RRefTable
+from rpcdist._runtime import promise
 from rpcdist._wire import frame_types
 
 WORKERS = 5
@@ -63,7 +64,7 @@ class Node:
             self.rrefs.on_unreachable(rank)
 
     def on_create(self, peer, frame):
-        self.rrefs.claim(frame[1])._settle(frame[1])
+        promise.complete(self.rrefs.claim(frame[1]), frame[1])
 
     def on_copies(self, peer, frame):
         self.handles += self.rrefs.adopt(frame[1])
@@ -79,7 +80,7 @@ class Counting(RuleBasedStateMachine):
         self.live = {rank: Node(rank, self.links) for rank in range(WORKERS)}
         self.dead, self.random = {}, random.Random(0)
         self.seen, self.freed = set(), set()
-        self.background, module.background = module.background, SimpleNamespace(submit=lambda task: task())
+        self.callback_pool, module.callback_pool = module.callback_pool, SimpleNamespace(submit=lambda task: task())
 
     @initialize(seed=st.integers(0, 2**32))
     def begin(self, seed):
@@ -215,7 +216,7 @@ class Counting(RuleBasedStateMachine):
             self.settle()
             assert [node.rrefs.counts() for node in self.live.values()] == [(0, 0)] * len(self.live)
         finally:
-            module.background = self.background
+            module.callback_pool = self.callback_pool
 
 
 TestCounting = Counting.TestCase

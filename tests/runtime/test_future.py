@@ -6,13 +6,13 @@ import threading
 import pytest
 
 from rpcdist import Future, RpcdistError, RpcTimeoutError, collect_all, wait_all
-from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime.pools import callback_pool
 
 
 @pytest.fixture(autouse=True)
 def no_idle_threads():
     yield
-    background.drain(10)
+    callback_pool.drain(10)
 
 
 def test_a_result_is_set_once():

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rpcdist
+from rpcdist._runtime import promise
 from rpcdist.testing import Ranks
 from rpcdist.torch import autograd, rpc
 from rpcdist.torch._autograd.contexts import News, contexts
@@ -61,7 +62,7 @@ def test_leaving_frees_the_graph_on_every_worker_and_only_that_context(on_rank0)
 
 def in_thread(function):
     future = rpcdist.Future()
-    threading.Thread(target=future._settle_with, args=(function,)).start()
+    threading.Thread(target=promise.complete_with, args=(future, function)).start()
     return future
 
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime.pools import transfer_pool
 from rpcdist._transport.busy_poll import SpinWaiter
 from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings, DataChannel
 from rpcdist._transport.data.paths import cma
@@ -44,7 +44,7 @@ def pair():
     yield make
     for channel in made:
         channel.close()
-    background.drain(10)
+    transfer_pool.drain(10)
 
 
 def in_page(nbytes, offset=0):
@@ -148,7 +148,7 @@ def test_nothing_is_written_after_ctrl_c_at_any_step(monkeypatch):
         shared = cma._SharedRead(os.getpid(), in_page(len(data)).data, data.ctypes.data, len(data))
         interrupted = is_interrupted(step, shared.run)
         assert not writing
-        background.drain(10)
+        transfer_pool.drain(10)
         if not interrupted:
             break
     assert step > 20

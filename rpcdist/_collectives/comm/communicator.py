@@ -12,9 +12,11 @@ from rpcdist._collectives.comm import argument_check
 from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.transports.base import CollectiveTransport
 from rpcdist._collectives.watchdog.stragglers import CollectiveStatus
+from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import wait_until
-from rpcdist._runtime.future import Failure, Future, failure
-from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime.future import Future
+from rpcdist._runtime.pools import operation_pool
+from rpcdist._runtime.promise import Failure, failure
 from rpcdist._runtime.timers import unless_done
 from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout, DataChannel
 from rpcdist._wire import frame_types
@@ -82,7 +84,7 @@ class Communicator:
                     number = self.running = self.called
                     self.called += 1
             if number is None:
-                return self.submit(job, deadline)._wait_or_cancel()
+                return promise.wait_or_cancel(self.submit(job, deadline))
             self.deps.watchdog.notice()
             result = job(number)
             self._pass_turn()
@@ -109,8 +111,8 @@ class Communicator:
                 outcome = failure(error)
             self._pass_turn()
             ended.set()
-            if (cancelled or not future._settle(outcome)) and isinstance(outcome, Failure):
-                outcome.unseen = None  # whoever cancels does not want to hear of it
+            if (cancelled or not promise.complete(future, outcome)) and isinstance(outcome, Failure):
+                outcome.unretrieved = None  # whoever cancels does not want to hear of it
 
         def give_up(reason: str) -> None:
             # What this member has finished is spared: a slower one can still finish it too.
@@ -127,7 +129,7 @@ class Communicator:
             if self.running is not None and self.running < number:  # a running job minds its own deadline
                 give_up(f"a queued collective timed out on {self.peers.infos[self.peers.rank]}")
 
-        future._abort = abort
+        promise.on_cancel(future, abort)
         try:
             with self._lock:
                 number = self.called
@@ -138,10 +140,10 @@ class Communicator:
                 else:
                     self._queue.append((number, run))
             if first:
-                background.submit(run)
+                operation_pool.submit(run)
         except BaseException:  # after Ctrl-C, a job that has the turn must still run, and only once
             if first:
-                background.submit(run)
+                operation_pool.submit(run)
             raise
         self.deps.watchdog.notice()
         if not first and deadline < math.inf:
@@ -156,7 +158,7 @@ class Communicator:
             if self.broken_from <= (self.called if self.running is None else self.running):
                 self._release()
         if run is not None:
-            background.submit(run)
+            operation_pool.submit(run)
 
     # What peers send ahead
 

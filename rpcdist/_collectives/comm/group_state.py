@@ -16,8 +16,9 @@ from rpcdist._collectives.comm.ranks import GroupRanks, whole_number
 from rpcdist._collectives.comm.registry import CommunicatorRegistry
 from rpcdist._collectives.point_to_point import Address, PointToPoint
 from rpcdist._collectives.progress_bar import Progress, ProgressArgument
+from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
-from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime.pools import operation_pool
 
 T = TypeVar("T")
 
@@ -133,7 +134,9 @@ class GroupState:
         # Else a member that went on to another collective would wait there for good.
         spent.revoke(spent.called, f"{spent.peers.infos[self.me]} called shrink()")
         future: Future[T] = Future()
-        background.submit(partial(future._settle_with, lambda: wrap(self._shrink(deadline, progress, future))))
+        operation_pool.submit(
+            partial(promise.complete_with, future, lambda: wrap(self._shrink(deadline, progress, future)))
+        )
         return future
 
     def _shrink(self, deadline: float | Exception, progress: ProgressArgument, future: Future[Any]) -> "GroupState":
@@ -147,7 +150,7 @@ class GroupState:
             is_repair = sides.each == self.sides.each
             comm = self._registry.open(self._registry.next_id(self._lineage, "shrink", sides.members), sides.members)
             given_up = comm.broken_from == 0  # by a member whose own shrink timed out, and that may try again
-            future._listen(partial(_abandon_if_cancelled, future, comm))
+            promise.listen(future, partial(_abandon_if_cancelled, future, comm))
             if isinstance(deadline, Exception):
                 op = _refusal(comm, sides, "shrink", deadline)
             else:
@@ -199,18 +202,18 @@ def _both(sending: Future[None], receiving: Future[Any]) -> Future[Any]:
     both: Future[Any] = Future()
 
     def conclude(ended: Future[Any], other: Future[Any]) -> None:
-        if ended._failed():
+        if promise.has_failed(ended):
             other.cancel()
         if other.done():
-            if sending._failed():
-                receiving._overlook()
-            both._settle((sending if sending._failed() else receiving)._outcome)
+            if promise.has_failed(sending):
+                promise.mark_retrieved(receiving)
+            promise.complete(both, promise.outcome_of(sending if promise.has_failed(sending) else receiving))
 
     def abort() -> None:
         sending.cancel()
         receiving.cancel()
 
-    both._abort = abort
-    sending._listen(lambda: conclude(sending, receiving))
-    receiving._listen(lambda: conclude(receiving, sending))
+    promise.on_cancel(both, abort)
+    promise.listen(sending, lambda: conclude(sending, receiving))
+    promise.listen(receiving, lambda: conclude(receiving, sending))
     return both

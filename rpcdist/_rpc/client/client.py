@@ -13,6 +13,7 @@ from rpcdist._rpc.codec import (
     timeout_error,
 )
 from rpcdist._rpc.rref.table import RRefHandle, RRefTable
+from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
 from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout, DataChannel
 from rpcdist._transport.data.large_messages import LargeMessages, send_payload
@@ -69,7 +70,7 @@ class RpcClient:
         request = self._request(peer, func, args, kwargs)
         # Tokens and cancellations need the link's order, and so does a value that its owner may not know yet.
         if request.handles or is_coroutine_function(func) or (target and not target.ready):
-            return self.async_calls.start(peer, func, request, seconds, target, blocking=True)._wait_or_cancel()
+            return promise.wait_or_cancel(self.async_calls.start(peer, func, request, seconds, target, blocking=True))
         if target:
             self._rrefs.check(target)
         call_id = next(self.async_calls.ids)
@@ -100,7 +101,7 @@ class RpcClient:
         finally:
             self._on_channels.discard(call_id)
         if detour is not None:
-            return detour._wait_or_cancel()
+            return promise.wait_or_cancel(detour)
         if report is not None:
             raise load_error(received, (), report, self._peers.infos[peer])
         return load_result(received, (), func, self._peers.infos[peer])

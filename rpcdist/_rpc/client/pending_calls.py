@@ -14,9 +14,11 @@ from rpcdist._rpc.client.deadlines import DeadlineTimer
 from rpcdist._rpc.client.flow_control import Window, cost_of, is_exempt
 from rpcdist._rpc.codec import is_coroutine_function, load_error, load_result, name_of, timeout_error
 from rpcdist._rpc.rref.table import RRefHandle, RRefTable
+from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import new_latch, wait_latch
-from rpcdist._runtime.future import Deferred, Failure, Future
-from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime.future import Future
+from rpcdist._runtime.pools import transfer_pool
+from rpcdist._runtime.promise import Deferred, Failure
 from rpcdist._transport.control_channel import FEW_FRAMES
 from rpcdist._transport.data.large_messages import Body, LargeMessages, TransferCancelled
 from rpcdist._transport.transport import Transport
@@ -229,7 +231,7 @@ class PendingCalls:
 
     def _fail(self, call: ClientCall, error: Exception) -> None:
         if self._take(call):
-            call._settle(self._failure(call, error, str(error)))
+            promise.complete(call, self._failure(call, error, str(error)))
 
     def _failure(self, call: ClientCall, error: Exception | Callable[[], Exception], text: str) -> Failure:
         # When a creating call fails, its reference carries the news. A worker that leaves has given up its calls.
@@ -242,7 +244,7 @@ class PendingCalls:
         if call is None:
             self._large_messages.reject(peer, body)
         elif type(body) is int:
-            background.submit(partial(self._pull_reply, call, report, body, handles))
+            transfer_pool.submit(partial(self._pull_reply, call, report, body, handles))
         else:
             self._finish(call, report, body, handles)
 
@@ -268,10 +270,10 @@ class PendingCalls:
             return
         worker = self.peers.infos[call._peer]
         if report is None:
-            call._settle(Deferred(partial(load_result, received, handles, call._func, worker)))
+            promise.complete(call, Deferred(partial(load_result, received, handles, call._func, worker)))
         else:
             error = Deferred(partial(load_error, received, handles, report, worker))
-            call._settle(self._failure(call, error.get, report[2]))
+            promise.complete(call, self._failure(call, error.get, report[2]))
 
     def on_unreachable(self, peer: int) -> None:
         with self._lock:  # a call that is about to be held is in `pending` already
@@ -285,5 +287,5 @@ class PendingCalls:
             if call._deadline <= now:
                 error = timeout_error(call._func, self.peers.infos[call._peer], call._seconds, sent=call._held is None)
                 if self.give_up(call, timed_out=True):
-                    call._settle(self._failure(call, error, str(error)))
+                    promise.complete(call, self._failure(call, error, str(error)))
         return min((call._deadline for call in calls if call._deadline > now), default=math.inf)

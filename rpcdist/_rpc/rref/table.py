@@ -8,10 +8,12 @@ from typing import Any
 
 from rpcdist._base.errors import RpcdistError
 from rpcdist._rpc.rref.refcount import ForkId, HeldForks, OwnerTable, ValueId, first_fork_id
+from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_after_fork
-from rpcdist._runtime.future import Failure, Future
+from rpcdist._runtime.future import Future
 from rpcdist._runtime.loop_thread import call_on
-from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime.pools import callback_pool
+from rpcdist._runtime.promise import Failure
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 
@@ -24,7 +26,7 @@ def fail_value(value: Future[Any], make_error: Callable[[], Exception], unseen: 
 
     Each use gets a new exception. A shared one would keep its last user's frames, and so a reference to the value.
     """
-    return value._settle(Failure(make_error, unseen))
+    return promise.complete(value, Failure(make_error, unseen))
 
 
 class RRefHandle:
@@ -82,7 +84,7 @@ class RRefTable:
 
     def wrap(self, obj: Any) -> RRefHandle:
         handle = self.create(self.peers.rank)
-        self.claim(handle.value)._settle(obj)
+        promise.complete(self.claim(handle.value), obj)
         handle.ready = True
         return handle
 
@@ -104,7 +106,7 @@ class RRefTable:
         value = self._values.get(handle.value)
         if value is None or not value.done():
             return "pending"
-        return "failed" if value._failed() else type(value.value()).__qualname__
+        return "failed" if promise.has_failed(value) else type(value.value()).__qualname__
 
     def export(self, handles: Sequence[RRefHandle], peer: int) -> list[Any]:
         """Mint copies for `peer`. The caller must post them to it on the link."""
@@ -213,7 +215,7 @@ class RRefTable:
             self._unclaimed.difference_update(ledger.freed)
             garbage = [self._values.pop(value) for value in ledger.freed]
             ledger.freed.clear()
-            background.submit(garbage.clear)  # the values' finalizers are users' code
+            callback_pool.submit(garbage.clear)  # the values' finalizers are users' code
         for holder in ledger.start_audit():
             self._transport.post(holder, (frame_types.RECONCILE, list(self.peers.lost.items())))
 

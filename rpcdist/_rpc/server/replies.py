@@ -8,6 +8,7 @@ from typing import Any
 from rpcdist._rpc.codec import load_error, name_of
 from rpcdist._rpc.rref.table import RRefTable, fail_value
 from rpcdist._rpc.server.call import NOT_LOADED, ServerCall
+from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
 from rpcdist._transport.control_channel import FEW_FRAMES
 from rpcdist._transport.data.channel import ChannelClosed
@@ -37,7 +38,7 @@ class Replies:
         unheard = error
         try:
             if (created := call.created) is not None:
-                if created._settle(result) if error is None else self._keep_error(call, created, error):
+                if promise.complete(created, result) if error is None else self._keep_error(call, created, error):
                     unheard = None
                 result = error = None
             if not call.cancelled:

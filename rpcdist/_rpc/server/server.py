@@ -17,6 +17,7 @@ from rpcdist._rpc.server.call import ServerCall
 from rpcdist._rpc.server.dispatch import Runner
 from rpcdist._rpc.server.handler_loop import HandlerLoop
 from rpcdist._rpc.server.replies import Replies
+from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
 from rpcdist._runtime.thread_pool import ThreadPool
 from rpcdist._transport.data.channel import ChannelClosed, DataChannel
@@ -74,7 +75,7 @@ class RpcServer:
         if target:
             call.target = self._rrefs.name(target)
             call.stop = partial(self._replies.end, call)
-            call.target._listen(partial(self._pool.submit, call))
+            promise.listen(call.target, partial(self._pool.submit, call))
         elif not (is_coroutine and type(body) is not int and self._loop.call_soon(call)):
             self._pool.submit(call)
 

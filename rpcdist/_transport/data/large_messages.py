@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rpcdist._base.errors import OverloadedError, PayloadTooLargeError, RpcdistError
+from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
 from rpcdist._transport.data.channel import ChannelClosed, DataChannel
 from rpcdist._transport.data.paths.cma import chunks_per_batch
@@ -110,7 +111,7 @@ class LargeMessages:
             if offer and offer.channel:
                 offer.channel.abort()
         if offer and offer.taken:
-            offer.taken._settle(False)
+            promise.complete(offer.taken, False)
 
     def on_reject(self, peer: int, frame: Any) -> None:
         self.cancel(frame[1])
@@ -135,10 +136,10 @@ class LargeMessages:
         except BaseException:
             self.cancel(number)
             if offer.taken:
-                offer.taken._settle(False)
+                promise.complete(offer.taken, False)
             raise
         if offer.taken:
-            offer.taken._settle(True)
+            promise.complete(offer.taken, True)
 
     def on_unreachable(self, peer: int) -> None:
         with self._lock:

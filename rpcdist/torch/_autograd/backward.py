@@ -25,6 +25,7 @@ import torch
 import rpcdist
 from rpcdist._base.errors import RpcdistError
 from rpcdist._membership.peer_table import PeerTable
+from rpcdist._runtime import promise
 from rpcdist._wire.buffers.cuda_staging import to_host
 from rpcdist.torch._autograd.contexts import Context, contexts
 from rpcdist.torch._autograd.ddp import synchronize
@@ -199,7 +200,7 @@ def _abandon_everywhere(pass_id: PassId, ranks: set[int]) -> None:
     with contextlib.suppress(RpcdistError):  # the job is over, which ends every part
         for rank in ranks:
             told = rpcdist.rpc_async(rank, _abandon, (pass_id,), timeout=math.inf)
-            told._listen(told._overlook)
+            promise.listen(told, partial(promise.mark_retrieved, told))
 
 
 # What the other workers are asked to do.

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import rpcdist
 from rpcdist._api import current
-from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime import promise
+from rpcdist._runtime.pools import callback_pool
 from rpcdist._worker.worker import Worker
 from rpcdist.torch._autograd import ddp
 
@@ -126,16 +127,16 @@ class Contexts:
         everyone = informed | ranks
 
         def check(rank: int, told: rpcdist.Future[None]) -> None:
-            told._overlook()
+            promise.mark_retrieved(told)
             if rank in self.peers.lost:  # it alone knew whom it called
-                background.submit(partial(self._tell, set(self.peers.live()), everyone, creator, news))
+                callback_pool.submit(partial(self._tell, set(self.peers.live()), everyone, creator, news))
 
         for rank in ranks - informed:
             try:
                 told = rpcdist.rpc_async(rank, _hear, (everyone, creator, *news), timeout=math.inf)
             except rpcdist.RpcdistError:  # the job is over, which frees everything
                 return
-            told._listen(partial(check, rank, told))
+            promise.listen(told, partial(check, rank, told))
 
     def forget(self, creator: int) -> None:
         """Close the contexts of a worker that cannot say so itself."""
@@ -171,5 +172,5 @@ def contexts() -> Contexts:
     with _latest_lock:
         if _latest is None or _latest.peers is not worker.peers:
             made = _latest = Contexts(worker)
-            worker.add_peer_listener(lambda rank: background.submit(partial(made.forget, rank)))
+            worker.add_peer_listener(lambda rank: callback_pool.submit(partial(made.forget, rank)))
         return _latest

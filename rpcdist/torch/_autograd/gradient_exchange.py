@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 import rpcdist
+from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import wait_until
 
 _LOOK_AROUND_SECONDS = 0.25
@@ -60,7 +61,7 @@ class Mail:
             rank, gradients = self._held.popitem()
             call = rpcdist.rpc_async(rank, self._receive, (gradients,), timeout=math.inf)
             self._calls.add(call)
-            call._listen(partial(self._on_done, call))
+            promise.listen(call, partial(self._on_done, call))
         self.start_handle()
 
     def take(self, gate: int) -> Any:
@@ -80,8 +81,8 @@ class Mail:
             self._wait(lambda: not self._calls)
 
     def _on_done(self, call: rpcdist.Future[None]) -> None:
-        if call._failed():  # it stays in `_calls`, so that `finish` raises too
-            call._overlook()
+        if promise.has_failed(call):  # it stays in `_calls`, so that `finish` raises too
+            promise.mark_retrieved(call)
             self.stop(call.value)
             return
         with self._changed:

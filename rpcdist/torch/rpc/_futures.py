@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import rpcdist
-from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime import promise
+from rpcdist._runtime.pools import callback_pool
 from rpcdist._wire.serialize.exceptions import serialize_exception
 from rpcdist.torch._autograd.contexts import Context, active
 from rpcdist.torch._errors import as_torch_raises
@@ -38,7 +39,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         self._has_waiter = False
         self._seen = False
         self._failure: _Failure | None = None
-        source._listen(self._on_done)
+        promise.listen(source, self._on_done)
 
     def done(self) -> bool:
         return self._source.done()
@@ -47,10 +48,10 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         if not self._source.done():
             self._has_waiter = True
             try:
-                self._source._block(math.inf)
+                promise.block(self._source, math.inf)
             except BaseException:  # Ctrl-C
                 self._has_waiter = False
-                self._source._listen(self._on_done)
+                promise.listen(self._source, self._on_done)
                 raise
         try:
             return self.value()
@@ -107,7 +108,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
 
     def _on_done(self) -> None:
         if not self._has_waiter:
-            background.submit(self._fill)
+            callback_pool.submit(self._fill)
 
     def _fill(self) -> None:
         try:

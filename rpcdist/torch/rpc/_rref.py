@@ -1,12 +1,14 @@
 """Remote references with torch's signatures, which take part in autograd."""
 
 import math
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 import rpcdist
 from rpcdist._api.rref import _Proxy
+from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist.torch import autograd
 from rpcdist.torch._errors import as_torch_raises
@@ -44,7 +46,7 @@ class RRef(rpcdist.RRef[T]):
             return True
         if not hasattr(self, "_asked"):  # unasked, the owner tells only the creator, and only of success
             asked = self._asked = self._worker().client.start(handle.owner, _nothing, (), None, math.inf, handle)
-            asked._listen(asked._overlook)
+            promise.listen(asked, partial(promise.mark_retrieved, asked))
         return self._asked.done()
 
     def backward(self, dist_autograd_ctx_id: int | None = -1, retain_graph: bool = False) -> None:

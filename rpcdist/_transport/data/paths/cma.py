@@ -13,7 +13,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from rpcdist._runtime.thread_pool import background
+from rpcdist._runtime.pools import transfer_pool
 from rpcdist._wire.buffers.memcpy import address_of, has_4k_aliasing
 from rpcdist._wire.buffers.view import BufferView
 
@@ -85,7 +85,7 @@ class _SharedRead:
 
     def run(self) -> bool:
         try:
-            background.submit(self._help)
+            transfer_pool.submit(self._help)
             self._work(self._shares.popleft)
             self._end()
         except BaseException:  # not `finally`, since Ctrl-C is likeliest to strike in `_end` itself
