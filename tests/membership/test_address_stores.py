@@ -6,7 +6,7 @@ from rpcdist._base.errors import AuthenticationError, RendezvousError
 from rpcdist._membership.bootstrap.address_stores import Post
 
 from .processes import TOKEN
-from .test_joining import seated
+from .test_join import seated
 
 LOOPBACK = {"RPCDIST_INTERFACE": "lo"}
 

@@ -7,7 +7,7 @@ from rpcdist._base.config import load_config
 from rpcdist._base.errors import AuthenticationError, ConfigError
 from tests.transport import certificates
 
-from .test_joining import seated
+from .test_join import seated
 
 CA, OTHER_CA = trustme.CA(), trustme.CA()
 
