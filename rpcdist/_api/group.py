@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from rpcdist._api.group_operations import Algorithm, GroupOperations, InterGroupOperations, Operations
 from rpcdist._base.durations import Duration
-from rpcdist._collectives.buffers.cuda import on_this_stream
 from rpcdist._collectives.comm.group_state import GroupState
 from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.comm.registry import derive_id
@@ -14,6 +13,7 @@ from rpcdist._collectives.progress_bar import ProgressArgument
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop, on_handler_loop
 from rpcdist._runtime.future import Future
+from rpcdist._wire.buffers.cuda_staging import on_this_stream
 
 
 class _Awaitable(Operations[Future[Any]]):

@@ -18,7 +18,7 @@ from rpcdist._collectives.buffers import objects
 from rpcdist._collectives.buffers.objects import ArrayFacts, Delivery
 from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.progress_bar import Progress
-from rpcdist._collectives.watchdog.shutdown_probe import Key, Wait
+from rpcdist._collectives.watchdog import Key, Wait
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
 from rpcdist._runtime.pools import operation_pool

@@ -23,8 +23,7 @@ from rpcdist._collectives.point_to_point import PointToPoint
 from rpcdist._collectives.transports.base import OpenTransport
 from rpcdist._collectives.transports.mpi import MpiTransport
 from rpcdist._collectives.transports.sockets import SocketTransport
-from rpcdist._collectives.watchdog.shutdown_probe import Watchdog
-from rpcdist._collectives.watchdog.stragglers import CollectiveStatus, RollCall
+from rpcdist._collectives.watchdog import CollectiveStatus, RollCall, Watchdog
 from rpcdist._membership.peer_table import PeerTable
 from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.rref.table import RRefTable

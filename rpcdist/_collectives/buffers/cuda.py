@@ -1,17 +1,14 @@
-"""What the operations need for tensors on a GPU: an `out` in host memory, and the stream of their caller."""
+"""What the operations need for tensors on a GPU: an `out` in host memory."""
 
-import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from rpcdist._collectives.algorithms import data_movement, reduce
 from rpcdist._collectives.buffers import arrays
 from rpcdist._collectives.comm.operation import Operation
 from rpcdist._wire.buffers.cuda_staging import StagingBuffer, to_host
 from rpcdist._wire.buffers.torch_views import address_of, is_dense, is_permuted
-
-T = TypeVar("T")
 
 
 def _needs_stand_in(out: Any) -> bool:
@@ -60,19 +57,3 @@ def into(out: Any, algorithm: Callable[..., Any]) -> Callable[..., Any]:
         return (stand_in.upload(), result[1]) if isinstance(result, tuple) else stand_in.upload()
 
     return staged
-
-
-def on_this_stream(job: Callable[[int], T]) -> Callable[[int], T]:
-    """`job` for another thread, whose own stream would not wait for the kernels that this one has launched."""
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is None or not getattr(cuda, "is_initialized", bool)():  # another thread may be importing it
-        return job
-    stream = cuda.current_stream()
-    if not stream.cuda_stream:  # the default, which all threads share
-        return job
-
-    def run(number: int) -> T:
-        with cuda.stream(stream):
-            return job(number)
-
-    return run

@@ -11,7 +11,7 @@ from rpcdist._base.errors import GroupBrokenError, RpcdistError
 from rpcdist._collectives.comm import argument_check
 from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.transports.base import CollectiveTransport
-from rpcdist._collectives.watchdog.stragglers import CollectiveStatus
+from rpcdist._collectives.watchdog import CollectiveStatus
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import wait_until
 from rpcdist._runtime.future import Future

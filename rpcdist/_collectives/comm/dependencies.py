@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rpcdist._collectives.transports.base import OpenTransport
-from rpcdist._collectives.watchdog.shutdown_probe import Watchdog
+from rpcdist._collectives.watchdog import Watchdog
 from rpcdist._transport.data.large_messages import LargeMessages
 from rpcdist._transport.transport import Transport
 

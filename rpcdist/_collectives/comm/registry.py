@@ -9,8 +9,7 @@ from typing import Any
 
 from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.dependencies import Dependencies
-from rpcdist._collectives.watchdog.shutdown_probe import Key, Wait
-from rpcdist._collectives.watchdog.stragglers import CollectiveStatus
+from rpcdist._collectives.watchdog import CollectiveStatus, Key, Wait
 from rpcdist._transport.data.channel import DataChannel
 from rpcdist._wire.frames import pack
 

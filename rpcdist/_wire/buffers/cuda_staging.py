@@ -5,13 +5,15 @@ Each copy runs on the current stream, after the work that is queued there, and i
 
 import contextlib
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rpcdist._base.errors import PayloadTooLargeError, RpcdistError
 from rpcdist._wire.buffers.torch_views import address_of, is_dense
+
+T = TypeVar("T")
 
 # From this size on numpy asks the kernel for huge pages. torch does not, and so takes a fault for each 4 KiB.
 _HUGE_PAGES_BYTES = 4 << 20
@@ -77,3 +79,19 @@ class StagingBuffer:
         with torch.cuda.stream(self._stream), torch.inference_mode(), _explained(tensor, tensor.device):
             tensor.data.copy_(self.host)
         return tensor
+
+
+def on_this_stream(job: Callable[[int], T]) -> Callable[[int], T]:
+    """`job` for another thread, whose own stream would not wait for the kernels that this one has launched."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not getattr(cuda, "is_initialized", bool)():  # another thread may be importing it
+        return job
+    stream = cuda.current_stream()
+    if not stream.cuda_stream:  # the default, which all threads share
+        return job
+
+    def run(number: int) -> T:
+        with cuda.stream(stream):
+            return job(number)
+
+    return run

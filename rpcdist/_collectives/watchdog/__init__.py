@@ -1,1 +1,0 @@
-"""Finds the members that a collective is waiting for."""
