@@ -2,7 +2,9 @@
 
 import hmac
 
-PROTOCOL_VERSION = 1
+from rpcdist._base.version import COORDINATOR_PROTOCOL_VERSION
+
+PROTOCOL_VERSION = COORDINATOR_PROTOCOL_VERSION
 
 TOKEN_ADVICE = (
     "Every worker and the coordinator need the same token. Hosts that share no home directory do not share "
@@ -14,4 +16,4 @@ def auth_mac(token: bytes, *facts: bytes) -> bytes:
     """An HMAC of the facts and the protocol version. Compare proofs with `hmac.compare_digest`."""
     # Lengths keep ("ab", "c") apart from ("a", "bc").
     message = b"".join(len(fact).to_bytes(8, "little") + fact for fact in facts)
-    return hmac.digest(token, b"rpcdist/%d/" % PROTOCOL_VERSION + message, "sha256")
+    return hmac.digest(token, b"rpcdist/%d/" % COORDINATOR_PROTOCOL_VERSION + message, "sha256")
