@@ -1,1 +1,1 @@
-"""What users touch. The only layer that knows the current agent."""
+"""The public functions and classes. This is the only layer that knows the process's current worker."""

@@ -113,17 +113,17 @@ class LocalCluster:
         processes = self._cleanup.enter_context(contextlib.closing(Processes()))
         self._children = processes.children
         one_ended = threading.Event()
-        self._relay = LogForwarder(_Console().show, lambda rank: one_ended.set())
-        # The relay closes before rank 0 leaves, so that workers about to be killed are not heard to miss it.
+        self._forwarder = LogForwarder(_Console().show, lambda rank: one_ended.set())
+        # Stop forwarding before rank 0 leaves, to hide the warnings about that from workers about to be killed.
         self._cleanup.callback(self._leave)
-        self._cleanup.callback(self._relay.close)
+        self._cleanup.callback(self._forwarder.close)
         command = python_calling(__name__, "_serve", str(config.rpc_timeout), str(config.join_timeout))
         for rank in range(1, n):
             child = processes.start(
                 command, environ | placement(self._port, rank, n), stdout=subprocess.PIPE, stderr=subprocess.PIPE
             )
-            self._relay.add(rank, child.stdout, child.stderr)
-        self._relay.start()
+            self._forwarder.add(rank, child.stdout, child.stderr)
+        self._forwarder.start()
         try:
             self._worker = current.join(config, None, one_ended)
         except RendezvousError:
@@ -149,8 +149,8 @@ class LocalCluster:
         """Without this, what a worker printed last could appear under the next cell."""
         ipython = sys.modules.get("IPython")
         if (shell := ipython and ipython.get_ipython()) is not None:
-            shell.events.register("post_execute", self._relay.drain)
-            self._cleanup.callback(shell.events.unregister, "post_execute", self._relay.drain)
+            shell.events.register("post_execute", self._forwarder.drain)
+            self._cleanup.callback(shell.events.unregister, "post_execute", self._forwarder.drain)
 
     def _let_workers_exit(self) -> None:
         live = self._worker.peers.live()
@@ -188,7 +188,7 @@ def _serve(rpc_timeout: str, join_timeout: str) -> None:
     serve()
 
 
-_open: list[LocalCluster] = []  # at most one; it keeps a cluster going that the user holds no name for
+_open: list[LocalCluster] = []  # at most one; this keeps a cluster alive when the user drops their reference
 
 
 @atexit.register

@@ -33,7 +33,7 @@ def get() -> Worker:
 
 
 def require_free() -> None:
-    """Call it before reading settings too, since a complaint about those would mislead."""
+    """Raise unless this process may join a job. Call it before reading settings, whose errors would mislead."""
     if blocking.fork_refusal:
         raise RpcdistError("A fork of a worker cannot join a job: start the process with the 'spawn' method.")
     if _worker is not None:
@@ -82,7 +82,7 @@ def _leave_at_exit() -> None:
         leave(_worker, failed_with(error) if error else "it exited without calling shutdown()")
 
 
-def _disown_in_child() -> None:
+def _detach_after_fork() -> None:
     global _worker
     if _worker is not None:
         _worker.after_fork()
@@ -90,4 +90,4 @@ def _disown_in_child() -> None:
         _worker = None
 
 
-os.register_at_fork(after_in_child=_disown_in_child)
+os.register_at_fork(after_in_child=_detach_after_fork)

@@ -1,4 +1,4 @@
-"""The job's key-value store."""
+"""The public face of the job's key-value store. Its data is in `_coordinator/state/kv_store.py`."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING

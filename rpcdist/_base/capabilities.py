@@ -51,7 +51,7 @@ def _mpi() -> str | None:
 
 
 def mpi_advice(error: str) -> str:
-    """What to do about an error from importing mpi4py."""
+    """Return advice for an error from importing mpi4py."""
     if "No module named 'mpi4py'" in error:
         return "mpi4py is not installed: pip install mpi4py"
     detail = next((line for line in error.splitlines() if "Error" in line), error.strip())

@@ -7,7 +7,7 @@ _WANTED = 65536
 
 
 def allow_many_descriptors() -> None:
-    """Each member and each blocked call has a socket, and the usual soft limit of 1,024 exists only for select()."""
+    """Raise the soft limit: each peer and each blocked call takes a socket, and 1,024 only protects select()."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED if hard == resource.RLIM_INFINITY else min(hard, _WANTED)
     if 0 <= soft < wanted:

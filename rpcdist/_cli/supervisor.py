@@ -1,4 +1,4 @@
-"""Watching over the ranks of `rpcdist run`: when to end them, and whose failure is the job's."""
+"""Supervises the ranks of `rpcdist run`: decides when to end them, and which failure to report as the job's."""
 
 import contextlib
 import math
@@ -15,36 +15,36 @@ from rpcdist._base.errors import RpcdistError
 from rpcdist._launch.log_forwarding import STDERR, LogForwarder
 from rpcdist._launch.processes import Processes, describe_exit
 
-_SETTLE_SECONDS = 1.0  # for ranks that are failing too, to say why
+_SETTLE_SECONDS = 1.0  # lets other failing ranks print their errors before they are ended
 _STOP_SECONDS = 5.0  # between asking the ranks to end and killing them
 
-# A failing rank tells its peers before it exits, so one that fails of the news can be the first to exit.
+# A failing rank tells its peers before it exits, so a peer that then raises can exit before it.
 _CONSEQUENCE = re.compile(rb"^\[rank \d+\] [ |]*rpcdist\.(WorkerLostError|GroupBrokenError): ", re.MULTILINE)
 
 
 def supervise(command: Sequence[str], environs: Iterable[Mapping[str, str]], keep_going: bool) -> int:
     """Run the command once in each environment, and return the job's exit status. Only for the main thread."""
     supervisor = _Supervisor()
-    with contextlib.closing(supervisor.relay), _signals() as wait, contextlib.closing(Processes()) as processes:
+    with contextlib.closing(supervisor.forwarder), _signals() as wait, contextlib.closing(Processes()) as processes:
         for rank, environ in enumerate(environs):
             try:
                 child = processes.start(command, environ, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
             except OSError as error:
                 raise RpcdistError(f"Cannot start rank {rank}: {error.strerror}. Try fewer ranks.") from None
-            supervisor.relay.add(rank, child.stdout, child.stderr)
-        supervisor.relay.start()
+            supervisor.forwarder.add(rank, child.stdout, child.stderr)
+        supervisor.forwarder.start()
         supervisor.watch(processes, wait, keep_going)
     return supervisor.conclude()
 
 
 class _Supervisor:
-    """The main thread's, but for `_show`, which the relay calls."""
+    """Only the main thread may touch it, except for `_show`, which the log forwarder calls."""
 
     def __init__(self) -> None:
-        self.relay = LogForwarder(self._show)
+        self.forwarder = LogForwarder(self._show)
         self._failures: dict[int, int] = {}  # statuses by rank, in the order seen
-        self._bereaved: set[int] = set()  # ranks that printed the error for a lost peer
-        self._signal: int | None = None  # what this process was told to stop by
+        self._saw_loss: set[int] = set()  # ranks that printed the error for a lost peer
+        self._signal: int | None = None  # the signal that told this process to stop
         self._cut_short: list[int] = []
         self._unwritable: OSError | None = None
 
@@ -52,9 +52,9 @@ class _Supervisor:
         running = dict(enumerate(processes.children))
         failed_at = math.inf
         while running and self._signal is None:
-            # Where the only failures so far are consequences, their cause is about to exit.
-            patience = _SETTLE_SECONDS if self._failures.keys() - self._bereaved else _STOP_SECONDS
-            if (left := failed_at + patience - time.monotonic()) <= 0:
+            # If every failure so far was caused by a lost peer, wait longer: that peer is about to exit.
+            grace = _SETTLE_SECONDS if self._failures.keys() - self._saw_loss else _STOP_SECONDS
+            if (left := failed_at + grace - time.monotonic()) <= 0:
                 break
             self._signal = _stop_signal(wait(min(left, _SETTLE_SECONDS) if self._failures else left))
             for rank, child in list(running.items()):
@@ -71,7 +71,7 @@ class _Supervisor:
             processes.signal(signal.SIGCONT)
         deadline = time.monotonic() + _STOP_SECONDS
         while any(child.poll() is None for child in running.values()) and (left := deadline - time.monotonic()) > 0:
-            if _stop_signal(wait(left)) in (signal.SIGINT, signal.SIGTERM):  # told twice
+            if _stop_signal(wait(left)) in (signal.SIGINT, signal.SIGTERM):  # a second signal kills them now
                 break
 
     def conclude(self) -> int:
@@ -80,7 +80,7 @@ class _Supervisor:
         if not self._failures:
             stopped_by = signal.SIGPIPE if self._unwritable else self._signal
             return 128 + stopped_by if stopped_by else 0
-        rank = min(self._failures, key=lambda rank: rank in self._bereaved)
+        rank = min(self._failures, key=lambda rank: rank in self._saw_loss)
         status = self._failures[rank]
         ended = f" Ended the {len(self._cut_short)} still running." if self._cut_short else ""
         self._write(STDERR, f"rpcdist run: rank {rank} {describe_exit(status)}.{ended}\n".encode())
@@ -88,7 +88,7 @@ class _Supervisor:
 
     def _show(self, rank: int, stream: int, text: bytes) -> None:
         if stream == STDERR and _CONSEQUENCE.search(text):
-            self._bereaved.add(rank)
+            self._saw_loss.add(rank)
         self._write(stream, text)
 
     def _write(self, stream: int, text: bytes) -> None:

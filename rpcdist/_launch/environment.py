@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 LOOPBACK = "127.0.0.1"
 
-_ELSEWHERE = (
+_OTHER_JOB_VARIABLES = (
     "RPCDIST_COORDINATOR",
     "RPCDIST_JOB",
     "RPCDIST_INTERFACE",
@@ -31,7 +31,7 @@ def hold_port() -> socket.socket:
 
 def inherited(world_size: int) -> dict[str, str]:
     """This process's environment, without what would lead its ranks into another job or off this host."""
-    stale = {*_ELSEWHERE, *placement(0, 0, world_size)}
+    stale = {*_OTHER_JOB_VARIABLES, *placement(0, 0, world_size)}
     environ = {name: value for name, value in os.environ.items() if name not in stale}
     environ["PYTHONUNBUFFERED"] = "1"
     # Otherwise the math libraries of every rank start a thread on every core.

@@ -1,4 +1,4 @@
-"""Passing the ranks' standard output and error on, from their pipes."""
+"""Forwards the ranks' standard output and error from their pipes."""
 
 import os
 import selectors
@@ -12,7 +12,7 @@ from rpcdist._launch.log_prefix import LinePrefixer
 
 STDOUT, STDERR = 1, 2
 
-_HOLD_SECONDS = 1.0  # for the rest of a line, after which a prompt or a row of dots is shown as it is
+_HOLD_SECONDS = 1.0  # how long to wait for the end of a line before showing its start, such as a prompt
 _READ_BYTES = 1 << 20  # no pipe holds more, so one read empties it
 
 
@@ -27,17 +27,17 @@ class _Source:
 class LogForwarder(threading.Thread):
     """A thread that reads the pipes. `add` them all, then `start`; any thread may `drain`, and one may `close`.
 
-    `show(rank, stream, text)` gets marked text, and `ended(rank)` word that a rank closed a pipe, as it does in
-    dying. They are called one at a time and must not raise.
+    `show(rank, stream, text)` gets prefixed text. `ended(rank)` is called when a rank closes a pipe, as it does
+    when it dies. They are called one at a time and must not raise.
 
     It overrides `run`, since ipykernel 6 ties a thread that has a `target` to the cell that started it, and would
     send all later output there.
     """
 
     def __init__(self, show: Callable[[int, int, bytes], None], ended: Callable[[int], None] = lambda _: None) -> None:
-        super().__init__(name="rpcdist-relay", daemon=True)
+        super().__init__(name="rpcdist-log-forwarder", daemon=True)
         self._show, self._ended = show, ended
-        self._markers = {STDOUT: LinePrefixer(), STDERR: LinePrefixer()}
+        self._prefixers = {STDOUT: LinePrefixer(), STDERR: LinePrefixer()}
         self._sources: list[_Source] = []
         self._reading = threading.Lock()
         self._wake_reader, self._wake_writer = os.pipe()
@@ -75,7 +75,7 @@ class LogForwarder(threading.Thread):
             for source in self._sources:
                 self._read(source)
                 self._release(source)
-                self._pass_on(source, self._markers[source.stream].end_line())
+                self._pass_on(source, self._prefixers[source.stream].end_line())
 
     def close(self) -> None:
         os.write(self._wake_writer, b"x")  # closing it would not do, since a fork may have a copy
@@ -94,9 +94,9 @@ class LogForwarder(threading.Thread):
             data = os.read(source.pipe.fileno(), _READ_BYTES)
         except BlockingIOError:
             return True
-        marker = self._markers[source.stream]
-        text = marker.feed(source.rank, data)
-        if not marker.holds(source.rank):
+        prefixer = self._prefixers[source.stream]
+        text = prefixer.feed(source.rank, data)
+        if not prefixer.holds(source.rank):
             source.held_since = None
         elif text or source.held_since is None:
             source.held_since = time.monotonic()
@@ -105,7 +105,7 @@ class LogForwarder(threading.Thread):
 
     def _release(self, source: _Source) -> None:
         source.held_since = None
-        self._pass_on(source, self._markers[source.stream].release(source.rank))
+        self._pass_on(source, self._prefixers[source.stream].release(source.rank))
 
     def _pass_on(self, source: _Source, text: bytes) -> None:
         if text:

@@ -1,4 +1,4 @@
-"""Merging the output of several ranks into one stream, with each line marked by its rank."""
+"""Merges the output of several ranks into one stream, with each line prefixed by its rank."""
 
 import re
 
@@ -14,7 +14,7 @@ class LinePrefixer:
 
     def __init__(self) -> None:
         self._held: dict[int, bytearray] = {}
-        self._speaker: int | None = None  # the rank on whose line the cursor is
+        self._line_rank: int | None = None  # the rank on whose line the cursor is
         self._returned = False  # whether the cursor is back at the start of that line
 
     def holds(self, rank: int) -> bool:
@@ -22,27 +22,27 @@ class LinePrefixer:
 
     def feed(self, rank: int, data: bytes) -> bytes:
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        shown = self._mark(rank, bytes(self._held.pop(rank, b"")) + data[:end]) if end else b""
+        shown = self._add_prefixes(rank, bytes(self._held.pop(rank, b"")) + data[:end]) if end else b""
         if end < len(data):
             self._held.setdefault(rank, bytearray()).extend(data[end:])
         return shown
 
     def release(self, rank: int) -> bytes:
-        """Stop waiting for the rest of this rank's line. It goes on where it was, unless another rank cuts in."""
-        return self._mark(rank, bytes(self._held.pop(rank, b"")))
+        """Show this rank's unfinished line. The rest continues it later, unless another rank writes first."""
+        return self._add_prefixes(rank, bytes(self._held.pop(rank, b"")))
 
     def end_line(self) -> bytes:
-        speaker, self._speaker = self._speaker, None
-        return b"" if speaker is None else b"\n"
+        line_rank, self._line_rank = self._line_rank, None
+        return b"" if line_rank is None else b"\n"
 
-    def _mark(self, rank: int, text: bytes) -> bytes:
+    def _add_prefixes(self, rank: int, text: bytes) -> bytes:
         shown: list[bytes] = []
         for piece in _PIECES.findall(text):
-            if self._speaker != rank:
+            if self._line_rank != rank:
                 shown += self.end_line(), b"[rank %d] " % rank
             elif self._returned and piece != b"\n":
                 shown.append(b"[rank %d] " % rank)
             shown.append(piece)
-            self._speaker = None if piece.endswith(b"\n") else rank
+            self._line_rank = None if piece.endswith(b"\n") else rank
             self._returned = piece.endswith(b"\r")
         return b"".join(shown)

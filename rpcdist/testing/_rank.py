@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from rpcdist._api import lifecycle
-from rpcdist._launch.processes import start_warden
+from rpcdist._launch.processes import start_reaper
 from rpcdist.testing import _channel
 from rpcdist.testing._rewriting import RewritingFinder
 
@@ -34,9 +34,9 @@ def main(directory: str, given_rank: str) -> None:
     faulthandler.register(STACKS_SIGNAL)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
     if under_mpi:
-        # mpirun gives each rank a process group of its own, out of reach of the test's warden.
-        with _connect(directory, rank, "lifeline") as lifeline:
-            start_warden(lifeline, process_group=None).returncode = 0  # it outlives this process
+        # mpirun gives each rank a process group of its own, out of reach of the test's reaper.
+        with _connect(directory, rank, "parent pipe") as parent_pipe:
+            start_reaper(parent_pipe, process_group=None).returncode = 0  # it outlives this process
     with _connect(directory, rank, "control") as control:
         os.register_at_fork(after_in_child=control.close)  # a fork must not hide this process's death
         try:

@@ -16,7 +16,7 @@ import pytest
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._launch.processes import describe_exit
 from rpcdist.testing import _channel, _rank
-from rpcdist.testing._startup import Member, StartError, start
+from rpcdist.testing._startup import RankProcess, StartError, start
 
 _GRACE_SECONDS = 3.0  # for the other ranks, once one has failed
 _LIFECYCLE_SECONDS = 60.0
@@ -49,7 +49,7 @@ class Ranks:
         if not isinstance(n, int) or n < 1:
             raise ValueError(f"n must be a number of ranks, 1 or more, not {n!r}")
         self._n, self._env, self._backend, self._join = n, dict(env or {}), backend.lower(), join
-        self._members: list[Member] = []
+        self._members: list[RankProcess] = []
         self._cleanup = contextlib.ExitStack()
         self._unusable: str | None = "are not started: use `with Ranks(n) as ranks`"
 
@@ -132,15 +132,15 @@ class Ranks:
         return [None if self._members[rank].gone else outcomes[rank][1] for rank in chosen]
 
     def _exchange(
-        self, asked: list[Member], call: bytes, doomed: set[int], seconds: float
+        self, asked: list[RankProcess], call: bytes, doomed: set[int], seconds: float
     ) -> tuple[dict[int, _Outcome], list[int]]:
-        """What became of the call on each rank, in the order it was learnt; and the ranks that are not done."""
+        """Send the call. Returns each rank's outcome, in the order they came, and the ranks that are not done."""
         deadline = time.monotonic() + seconds
         outcomes: dict[int, _Outcome] = {}
         busy = {member.rank for member in asked}
         to_die = [self._members[rank] for rank in doomed]
 
-        def limit(member: Member) -> None:
+        def limit(member: RankProcess) -> None:
             member.control.settimeout(None if deadline == math.inf else max(0.1, deadline - time.monotonic()))
 
         with selectors.DefaultSelector() as selector:
@@ -182,7 +182,7 @@ class Ranks:
                 member.signal(signal.SIGKILL)
                 member.gone = True
             elif member.process is not None and member.process.poll() == -signal.SIGKILL:
-                member.gone = True  # the test's own doing, unlike a crash
+                member.gone = True  # the test killed it, so it did not crash
         if self._join:
             self.run(_rank.shutdown, timeout=_LIFECYCLE_SECONDS)
         live = [member for member in self._members if not member.gone]
@@ -206,7 +206,7 @@ class Ranks:
             raise self._report("Exiting", failures)
 
     def _dump_stacks(self) -> None:
-        """Have each rank add its stacks to its output. That works without the GIL, but has no end mark."""
+        """Have each rank add its stacks to its output. That needs no GIL, but gives no sign when it is done."""
         running = [member for member in self._members if not member.has_ended() and not member.is_stopped()]
 
         def sizes() -> list[int]:

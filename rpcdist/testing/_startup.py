@@ -38,7 +38,7 @@ class StartError(Exception):
 
 
 @dataclass
-class Member:
+class RankProcess:
     """The test's handle on one rank. Only the thread that uses the `Ranks` may touch it."""
 
     rank: int
@@ -82,8 +82,8 @@ class Member:
 
 def start(
     n: int, env: Mapping[str, object], mpi: bool, cleanup: contextlib.ExitStack
-) -> tuple[list[Member], Processes, BinaryIO]:
-    """The ranks, once all have connected; their processes; and the output of mpirun. `cleanup` ends them."""
+) -> tuple[list[RankProcess], Processes, BinaryIO]:
+    """Start the ranks and wait until all connect. Returns them, their processes and mpirun's log."""
     processes = cleanup.enter_context(contextlib.closing(Processes()))
     cleanup.callback(_let_mpirun_tidy_up, processes if mpi else None)
     environ = inherited(n) | {"RPCDIST_TOKEN": secrets.token_hex(16)}
@@ -110,7 +110,7 @@ def start(
             for rank in range(n):
                 spawn([], str(rank), environ | placement(port, rank, n), paths[rank])
 
-        members: dict[int, Member] = {}
+        members: dict[int, RankProcess] = {}
         modules = pickle.dumps(rewritten_modules())
         deadline = time.monotonic() + _START_SECONDS
         listener.settimeout(0.05)
@@ -121,7 +121,7 @@ def start(
                 rank, pid, purpose = pickle.loads(_channel.receive(sock))
                 if purpose == "control":
                     _channel.send(sock, modules)
-                    members[rank] = Member(rank, pid, sock, logs[rank], None if mpi else processes.children[rank])
+                    members[rank] = RankProcess(rank, pid, sock, logs[rank], None if mpi else processes.children[rank])
             except (TimeoutError, ConnectionError, EOFError):
                 _check_progress(processes, logs, deadline)
     return [members[rank] for rank in range(n)], processes, logs[n]

@@ -19,9 +19,9 @@ class Launch:
     world_size: Setting | None = None
     job: str | None = None
     one_host: bool = False  # known to have started every rank on this host
-    host: Setting | None = None  # rank 0's
-    ports: range | None = None  # of which the job id picks one
-    directory: Path | None = None  # in which to meet, if the launcher names no host
+    host: Setting | None = None  # rank 0's host
+    ports: range | None = None  # the job id picks one of these
+    directory: Path | None = None  # where to put the rendezvous file, if the launcher names no host
 
     def port(self, allowed: range | None) -> int | None:
         if self.ports is None:
@@ -43,7 +43,7 @@ def _open_mpi(environment: Environment) -> Launch | None:
     one_host = environment.text("OMPI_COMM_WORLD_LOCAL_SIZE") == size.text
     directory = None
     if job:
-        # Hosts that need no setting for the token share its directory.
+        # Hosts that share the default token file also share its directory.
         scratch = environment.text("PMIX_SERVER_TMPDIR")
         directory = Path(scratch) if one_host and scratch else environment.user_directory()
     return Launch("Open MPI", rank, size, job, one_host, directory=directory)

@@ -9,7 +9,7 @@ from rpcdist._base.config.environment import Environment, Setting
 from rpcdist._base.config.launchers import Launch, detect_launch
 from rpcdist._base.config.names import name_problem
 from rpcdist._base.config.network import find_advertised, find_interface, find_port_range
-from rpcdist._base.config.placement import find_placement, find_venue, is_torchruns
+from rpcdist._base.config.placement import find_placement, find_rendezvous, is_torchrun_port
 from rpcdist._base.config.settings import Access, Config
 from rpcdist._base.config.tls import find_tls
 from rpcdist._base.config.tokens import find_token, token_origin
@@ -62,9 +62,9 @@ def load_config(
         world_size=place.world_size,
         backend=backend,
         job=_name("RPCDIST_JOB", job.text if job else place.launcher_job or "default"),
-        coordinator=place.venue.address,
-        may_embed=place.venue.may_embed,
-        meeting_file=place.venue.file,
+        coordinator=place.rendezvous.address,
+        may_embed=place.rendezvous.may_embed,
+        meeting_file=place.rendezvous.file,
         torchrun=place.torchrun,
         one_host=place.one_host,
         interface=find_interface(environment),
@@ -84,7 +84,7 @@ def load_config(
         origins={
             **place.origins,
             **{field: variable for field, variable in _ORIGINS.items() if environment.get(variable)},
-            "coordinator": place.venue.origin,
+            "coordinator": place.rendezvous.origin,
             "token": token_origin(environment, token),
         },
     )
@@ -101,8 +101,8 @@ def load_access(environ: Mapping[str, str] | None = None) -> Access:
 def load_coordinator_address(environ: Mapping[str, str] | None = None) -> Address | None:
     """Where the variables say that a coordinator listens, if they do."""
     environment = Environment(environ)
-    venue = find_venue(environment, Launch(), None, [], over_mpi=False)
-    return None if venue is None or is_torchruns(environment, venue) else venue.address
+    rendezvous = find_rendezvous(environment, Launch(), None, [], over_mpi=False)
+    return None if rendezvous is None or is_torchrun_port(environment, rendezvous) else rendezvous.address
 
 
 def _backend(backend: object) -> str:

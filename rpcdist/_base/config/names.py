@@ -4,7 +4,7 @@ _MAX_LENGTH = 255
 
 
 def name_problem(name: str) -> str | None:
-    """What is wrong with the name, to follow it in a sentence; None if it is fine."""
+    """Return what is wrong with the name, such as "is empty", or None if it is fine."""
     if not name.strip():
         return "is empty"
     if len(name) > _MAX_LENGTH:

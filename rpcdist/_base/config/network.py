@@ -8,7 +8,7 @@ from rpcdist._base.config.environment import Environment
 
 def host_addresses() -> dict[str, tuple[str, ...]]:
     """This host's addresses by interface, IPv4 first. Link-local ones, which no other host can name, are left out."""
-    import ifaddr  # which runs ldconfig to find libc, and most jobs never ask
+    import ifaddr  # imported late, since it runs ldconfig and most jobs never need it
 
     return {
         adapter.nice_name: (

@@ -20,7 +20,7 @@ _FIXES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Venue:
+class Rendezvous:
     """Where the job meets: at an address, through a file, or with neither over MPI."""
 
     origin: str
@@ -31,7 +31,7 @@ class Venue:
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    venue: Venue
+    rendezvous: Rendezvous
     rank: int
     world_size: int
     launcher_job: str | None
@@ -48,8 +48,8 @@ def find_placement(
     port_range: range | None,
     over_mpi: bool,
 ) -> Placement:
-    venue, query = _parse_init_method(init_method)
-    method = "env://" if venue is None else "file://" if venue.file else "tcp://"
+    rendezvous, query = _parse_init_method(init_method)
+    method = "env://" if rendezvous is None else "file://" if rendezvous.file else "tcp://"
     launch = detect_launch(environment)
     given_rank = _argument("rank", rank) or query.get("rank") or environment.get("RANK") or launch.rank
     given_size = (
@@ -62,9 +62,9 @@ def find_placement(
         launch = Launch(launch.name, launch.rank, job=launch.job)  # it started only a part of the job
 
     missing: list[str] = []
-    venue = venue or find_venue(environment, launch, port_range, missing, over_mpi=over_mpi)
+    rendezvous = rendezvous or find_rendezvous(environment, launch, port_range, missing, over_mpi=over_mpi)
     missing += [name for name, given in (("RANK", given_rank), ("WORLD_SIZE", given_size)) if given is None]
-    if venue is None or given_rank is None or given_size is None:
+    if rendezvous is None or given_rank is None or given_size is None:
         raise _missing_error(environment, method, missing)
 
     rank, world_size = given_rank.integer(least=0), given_size.integer(least=1)
@@ -78,27 +78,27 @@ def find_placement(
     # Workers that number themselves may come from several launches, whose job ids differ.
     job = launch.job if given_rank is launch.rank else None
     return Placement(
-        venue,
+        rendezvous,
         rank,
         world_size,
         launcher_job=job,
-        torchrun=is_torchruns(environment, venue),
+        torchrun=is_torchrun_port(environment, rendezvous),
         one_host=world_size == 1 or launch.one_host or environment.text("LOCAL_WORLD_SIZE") == given_size.text,
         origins={"rank": given_rank.source, "world_size": given_size.source, "job": launch.name if job else ""},
     )
 
 
-def find_venue(
+def find_rendezvous(
     environment: Environment, launch: Launch, port_range: range | None, missing: list[str], *, over_mpi: bool
-) -> Venue | None:
-    """What the variables say; else None, with those that are lacking added to `missing`."""
+) -> Rendezvous | None:
+    """Return the rendezvous that the variables give. Otherwise add those that are unset to `missing`."""
     if daemon := environment.get("RPCDIST_COORDINATOR"):
-        return Venue(daemon.source, parse_address(daemon.source, daemon.text), may_embed=False)
+        return Rendezvous(daemon.source, parse_address(daemon.source, daemon.text), may_embed=False)
     given_host = environment.get("MASTER_ADDR")
     if given_host is None and over_mpi:
-        return Venue("MPI")
+        return Rendezvous("MPI")
     if given_host is None and launch.directory and launch.job:
-        return Venue(launch.name, file=launch.directory / quote(launch.job, safe="@", errors="replace"))
+        return Rendezvous(launch.name, file=launch.directory / quote(launch.job, safe="@", errors="replace"))
 
     given_host, given_port = given_host or launch.host, environment.get("MASTER_PORT")
     host, port = parse_host(given_host, given_host.text) if given_host else (None, None)
@@ -114,16 +114,16 @@ def find_venue(
         port = launch.port(port_range)
         origins.append(f"the port for this {launch.name} job")
     missing += [name for name, value in (("MASTER_ADDR", host), ("MASTER_PORT", port)) if value is None]
-    return None if host is None or port is None else Venue(" and ".join(origins), Address(host, port))
+    return None if host is None or port is None else Rendezvous(" and ".join(origins), Address(host, port))
 
 
-def is_torchruns(environment: Environment, venue: Venue) -> bool:
-    """Whether the store of torchrun's agent holds the venue's port."""
+def is_torchrun_port(environment: Environment, rendezvous: Rendezvous) -> bool:
+    """Whether the store of torchrun's agent holds the rendezvous's port."""
     return (
         environment.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        and venue.may_embed
-        and venue.address is not None
-        and environment.text("MASTER_PORT") == str(venue.address.port)
+        and rendezvous.may_embed
+        and rendezvous.address is not None
+        and environment.text("MASTER_PORT") == str(rendezvous.address.port)
     )
 
 
@@ -131,7 +131,7 @@ def _argument(name: str, value: int | None) -> Setting | None:
     return None if value is None or value == -1 else Setting(name, clean(str(value)))
 
 
-def _parse_init_method(init_method: str | None) -> tuple[Venue | None, dict[str, Setting]]:
+def _parse_init_method(init_method: str | None) -> tuple[Rendezvous | None, dict[str, Setting]]:
     if init_method is None:
         return None, {}
     setting = Setting("init_method", clean(str(init_method)))
@@ -149,11 +149,11 @@ def _parse_init_method(init_method: str | None) -> tuple[Venue | None, dict[str,
     if scheme == "env":
         return None, values
     if scheme == "file":
-        return Venue(setting.source, file=_parse_path(setting, location)), values
+        return Rendezvous(setting.source, file=_parse_path(setting, location)), values
     host, port = parse_host(setting, location.rstrip("/"))
     if port is None:
         raise setting.error("has no port: write tcp://host:port, with an IPv6 host in brackets.")
-    return Venue(setting.source, Address(host, port)), values
+    return Rendezvous(setting.source, Address(host, port)), values
 
 
 def _parse_path(setting: Setting, location: str) -> Path:

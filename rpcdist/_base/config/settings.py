@@ -1,4 +1,4 @@
-"""The settings as understood. They are frozen, so any thread may read them."""
+"""The parsed settings. They are frozen, so any thread may read them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,25 +18,25 @@ class Config:
     backend: str  # "native" or "mpi"
     job: str
     token: bytes = field(repr=False)
-    coordinator: Address | None  # None if rank 0 picks a free port, and posts its address for the others
+    coordinator: Address | None  # None if rank 0 picks a free port, and publishes its address for the others
     may_embed: bool  # whether rank 0 starts a coordinator at that address when no daemon serves there
-    meeting_file: Path | None  # where it posts that address, unless MPI carries it
+    meeting_file: Path | None  # where it publishes that address, unless MPI carries it
     torchrun: bool  # whether the store of torchrun's agent holds the coordinator's port
     one_host: bool  # whether the launcher started every rank on this host
     interface: tuple[str, ...]  # the addresses of the interface to listen on; empty to go by the route
     advertised: str | None  # the host to give to the others, if not the one listened on
-    port_range: range | None  # the ports to listen on, where any free one would do
+    port_range: range | None  # the ports to choose from, in place of any free one
     tls: Tls | None
-    metrics: Address | None  # where this worker serves them
+    metrics: Address | None  # where this worker serves its metrics
     rpc_timeout: float
     join_timeout: float
     peer_timeout: float
     transport: str  # "auto" or "tcp"
-    direct_copy: bool  # whether this worker takes loans, and its groups pin pages
+    direct_copy: bool  # whether this worker uses CMA reads, and its groups zero-copy sends
     chunk_bytes: int
     max_threads: int
     max_message_bytes: int
-    origins: Mapping[str, str] = field(repr=False, compare=False)  # by field, unless it has its default
+    origins: Mapping[str, str] = field(repr=False, compare=False)  # where each non-default field came from
 
     @property
     def access(self) -> "Access":

@@ -13,14 +13,14 @@ _NAMES = ("RPCDIST_TLS_CERT", "RPCDIST_TLS_KEY", "RPCDIST_TLS_CA")
 
 @dataclass(frozen=True, slots=True)
 class Tls:
-    """Absolute paths of PEM files, which could be loaded when they were read."""
+    """Absolute paths of PEM files, which loaded without error when the settings were read."""
 
     cert: Path
     key: Path
     ca: Path
 
     def context(self, *, server: bool) -> ssl.SSLContext:
-        """Shows the certificate, and demands one that leads to the CA. Host names are not checked."""
+        """Return a context that presents the certificate and requires one signed by the CA, but no host name."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False
         context.verify_mode = ssl.CERT_REQUIRED

@@ -35,7 +35,7 @@ def find_token(environment: Environment, token: str | bytes | None) -> bytes:
 
 
 def token_origin(environment: Environment, token: str | bytes | None) -> str:
-    """Where `find_token` looks."""
+    """Return the argument, variable or path from which `find_token` takes the token."""
     if token is not None:
         return "token"
     if environment.get("RPCDIST_TOKEN"):
@@ -74,7 +74,7 @@ def _default_token(path: Path) -> bytes:
 
 
 def _create(path: Path) -> None:
-    # Ranks race to get here. A link shows a whole file or none and, unlike a rename, keeps the winner's.
+    # Ranks race to create the file. A hard link is atomic and, unlike a rename, never replaces the first one.
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".token-") as draft:
         draft.write(secrets.token_hex(32).encode() + b"\n")
