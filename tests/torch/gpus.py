@@ -3,11 +3,15 @@
 import contextlib
 import gc
 
+import pytest
 import torch
 
 import rpcdist
 
 GPU = "cuda:0"
+SECOND_GPU = "cuda:1"
+
+requires_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="requires cuda: two GPUs")
 
 
 def noise(*shape, seed=0, device=GPU):

@@ -4,16 +4,18 @@ import pytest
 import torch
 
 import rpcdist
-from rpcdist.testing import requires
+from rpcdist.testing import requires, run_ranks
 from tests.collectives.support import ThroughAio, assert_works
 from tests.torch.gpus import (
     GPU,
+    SECOND_GPU,
     assert_identical,
     check_out,
     late,
     memory_capped,
     noise,
     operations,
+    requires_two_gpus,
     side_stream,
     stall,
 )
@@ -71,6 +73,33 @@ def test_a_blocking_operation_that_is_queued_waits_for_the_stream_too(ranks):
         first.wait()
 
     ranks.run(check)
+
+
+@requires_two_gpus
+def test_an_operation_waits_for_the_stream_of_a_device_that_is_not_current(ranks):
+    def check():
+        g, x = rpcdist.world(), noise(100, seed=7, device=SECOND_GPU)
+        with torch.cuda.device(SECOND_GPU), side_stream():
+            copy = late(x)
+            with torch.cuda.device(GPU):
+                assert_identical(g.aio.all_reduce(copy, "min").wait(), x)
+
+    ranks.run(check)
+
+
+@requires_two_gpus
+def test_a_rank_on_the_second_gpu_makes_no_context_on_the_first():
+    def check():
+        torch.cuda.set_device(SECOND_GPU)
+        g, x = rpcdist.world(), torch.ones(100, device=SECOND_GPU)
+        with side_stream():
+            g.aio.all_reduce(x, out=x).wait()
+            receiving = g.aio.recv(1 - g.rank, out=x)
+            g.send(torch.full((100,), 5.0), 1 - g.rank)
+            assert receiving.wait().tolist() == [5] * 100
+        return torch._C._cuda_hasPrimaryContext(0)
+
+    assert run_ranks(2, check) == [False, False]
 
 
 def test_each_rank_gets_its_reduction_on_the_device_of_its_x(ranks):

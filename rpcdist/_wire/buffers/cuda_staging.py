@@ -60,6 +60,19 @@ def _explained(tensor: Any, device: object) -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def _current(stream: Any) -> Iterator[None]:
+    """Make `stream` the current one of its device in this thread."""
+    cuda = sys.modules["torch"].cuda
+    if cuda.current_stream(stream.device) == stream:
+        yield
+        return
+    # On its own, `cuda.stream` ends by selecting the thread's former device, which creates a CUDA context there.
+    # For a new thread that is device 0. `cuda.device` goes back without creating one.
+    with cuda.device(stream.device), cuda.stream(stream):
+        yield
+
+
 class StagingBuffer:
     """Host memory to receive into, in the place of a tensor on a GPU. One thread at a time may touch it."""
 
@@ -76,22 +89,26 @@ class StagingBuffer:
         """Fill the tensor, and return it."""
         torch, tensor = sys.modules["torch"], self._tensor
         # Unseen by autograd and allowed for any tensor, like a write to the memory of one on the CPU.
-        with torch.cuda.stream(self._stream), torch.inference_mode(), _explained(tensor, tensor.device):
+        with _current(self._stream), torch.inference_mode(), _explained(tensor, tensor.device):
             tensor.data.copy_(self.host)
         return tensor
 
 
 def on_this_stream(job: Callable[[int], T]) -> Callable[[int], T]:
-    """`job` for another thread, whose own stream would not wait for the kernels that this one has launched."""
+    """`job` for another thread, whose own streams would not wait for the kernels that this one has launched."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is None or not getattr(cuda, "is_initialized", bool)():  # another thread may be importing it
         return job
-    stream = cuda.current_stream()
-    if not stream.cuda_stream:  # the default, which all threads share
+    # A thread has a current stream on each device, and the job's tensors need not be on the current device.
+    # The default streams, whose handle is 0, are shared by all threads.
+    streams = [stream for stream in map(cuda.current_stream, range(cuda.device_count())) if stream.cuda_stream]
+    if not streams:
         return job
 
     def run(number: int) -> T:
-        with cuda.stream(stream):
+        with contextlib.ExitStack() as stack:
+            for stream in streams:
+                stack.enter_context(_current(stream))
             return job(number)
 
     return run
