@@ -8,6 +8,7 @@ BIN = $(abspath $(VENV))/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PIP_ARGS)
 # mpirun and rpcdist are found on PATH.
 RUN = PATH="$(BIN):$$PATH"
+NEED_GPU = $(BIN)/python -c 'import sys, rpcdist; sys.exit(rpcdist.capabilities()["cuda"].reason)'
 
 # proto/generate.sh needs this release, which holds protobuf back and so lives apart.
 PROTOC = grpcio-tools==$(shell sed -n 's/^pinned=//p' proto/generate.sh)
@@ -16,7 +17,7 @@ PROTOC_VENV = .venv-protoc
 TORCH = torch==2.13.0
 PYTHON_313 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python) python3.13)
 
-.PHONY: help demo lint stubs test test-big test-3.13 test-lowest chaos torch bench notebooks reference clean
+.PHONY: help demo lint stubs test test-big test-cuda test-3.13 test-lowest chaos torch bench bench-cuda notebooks reference clean
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -41,6 +42,10 @@ test: $(VENV)/has-tests ## Run the quick tests
 test-big: $(VENV)/has-tests ## Run the rest: transfers past 2 GiB, the notebooks and the wheel
 	$(RUN) python -m pytest -m "big or slow" $(PYTEST_ARGS)
 
+test-cuda: $(VENV)/has-tests $(VENV)/has-torch ## Run the tests of CUDA tensors; fails without a GPU
+	@$(NEED_GPU)
+	$(RUN) python -m pytest tests/torch/test_cuda*.py $(PYTEST_ARGS)
+
 chaos: $(VENV)/has-tests ## Kill or freeze a random rank of a busy job, 200 times
 	CHAOS_ROUNDS=200 $(RUN) python -m pytest tests/faults/test_chaos.py $(PYTEST_ARGS)
 
@@ -54,6 +59,9 @@ torch: $(VENV)/has-torch ## Add PyTorch, without which its tests skip (on Linux,
 
 bench: $(VENV)/has-tests $(VENV)/has-torch ## Time rpcdist beside torch RPC, Gloo, Open MPI and grpc.aio
 	$(RUN) python -m tests.benchmarks $(BENCH_ARGS)
+
+bench-cuda: $(VENV)/has-tests $(VENV)/has-torch ## Time CUDA tensors beside torch RPC and Gloo
+	$(RUN) python -m tests.benchmarks.cuda $(BENCH_ARGS)
 
 notebooks: $(VENV)/has-tests ## Run the example notebooks, and save their outputs
 	$(RUN) python -m tests.examples.notebooks
