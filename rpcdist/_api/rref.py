@@ -135,7 +135,7 @@ class RRef(Reference, Generic[T]):
         rrefs = self._worker().rrefs
         with rrefs.lock:
             rrefs.check(self._handle)
-            return rrefs.name(self._handle.value)
+            return rrefs.declare(self._handle.value)
 
     def _wait_locally(self, timeout: Duration) -> T:
         seconds = to_seconds(timeout, self._worker().client.timeout)

@@ -62,13 +62,13 @@ def load_result(received: Received, handles: Sequence[RRefHandle], func: Any, wo
 
 
 def load_error(
-    received: Received, handles: Sequence[RRefHandle], report: RemoteTraceback, worker: WorkerInfo
+    received: Received, handles: Sequence[RRefHandle], remote_tb: RemoteTraceback, worker: WorkerInfo
 ) -> Exception:
     try:
         error = loads(received, handles)
     except Exception:
         error = None
-    return deserialize_exception(error, report, worker)
+    return deserialize_exception(error, remote_tb, worker)
 
 
 def timeout_error(func: Any, worker: WorkerInfo, seconds: float, sent: bool = True) -> RpcTimeoutError:

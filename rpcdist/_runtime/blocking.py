@@ -36,16 +36,16 @@ def forbid_on_handler_loop(blocking: str, awaitable: str) -> None:
 
 def new_latch() -> threading.Lock:
     """A one-shot signal, several times cheaper than an Event: `release` opens it for one `wait_latch`."""
-    gate = threading.Lock()
-    gate.acquire()
-    return gate
+    latch = threading.Lock()
+    latch.acquire()
+    return latch
 
 
-def wait_latch(gate: threading.Lock, seconds: float) -> bool:
+def wait_latch(latch: threading.Lock, seconds: float) -> bool:
     me = threading.get_ident()
     blocked_threads.add(me)
     try:
-        return gate.acquire(True, -1 if seconds >= threading.TIMEOUT_MAX else max(seconds, 0.0))
+        return latch.acquire(True, -1 if seconds >= threading.TIMEOUT_MAX else max(seconds, 0.0))
     finally:
         blocked_threads.discard(me)
 

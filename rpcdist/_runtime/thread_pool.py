@@ -44,59 +44,59 @@ class ThreadPool:
         self._idle: list[threading.Lock] = []
         self._running: dict[int, int] = {}  # thread id -> serial of its task
         self._started = 0
-        self._calling = False
-        self._excused: set[int] = set()  # threads whose task was seen waiting
-        self._guests: set[Task] = set()  # the tasks in `run_here`
+        self._wakeup_pending = False
+        self._uncounted: set[int] = set()  # threads whose task was seen waiting
+        self._inline_tasks: set[Task] = set()  # the tasks in `run_here`
         self._watching = False
-        self._retired: set[threading.Thread] = set()  # they end rather than rest
+        self._draining: set[threading.Thread] = set()  # they end rather than rest
 
     def submit(self, task: Task) -> None:
         self._queue.append(task)
-        if not self._calling:  # else a thread will look at the queue, after it clears that
+        if not self._wakeup_pending:  # else a thread will look at the queue, after it clears that
             with self._lock:
-                if self._queue and not self._calling:
-                    self._call_thread()
+                if self._queue and not self._wakeup_pending:
+                    self._wake_thread()
 
-    def run_here(self, task: Task) -> bool:
+    def run_inline(self, task: Task) -> bool:
         """Run a task on this thread, which counts against the limit meanwhile. False if that is reached."""
-        guests = self._guests
-        guests.add(task)
+        inline_tasks = self._inline_tasks
+        inline_tasks.add(task)
         try:
-            if len(guests) + len(self._running) > self._limit:
+            if len(inline_tasks) + len(self._running) > self._limit:
                 return False
             task()
             return True
         finally:
-            guests.discard(task)
+            inline_tasks.discard(task)
             if self._queue:
                 with self._lock:
-                    if self._queue and not self._calling:
-                        self._call_thread()
+                    if self._queue and not self._wakeup_pending:
+                        self._wake_thread()
 
     def drain(self, seconds: float) -> None:
         """End each thread once it has no task, and wait some time for that. The pool stays usable."""
         deadline = time.monotonic() + seconds
         while True:  # a task may have started another thread
             with self._lock:
-                self._retired = set(filter(threading.Thread.is_alive, self._threads))
+                self._draining = set(filter(threading.Thread.is_alive, self._threads))
                 while self._idle:
                     self._idle.pop().release()
-                threads = self._retired - {threading.current_thread()}
+                threads = self._draining - {threading.current_thread()}
             if not threads or time.monotonic() >= deadline:
                 return
             for thread in threads:
                 thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _call_thread(self) -> None:
-        if len(self._running) < min(_SLOTS + len(self._excused), self._limit - len(self._guests)):
+    def _wake_thread(self) -> None:
+        if len(self._running) < min(_SLOTS + len(self._uncounted), self._limit - len(self._inline_tasks)):
             if self._idle:
-                gate = self._idle[-1]
+                latch = self._idle[-1]
                 del self._idle[-1]  # Ctrl-C could strike after a `pop`, and the thread would sleep for good
-                gate.release()
-                self._calling = True
+                latch.release()
+                self._wakeup_pending = True
             else:
-                self._calling = self._start(self._work)
-        if not self._calling and not self._watching:
+                self._wakeup_pending = self._start(self._work)
+        if not self._wakeup_pending and not self._watching:
             self._watching = self._start(self._watch)
 
     def _start(self, body: Task) -> bool:
@@ -112,45 +112,45 @@ class ThreadPool:
 
     def _work(self) -> None:
         me, thread = threading.get_ident(), threading.current_thread()
-        gate = new_latch()
-        called = True
+        latch = new_latch()
+        woken = True
         while True:
             task = None
             with self._lock:
-                if called:
-                    self._calling = called = False
-                if self._excused:
-                    self._excused.discard(me)
+                if woken:
+                    self._wakeup_pending = woken = False
+                if self._uncounted:
+                    self._uncounted.discard(me)
                 if self._queue:
                     self._running[me] = self._started + 1  # before counting, as a guest does
-                    if len(self._running) + len(self._guests) <= self._limit:
+                    if len(self._running) + len(self._inline_tasks) <= self._limit:
                         task = self._queue.popleft()
                         self._started += 1
                 if task is None:
                     self._running.pop(me, None)
-                    if thread in self._retired:
+                    if thread in self._draining:
                         return
-                    self._idle.append(gate)
-                if self._queue and not self._calling:
-                    self._call_thread()
+                    self._idle.append(latch)
+                if self._queue and not self._wakeup_pending:
+                    self._wake_thread()
             if task is not None:
                 try:
                     task()
                 except BaseException:
                     logger.exception("A task on %s failed", self._name)
-            elif self._rest(gate):
-                called = True
+            elif self._sleep(latch):
+                woken = True
             else:
                 return
 
-    def _rest(self, gate: threading.Lock) -> bool:
-        if gate.acquire(True, _IDLE_SECONDS):
+    def _sleep(self, latch: threading.Lock) -> bool:
+        if latch.acquire(True, _IDLE_SECONDS):
             return True
         with self._lock:
-            if gate in self._idle:
-                self._idle.remove(gate)
+            if latch in self._idle:
+                self._idle.remove(latch)
                 return False
-        return gate.acquire()  # called just as the wait ran out
+        return latch.acquire()  # called just as the wait ran out
 
     def _watch(self) -> None:
         stalled_ticks = 0
@@ -164,13 +164,13 @@ class ThreadPool:
                     return
                 stalled_ticks = stalled_ticks + 1 if self._started == started else 0
                 if time.process_time() - cpu < _TICK_SECONDS / 2:  # so the long tasks are asleep
-                    self._excused.update(thread for thread, serial in self._running.items() if serial <= started)
+                    self._uncounted.update(thread for thread, serial in self._running.items() if serial <= started)
                 elif stalled_ticks >= _STALL_TICKS:  # some may wait on users' locks
-                    self._excused.update(list(self._running.keys() - self._excused)[:_STALL_THREADS])
-                self._excused.update(blocked_threads.intersection(self._running))
-                if not self._calling:
-                    self._call_thread()
-                if self._refuse and not self._calling and stalled_ticks >= _OVERLOAD_TICKS:
+                    self._uncounted.update(list(self._running.keys() - self._uncounted)[:_STALL_THREADS])
+                self._uncounted.update(blocked_threads.intersection(self._running))
+                if not self._wakeup_pending:
+                    self._wake_thread()
+                if self._refuse and not self._wakeup_pending and stalled_ticks >= _OVERLOAD_TICKS:
                     refused = [self._queue.popleft() for _ in range(len(self._queue))]
             while refused and self._refuse:
                 self._refuse(refused.pop())

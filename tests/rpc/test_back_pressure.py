@@ -40,7 +40,7 @@ def hog(array):
     kit.gate("credit").wait(kit.PATIENCE)
 
 
-def test_a_thread_is_held_back_by_the_count_of_calls():
+def test_a_thread_is_throttled_by_the_count_of_calls():
     futures = []
 
     def flood():
@@ -74,7 +74,7 @@ async def test_a_loop_is_never_blocked_and_the_callee_keeps_to_its_memory():
     await asyncio.gather(*futures)
 
 
-async def test_held_calls_keep_their_small_arguments_as_they_were():
+async def test_throttled_calls_keep_their_small_arguments_as_they_were():
     hogs, array, futures = use_up_credit(), np.zeros(10), []
     for value in range(20):
         array[:] = value
@@ -83,7 +83,7 @@ async def test_held_calls_keep_their_small_arguments_as_they_were():
     assert await asyncio.gather(*futures, *hogs) == [*range(20), *[None] * len(hogs)]
 
 
-def test_a_held_call_times_out_unsent():
+def test_a_throttled_call_times_out_unsent():
     hogs = use_up_credit()
     with pytest.raises(RpcTimeoutError, match="held back"):
         rpc_async(1, kit.note, ("ran",), timeout=0.05).value()
@@ -107,7 +107,7 @@ def test_ctrl_c_ends_the_wait_for_credit():
     assert "ran" not in kit.notes_on(1)
 
 
-async def test_held_calls_keep_their_references_even_if_those_are_released():
+async def test_throttled_calls_keep_their_references_even_if_those_are_released():
     argument, target = remote(2, str, (7,)), remote(1, list, ("ab",))
     await target
     hogs = use_up_credit()
@@ -133,7 +133,7 @@ async def test_a_value_whose_creation_was_never_sent_fails_for_every_holder():
     await asyncio.gather(*hogs)
 
 
-def test_blocking_calls_handlers_and_callbacks_are_not_held_back():
+def test_blocking_calls_handlers_and_callbacks_are_not_throttled():
     async def in_task():
         return await rpc_async(1, kit.echo, ("task",))
 

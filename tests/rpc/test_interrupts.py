@@ -15,14 +15,14 @@ from tests.rpc import kit
 
 
 def test_later_deadlines_still_pass():
-    rings, io = queue.Queue(), LoopThread("rpcdist-test")
+    fired, io = queue.Queue(), LoopThread("rpcdist-test")
     try:
         for step in itertools.count():
-            alarm = DeadlineTimer(io.loop, lambda now, step=step: rings.put(step) or math.inf)
-            interrupted = is_interrupted(step, alarm.set, time.monotonic())
-            if (deadline := time.monotonic() + 0.001) < alarm.due:
-                alarm.set(deadline)
-            while rings.get(timeout=kit.PATIENCE) != step:
+            timer = DeadlineTimer(io.loop, lambda now, step=step: fired.put(step) or math.inf)
+            interrupted = is_interrupted(step, timer.set, time.monotonic())
+            if (deadline := time.monotonic() + 0.001) < timer.due:
+                timer.set(deadline)
+            while fired.get(timeout=kit.PATIENCE) != step:
                 pass
             if not interrupted:
                 assert step > 1
@@ -37,7 +37,7 @@ def test_later_references_are_still_freed():
         first, second = rpcdist.RRef(1), rpcdist.RRef(2)
         interrupted = is_interrupted(step, first.release)
         handle = first._handle
-        handle.rrefs.drop_soon(handle.fork_id)  # the interrupt may have cost this one its drop
+        handle.rrefs.delete_fork_soon(handle.fork_id)  # the interrupt may have cost this one its drop
         second.release()
         kit.await_no_leftovers()
         if not interrupted:

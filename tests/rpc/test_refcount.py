@@ -16,7 +16,7 @@ from rpcdist._runtime import promise
 from rpcdist._wire import frame_types
 
 WORKERS = 5
-CREATE, COPIES, FETCH = "create", "copies", "fetch"
+CREATE, FORKS, FETCH = "create", "forks", "fetch"
 ranks = st.integers(0, WORKERS - 1)
 picks = st.integers(0, 1000)
 
@@ -26,15 +26,15 @@ class Node:
 
     closed = False
 
-    def __init__(self, rank, links):
-        self.rank, self.links = rank, links
+    def __init__(self, rank, channels):
+        self.rank, self.channels = rank, channels
         self.peers = self.loop = self
         self.infos = [WorkerInfo(f"worker{rank}", rank) for rank in range(WORKERS)]
         self.lost, self.due, self.handles = {}, deque(), []
         self.rrefs = RRefTable(self)
         self.handlers = {
             CREATE: self.on_create,
-            COPIES: self.on_copies,
+            FORKS: self.on_forks,
             FETCH: self.on_fetch,
             frame_types.UPDATE_FORKS: self.rrefs.on_update_forks,
             frame_types.RECONCILE: self.rrefs.on_reconcile,
@@ -55,7 +55,7 @@ class Node:
 
     def post(self, peer, frame):
         if peer not in self.lost:
-            self.links[self.rank, peer].append(frame)
+            self.channels[self.rank, peer].append(frame)
 
     def lose(self, reasons):
         fresh = reasons.keys() - self.lost.keys()
@@ -66,18 +66,18 @@ class Node:
     def on_create(self, peer, frame):
         promise.complete(self.rrefs.claim(frame[1]), frame[1])
 
-    def on_copies(self, peer, frame):
+    def on_forks(self, peer, frame):
         self.handles += self.rrefs.adopt(frame[1])
 
     def on_fetch(self, peer, frame):
-        self.rrefs.name(frame[1])
+        self.rrefs.declare(frame[1])
 
 
 class Counting(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.links = defaultdict(deque)
-        self.live = {rank: Node(rank, self.links) for rank in range(WORKERS)}
+        self.channels = defaultdict(deque)
+        self.live = {rank: Node(rank, self.channels) for rank in range(WORKERS)}
         self.dead, self.random = {}, random.Random(0)
         self.seen, self.freed = set(), set()
         self.callback_pool, module.callback_pool = module.callback_pool, SimpleNamespace(submit=lambda task: task())
@@ -98,8 +98,8 @@ class Counting(RuleBasedStateMachine):
         held = self.held()
         return held[pick % len(held)]
 
-    def busy_links(self):
-        return sorted(key for key, frames in self.links.items() if frames and key[1] in self.live)
+    def busy_channels(self):
+        return sorted(key for key, frames in self.channels.items() if frames and key[1] in self.live)
 
     @rule(pick=picks, owner=ranks)
     def create(self, pick, owner):
@@ -113,13 +113,13 @@ class Counting(RuleBasedStateMachine):
         """Along a route, so that a copy gets ahead of the frames that its owner needs to hear."""
         node, handle = self.pick_held(pick)
         for to in route:
-            node.post(to, (COPIES, node.rrefs.export([handle], to)))
+            node.post(to, (FORKS, node.rrefs.export([handle], to)))
             if not keep:
                 self.let_go(node, handle)
             if to not in self.live or to == route[-1]:
                 return
             before = len(self.live[to].handles)
-            while self.links[node.rank, to]:
+            while self.channels[node.rank, to]:
                 self.deliver_on(node.rank, to)
             node = self.live[to]
             if len(node.handles) == before:
@@ -137,12 +137,12 @@ class Counting(RuleBasedStateMachine):
     def drop(self, pick):
         self.let_go(*self.pick_held(pick))
 
-    @precondition(busy_links)
+    @precondition(busy_channels)
     @rule(pick=picks, count=st.integers(1, 4))
     def deliver(self, pick, count):
-        busy = self.busy_links()
+        busy = self.busy_channels()
         key = busy[pick % len(busy)]
-        for _ in range(min(count, len(self.links[key]))):
+        for _ in range(min(count, len(self.channels[key]))):
             self.deliver_on(*key)
 
     @precondition(lambda self: len(self.live) > 1 and self.held())
@@ -152,7 +152,7 @@ class Counting(RuleBasedStateMachine):
         rank = self.node(pick).rank
         self.dead[rank] = self.live.pop(rank)
         for peer, count in enumerate(sent):
-            self.links[rank, peer] = deque(list(self.links[rank, peer])[:count])
+            self.channels[rank, peer] = deque(list(self.channels[rank, peer])[:count])
 
     @precondition(lambda self: self.dead)
     @rule(pick=picks, which=picks)
@@ -175,7 +175,7 @@ class Counting(RuleBasedStateMachine):
                 self.die(pick, [choose(4) for _ in range(WORKERS)])
             elif step < 11 and self.dead:
                 self.hear_of_a_death(pick, choose(1000))
-            elif self.busy_links():
+            elif self.busy_channels():
                 self.deliver(pick, 1 + choose(4))
 
     def let_go(self, node, handle):
@@ -185,7 +185,7 @@ class Counting(RuleBasedStateMachine):
             node.due.popleft()()
 
     def deliver_on(self, sender, receiver):
-        frame, node = self.links[sender, receiver].popleft(), self.live[receiver]
+        frame, node = self.channels[sender, receiver].popleft(), self.live[receiver]
         if sender not in node.lost:
             node.handlers[frame[0]](sender, frame)
         self.nothing_is_freed_early()
@@ -201,7 +201,7 @@ class Counting(RuleBasedStateMachine):
     def settle(self):
         for node in self.live.values():
             node.lose(dict.fromkeys(self.dead, "it died"))
-        while busy := self.busy_links():
+        while busy := self.busy_channels():
             self.deliver_on(*self.random.choice(busy))
 
     def teardown(self):

@@ -40,7 +40,7 @@ def test_it_grows_when_tasks_wait_on_locks_of_their_own(make_pool, computing):
     assert passed.wait(PATIENCE)
 
 
-def test_at_the_limit_stalled_tasks_are_refused_and_guests_count(make_pool, monkeypatch):
+def test_at_the_limit_stalled_tasks_are_refused_and_inline_tasks_count(make_pool, monkeypatch):
     monkeypatch.setattr(module, "_OVERLOAD_TICKS", 3)
     refused, started, finish = queue.Queue(), threading.Event(), threading.Event()
     pool = make_pool(2, refused.put)
@@ -48,14 +48,14 @@ def test_at_the_limit_stalled_tasks_are_refused_and_guests_count(make_pool, monk
     def extra():
         raise AssertionError("it ran")
 
-    def guest():
-        assert not pool.run_here(extra)
+    def inline_task():
+        assert not pool.run_inline(extra)
         pool.submit(extra)
         assert refused.get(timeout=PATIENCE) is extra
 
     pool.submit(lambda: started.set() or finish.wait(PATIENCE))
     try:
-        assert started.wait(PATIENCE) and pool.run_here(guest)
+        assert started.wait(PATIENCE) and pool.run_inline(inline_task)
     finally:
         finish.set()
 

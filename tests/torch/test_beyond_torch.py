@@ -42,7 +42,7 @@ async def test_torch_sees_the_end_of_a_future_that_a_task_and_a_thread_both_wait
     future = Future(rpcdist.Future())
     collected = torch.futures.collect_all([future])
     waiters = asyncio.gather(future, asyncio.to_thread(future.wait))
-    while not (future._seen and future._has_waiter):
+    while not (future._retrieved and future._has_waiter):
         await asyncio.sleep(0.001)
     future.set_result(1)
     assert await waiters == [1, 1]

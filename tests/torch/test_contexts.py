@@ -15,7 +15,7 @@ import rpcdist
 from rpcdist._runtime import promise
 from rpcdist.testing import Ranks
 from rpcdist.torch import autograd, rpc
-from rpcdist.torch._autograd.contexts import News, contexts
+from rpcdist.torch._autograd.contexts import ClosedContexts, contexts
 from tests.torch.programs import soon
 
 
@@ -89,18 +89,18 @@ def test_a_call_that_outlives_its_context_does_not_bring_it_back(on_rank0):
 
 
 @given(st.lists(st.integers(0, 9), max_size=30), st.randoms())
-def test_news_in_any_order_gives_the_latest(events, rng):
-    opened, live, sent = 0, set(), [News(0, frozenset())]
+def test_updates_in_any_order_give_the_latest(events, rng):
+    opened, live, sent = 0, set(), [ClosedContexts(0, frozenset())]
     for event in events:
         if event < 5 or not live:
             live.add(opened)
             opened += 1
         else:
             live.remove(sorted(live)[event % len(live)])
-            sent.append(News(opened, frozenset(live)))
+            sent.append(ClosedContexts(opened, frozenset(live)))
     heard = sent[0]
-    for news in rng.sample(sent, len(sent)):
-        heard = heard.merged(news)
+    for update in rng.sample(sent, len(sent)):
+        heard = heard.merged(update)
     assert heard == sent[-1]
 
 
@@ -129,7 +129,7 @@ def tour(failing_rank, fatal=False):
 
 
 def idle():
-    return rpcdist.stats()["calls_being_served"] == 1 and not any(c.parts for c in list(contexts().open.values()))
+    return rpcdist.stats()["calls_being_served"] == 1 and not any(c.passes for c in list(contexts().open.values()))
 
 
 @pytest.mark.parametrize("rank", range(3))

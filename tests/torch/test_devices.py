@@ -13,7 +13,7 @@ from tests.torch.programs import same
 
 
 @pytest.fixture
-def send_now(tmp_path):
+def solo_job(tmp_path):
     """A job of this process alone, whose calls to itself follow the given map."""
 
     @contextlib.contextmanager
@@ -33,9 +33,9 @@ def devices(*tensors):
     return [str(tensor.device) for tensor in tensors]
 
 
-def test_arguments_follow_the_map_and_only_in_that_job(send_now, tmp_path):
+def test_arguments_follow_the_map_and_only_in_that_job(solo_job, tmp_path):
     tensors = torch.ones(1), torch.ones(9999), torch.nn.Parameter(torch.ones(1))
-    with send_now({"cpu": "meta"}):
+    with solo_job({"cpu": "meta"}):
         assert rpc.rpc_sync("me", devices, tensors) == ["meta"] * 3
         assert rpc.remote("me", devices, tensors).to_here() == ["meta"] * 3
         assert rpc.RRef(devices).rpc_async()(*tensors).wait() == ["meta"] * 3
@@ -44,8 +44,8 @@ def test_arguments_follow_the_map_and_only_in_that_job(send_now, tmp_path):
         assert rpc.rpc_sync("me", devices, tensors) == ["cpu"] * 3
 
 
-def test_results_follow_the_map_backwards(send_now):
-    with send_now({"meta": "cpu"}):
+def test_results_follow_the_map_backwards(solo_job):
+    with solo_job({"meta": "cpu"}):
         assert devices(rpc.rpc_sync("me", torch.ones, (1,)), rpc.RRef(torch.ones(1)).rpc_sync().neg()) == ["meta"] * 2
 
 
@@ -57,8 +57,8 @@ def test_a_device_that_the_map_leaves_out_is_an_error_unless_it_is_the_cpu():
         mapped.device_for(one)
 
 
-def test_a_device_that_the_callee_lacks_is_an_error(send_now):
-    with send_now({"cpu": "cuda:99"}), pytest.raises(RuntimeError, match="cannot be put on cuda:99"):
+def test_a_device_that_the_callee_lacks_is_an_error(solo_job):
+    with solo_job({"cpu": "cuda:99"}), pytest.raises(RuntimeError, match="cannot be put on cuda:99"):
         rpc.rpc_sync("me", same, (torch.ones(1),))
 
 
@@ -72,14 +72,14 @@ def test_a_device_that_the_callee_lacks_is_an_error(send_now):
         ({"cpu": "meta"}, {"to": "nobody"}, r"not in the job: \['nobody'\]"),
     ],
 )
-def test_bad_maps_leave_no_job(send_now, device_map, settings, text):
-    with pytest.raises(ValueError, match=text), send_now(device_map, **settings):
+def test_bad_maps_leave_no_job(solo_job, device_map, settings, text):
+    with pytest.raises(ValueError, match=text), solo_job(device_map, **settings):
         pass
     assert not rpcdist.is_initialized()
 
 
-def test_a_remote_module_moves_its_inputs_to_its_device(send_now):
-    with send_now({"meta": "cuda:99"}):
+def test_a_remote_module_moves_its_inputs_to_its_device(solo_job):
+    with solo_job({"meta": "cuda:99"}):
         module = RemoteModule("me/meta", torch.nn.Linear, (2, 3))
         for result in (module(torch.ones(4, 2)), module.forward_async(input=torch.ones(4, 2)).wait()):
             assert result.is_meta and result.shape == (4, 3)

@@ -83,10 +83,12 @@ class RpcClient:
                 send_payload(channel, (frame_types.BLOCKING_CALL, call_id, target and target.value), request)
                 reply = unpack(channel.receive_frame())
                 if reply[0] == frame_types.REDIRECT:
-                    detour = self._take_detour(channel, ClientCall(self.async_calls, call_id, peer, func, seconds))
+                    redirected = self._follow_redirect(
+                        channel, ClientCall(self.async_calls, call_id, peer, func, seconds)
+                    )
                 else:
-                    detour = None
-                    _, report, body, layout = reply
+                    redirected = None
+                    _, remote_tb, body, layout = reply
                     received = self._large_messages.receive(channel, layout) if body is None else body
             except BaseException:
                 self._channels.discard(channel)
@@ -100,10 +102,10 @@ class RpcClient:
             ) from None
         finally:
             self._on_channels.discard(call_id)
-        if detour is not None:
-            return promise.wait_or_cancel(detour)
-        if report is not None:
-            raise load_error(received, (), report, self._peers.infos[peer])
+        if redirected is not None:
+            return promise.wait_or_cancel(redirected)
+        if remote_tb is not None:
+            raise load_error(received, (), remote_tb, self._peers.infos[peer])
         return load_result(received, (), func, self._peers.infos[peer])
 
     def _request(self, peer: int, func: Any, args: Any, kwargs: Any) -> Payload:
@@ -111,12 +113,12 @@ class RpcClient:
         self._large_messages.check(peer, request)
         return request
 
-    def _take_detour(self, channel: DataChannel, call: ClientCall) -> ClientCall:
-        self.async_calls.expect(call)
+    def _follow_redirect(self, channel: DataChannel, call: ClientCall) -> ClientCall:
+        self.async_calls.expect_reply(call)
         try:
             channel.send_frame(pack((frame_types.REDIRECT,)))
         except BaseException:
             call.cancel()
             raise
-        self.async_calls.arm(call, channel.deadline)
+        self.async_calls.start_timeout(call, channel.deadline)
         return call

@@ -35,9 +35,9 @@ class DeadlineTimer:
                 return
             self._timer.cancel()
         self._timer_deadline = deadline
-        self._timer = self._loop.call_later(min(deadline - monotonic(), _LONGEST_SECONDS), self._ring)
+        self._timer = self._loop.call_later(min(deadline - monotonic(), _LONGEST_SECONDS), self._fire)
 
-    def _ring(self) -> None:
+    def _fire(self) -> None:
         self._timer = None
         self.due = math.inf  # first: a call that `expire` misses then sets the alarm itself
         now = monotonic()

@@ -29,16 +29,16 @@ def cost_of(nbytes: int, is_coroutine: bool) -> int:
     return lowest if nbytes < lowest else min(nbytes, _HIGHEST_COST)
 
 
-def is_exempt() -> bool:
+def bypasses_flow_control() -> bool:
     """Whether this is a handler or a callback. They are all that the library's threads run of users' code."""
     return serving.get() or threading.current_thread().name.startswith("rpcdist-")
 
 
-class Window(Generic[T]):
+class CreditWindow(Generic[T]):
     """The credit for one peer. Any thread may add to `free`, which the GIL makes atomic; `held` needs a lock."""
 
-    __slots__ = ("free", "held")
+    __slots__ = ("free", "throttled")
 
     def __init__(self) -> None:
         self.free = _BUDGET
-        self.held: OrderedDict[int, T] = OrderedDict()  # by call id, oldest first
+        self.throttled: OrderedDict[int, T] = OrderedDict()  # by call id, oldest first

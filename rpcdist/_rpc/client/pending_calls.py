@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rpcdist._base.errors import RpcdistError
 from rpcdist._rpc.client.deadlines import DeadlineTimer
-from rpcdist._rpc.client.flow_control import Window, cost_of, is_exempt
+from rpcdist._rpc.client.flow_control import CreditWindow, bypasses_flow_control, cost_of
 from rpcdist._rpc.codec import is_coroutine_function, load_error, load_result, name_of, timeout_error
 from rpcdist._rpc.rref.table import RRefHandle, RRefTable
 from rpcdist._runtime import promise
@@ -27,7 +27,7 @@ from rpcdist._wire.payload import Payload, Received
 from rpcdist._wire.serialize.exceptions import RemoteTraceback
 
 
-class _Held(NamedTuple):
+class _Throttled(NamedTuple):
     """What a call that waits for credit will send. Its references are pinned until then."""
 
     body: Body
@@ -35,7 +35,7 @@ class _Held(NamedTuple):
     target: RRefHandle | None
     created: RRefHandle | None
     arguments: Sequence[RRefHandle]
-    gate: threading.Lock  # opens when the wait is over
+    latch: threading.Lock  # opens when the wait is over
 
     def handles(self) -> list[RRefHandle]:
         return [handle for handle in (self.target, self.created, *self.arguments) if handle]
@@ -46,7 +46,7 @@ class ClientCall(Future[Any]):
 
     __slots__ = (
         *("_calls", "_id", "_peer", "_func", "_seconds", "_deadline"),
-        *("_cost", "_held", "_offer", "_handle", "_creates"),
+        *("_cost", "_throttled", "_message_id", "_handle", "_creates"),
     )
 
     def __init__(self, calls: "PendingCalls", call_id: int, peer: int, func: Any, seconds: float) -> None:
@@ -58,8 +58,8 @@ class ClientCall(Future[Any]):
         self._seconds = seconds
         self._deadline = math.inf
         self._cost = 0  # the credit that it has taken
-        self._held: _Held | None = None
-        self._offer: int | None = None
+        self._throttled: _Throttled | None = None
+        self._message_id: int | None = None
         self._handle: RRefHandle | None = None  # the reference that the call reads or creates
         self._creates = False
 
@@ -85,8 +85,8 @@ class PendingCalls:
         self._large_messages = large_messages
         self._rrefs = rrefs
         self._lock = rrefs.lock  # it also guards held calls, whose frames may name values
-        self._windows: list[Window[ClientCall]] = [Window() for _ in self.peers.infos]
-        self._alarm = DeadlineTimer(transport.loop, self._expire)
+        self._windows: list[CreditWindow[ClientCall]] = [CreditWindow() for _ in self.peers.infos]
+        self._timer = DeadlineTimer(transport.loop, self._expire)
 
     # Sending
 
@@ -107,28 +107,28 @@ class PendingCalls:
         cost = 0 if blocking else cost_of(request.nbytes, is_coroutine)
         window = self._windows[peer]
         try:
-            if (window.free <= 0 or window.held) and not blocking and not is_exempt():
-                self._hold(call, request, cost, target, created)
+            if (window.free <= 0 or window.throttled) and not blocking and not bypasses_flow_control():
+                self._throttle(call, request, cost, target, created)
                 return call
             if call._handle or request.handles:
                 with self._lock:
                     if target:
                         self._rrefs.check(target)
                     forks = self._rrefs.export(request.handles, peer)
-                    self._send(call, cost, is_coroutine, target, created, self._enter(call, request), forks)
+                    self._send(call, cost, is_coroutine, target, created, self._register(call, request), forks)
             else:
-                self._send(call, cost, is_coroutine, None, None, self._enter(call, request), ())
-            self.arm(call, monotonic() + seconds)
+                self._send(call, cost, is_coroutine, None, None, self._register(call, request), ())
+            self.start_timeout(call, monotonic() + seconds)
         except BaseException:  # after Ctrl-C, a pending call with no deadline would hold up shutdown for good
             call.cancel()
             raise
         return call
 
-    def _enter(self, call: ClientCall, request: Payload) -> Body:
+    def _register(self, call: ClientCall, request: Payload) -> Body:
         body = self._large_messages.wrap(call._peer, request)
         if type(body) is int:
-            call._offer = body
-        self.expect(call)
+            call._message_id = body
+        self.expect_reply(call)
         return body
 
     def _send(
@@ -154,79 +154,79 @@ class PendingCalls:
         )
         self._transport.post(call._peer, frame, len(self.pending) <= FEW_FRAMES)
 
-    def expect(self, call: ClientCall) -> None:
+    def expect_reply(self, call: ClientCall) -> None:
         self.pending[call._id] = call
         self.started += 1
 
-    def arm(self, call: ClientCall, deadline: float) -> None:
+    def start_timeout(self, call: ClientCall, deadline: float) -> None:
         """See to it that a pending call ends, even if no reply comes. Not earlier: CANCEL must follow CALL."""
         call._deadline = deadline
         if self.peers.unreachable(call._peer):
             self._fail(call, self.peers.error(call._peer))
-        elif deadline < self._alarm.due:
-            self._alarm.set(deadline)
+        elif deadline < self._timer.due:
+            self._timer.set(deadline)
 
     # Waiting for credit
 
-    def _hold(
+    def _throttle(
         self, call: ClientCall, request: Payload, cost: int, target: RRefHandle | None, created: RRefHandle | None
     ) -> None:
         """Queue the call. Unless that would block an event loop, wait until it is sent or has ended."""
         window = self._windows[call._peer]
-        held = _Held(b"", cost, target, created, request.handles, new_latch())
+        throttled = _Throttled(b"", cost, target, created, request.handles, new_latch())
         with self._lock:
-            self._rrefs.pin(held.handles())
-            call._held = held._replace(body=self._enter(call, request))
-            window.held[call._id] = call
-            self._send_held(window)  # the last reply may have come just now
-        self.arm(call, monotonic() + call._seconds)
+            self._rrefs.retain(throttled.handles())
+            call._throttled = throttled._replace(body=self._register(call, request))
+            window.throttled[call._id] = call
+            self._send_throttled(window)  # the last reply may have come just now
+        self.start_timeout(call, monotonic() + call._seconds)
         if _get_running_loop() is None:
-            wait_latch(held.gate, math.inf)
+            wait_latch(throttled.latch, math.inf)
 
-    def _send_held(self, window: Window[ClientCall]) -> None:
+    def _send_throttled(self, window: CreditWindow[ClientCall]) -> None:
         with self._lock:
-            while window.held and window.free > 0:
-                call = next(iter(window.held.values()))
-                assert call._held
-                body, cost, target, created, arguments, _ = call._held
-                forks = self._rrefs.mint(arguments, call._peer)
+            while window.throttled and window.free > 0:
+                call = next(iter(window.throttled.values()))
+                assert call._throttled
+                body, cost, target, created, arguments, _ = call._throttled
+                forks = self._rrefs.add_forks(arguments, call._peer)
                 self._send(call, cost, is_coroutine_function(call._func), target, created, body, forks)
-                self._unhold(call)
+                self._unthrottle(call)
 
-    def _unhold(self, call: ClientCall) -> None:
+    def _unthrottle(self, call: ClientCall) -> None:
         with self._lock:
-            held, call._held = call._held, None
-            if held is not None:
-                del self._windows[call._peer].held[call._id]
-                self._rrefs.unpin(held.handles())
-                held.gate.release()
+            throttled, call._throttled = call._throttled, None
+            if throttled is not None:
+                del self._windows[call._peer].throttled[call._id]
+                self._rrefs.unretain(throttled.handles())
+                throttled.latch.release()
 
     # Ending
 
     def give_up(self, call: ClientCall, timed_out: bool) -> bool:
         timeout = (name_of(call._func), call._seconds) if timed_out else None
         with self._lock:
-            held = call._held
+            throttled = call._throttled
             if not self._take(call):
                 return False
-            if held is None:
+            if throttled is None:
                 self._transport.post(call._peer, (frame_types.CANCEL, call._id, timeout, None))
-            elif held.created:  # whoever waits for the value must learn that it will not come
-                self._transport.post(call._peer, (frame_types.CANCEL, call._id, timeout, held.created.value))
+            elif throttled.created:  # whoever waits for the value must learn that it will not come
+                self._transport.post(call._peer, (frame_types.CANCEL, call._id, timeout, throttled.created.value))
         return True
 
     def _take(self, call: ClientCall) -> bool:
-        if call._offer is not None:
-            self._large_messages.cancel(call._offer)  # first, since the user may reuse the memory once the call is done
+        if call._message_id is not None:
+            self._large_messages.cancel(call._message_id)  # first: the user may reuse the memory once the call ends
         call._handle = None
         if self.pending.pop(call._id, None) is None:
             return False
-        if call._held is not None:
-            self._unhold(call)
+        if call._throttled is not None:
+            self._unthrottle(call)
         window = self._windows[call._peer]
         window.free += call._cost
-        if window.held:
-            self._send_held(window)
+        if window.throttled:
+            self._send_throttled(window)
         return True
 
     def _fail(self, call: ClientCall, error: Exception) -> None:
@@ -238,42 +238,42 @@ class PendingCalls:
         return Failure(error, None if call._creates or self.peers.closed else f"{call._subject()}: {text}")
 
     def on_reply(self, peer: int, frame: Any) -> None:
-        _, call_id, report, body, forks = frame
+        _, call_id, remote_tb, body, forks = frame
         handles = self._rrefs.adopt(forks) if forks else ()
         call = self.pending.get(call_id)
         if call is None:
             self._large_messages.reject(peer, body)
         elif type(body) is int:
-            transfer_pool.submit(partial(self._pull_reply, call, report, body, handles))
+            transfer_pool.submit(partial(self._fetch_reply, call, remote_tb, body, handles))
         else:
-            self._finish(call, report, body, handles)
+            self._finish(call, remote_tb, body, handles)
 
-    def _pull_reply(
-        self, call: ClientCall, report: RemoteTraceback | None, offer: int, handles: Sequence[RRefHandle]
+    def _fetch_reply(
+        self, call: ClientCall, remote_tb: RemoteTraceback | None, message_id: int, handles: Sequence[RRefHandle]
     ) -> None:
         try:
-            received = self._large_messages.fetch(call._peer, offer, lambda: call._id in self.pending)
+            received = self._large_messages.fetch(call._peer, message_id, lambda: call._id in self.pending)
         except TransferCancelled:
             if call._id in self.pending:  # a callee takes a reply back only as it leaves
                 self._fail(call, self.peers.report_and_await_failure(call._peer))
         except RpcdistError as error:
             self._fail(call, error)
         else:
-            self._finish(call, report, received, handles)
+            self._finish(call, remote_tb, received, handles)
 
     def _finish(
-        self, call: ClientCall, report: RemoteTraceback | None, received: Received, handles: Sequence[RRefHandle]
+        self, call: ClientCall, remote_tb: RemoteTraceback | None, received: Received, handles: Sequence[RRefHandle]
     ) -> None:
-        if (handle := call._handle) and not report:
+        if (handle := call._handle) and not remote_tb:
             handle.ready = True
         if not self._take(call):
             return
         worker = self.peers.infos[call._peer]
-        if report is None:
+        if remote_tb is None:
             promise.complete(call, Deferred(partial(load_result, received, handles, call._func, worker)))
         else:
-            error = Deferred(partial(load_error, received, handles, report, worker))
-            promise.complete(call, self._failure(call, error.get, report[2]))
+            error = Deferred(partial(load_error, received, handles, remote_tb, worker))
+            promise.complete(call, self._failure(call, error.get, remote_tb[2]))
 
     def on_unreachable(self, peer: int) -> None:
         with self._lock:  # a call that is about to be held is in `pending` already
@@ -285,7 +285,7 @@ class PendingCalls:
         calls = self.pending.copy().values()
         for call in reversed(calls):
             if call._deadline <= now:
-                error = timeout_error(call._func, self.peers.infos[call._peer], call._seconds, sent=call._held is None)
+                error = timeout_error(call._func, self.peers.infos[call._peer], call._seconds, sent=not call._throttled)
                 if self.give_up(call, timed_out=True):
                     promise.complete(call, self._failure(call, error, str(error)))
         return min((call._deadline for call in calls if call._deadline > now), default=math.inf)

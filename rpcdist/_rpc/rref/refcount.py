@@ -35,10 +35,10 @@ class HeldForks:
         self.held[first_fork_id(value)] = owner, value
         return value
 
-    def mint(self, holder: int) -> ForkId:
+    def new_fork_id(self, holder: int) -> ForkId:
         return self._rank, next(self._serials), holder
 
-    def minted_by(self, lost: Collection[int], owner: int) -> list[tuple[ValueId, ForkId]]:
+    def forked_by(self, lost: Collection[int], owner: int) -> list[tuple[ValueId, ForkId]]:
         return [(value, fork_id) for fork_id, (at, value) in self.held.items() if at == owner and fork_id[0] in lost]
 
 
@@ -50,26 +50,26 @@ class OwnerTable:
 
     def __init__(self, world_size: int) -> None:
         self.fork_ids: dict[ValueId, set[ForkId]] = {}
-        self.named: list[ValueId] = []
+        self.declared: list[ValueId] = []
         self.freed: list[ValueId] = []
         self.lost: frozenset[int] = frozenset()
         self._world_size = world_size
-        self._tainted = False
+        self._needs_reconcile = False
         self._awaited: set[int] | None = None  # who has yet to answer the audit of this `lost`, if there is one
 
-    def name(self, value: ValueId) -> set[ForkId]:
+    def declare(self, value: ValueId) -> set[ForkId]:
         """The first message that names a value, whichever it is, enters it with its creator's token."""
         fork_ids = self.fork_ids.get(value)
         if fork_ids is None:
             fork_ids = self.fork_ids[value] = {first_fork_id(value)}
-            self.named.append(value)
-            self._tainted |= value[0] in self.lost
+            self.declared.append(value)
+            self._needs_reconcile |= value[0] in self.lost
         return fork_ids
 
     def toggle(self, value: ValueId, fork_id: ForkId) -> None:
-        fork_ids = self.name(value)
+        fork_ids = self.declare(value)
         fork_ids ^= {fork_id}
-        self._tainted |= self._is_tainted(fork_id)
+        self._needs_reconcile |= self._involves_lost(fork_id)
         if not fork_ids:
             self._free(value)
 
@@ -78,18 +78,18 @@ class OwnerTable:
         if not self.lost.issuperset(lost):
             self.lost = self.lost.union(lost)
             self._awaited = None
-            self._tainted = any(
-                self._is_tainted(fork_id) for fork_ids in self.fork_ids.values() for fork_id in fork_ids
+            self._needs_reconcile = any(
+                self._involves_lost(fork_id) for fork_ids in self.fork_ids.values() for fork_id in fork_ids
             )
 
-    def start_audit(self) -> list[int]:
+    def start_reconcile(self) -> list[int]:
         """The workers to ask now, this one too."""
-        if not self._tainted or self._awaited is not None:
+        if not self._needs_reconcile or self._awaited is not None:
             return []
         self._awaited = set(range(self._world_size)) - self.lost
         return sorted(self._awaited)
 
-    def take_answer(self, holder: int, lost: Collection[int], held: Iterable[tuple[ValueId, ForkId]]) -> None:
+    def on_reconcile_reply(self, holder: int, lost: Collection[int], held: Iterable[tuple[ValueId, ForkId]]) -> None:
         """`lost` is whom the holder knew to be lost; the caller has passed them to `lose`."""
         if self._awaited is None or holder not in self._awaited or self.lost != frozenset(lost):
             return  # it answers an earlier audit
@@ -97,14 +97,14 @@ class OwnerTable:
         for fork_ids in self.fork_ids.values():
             fork_ids -= {fork_id for fork_id in fork_ids if fork_id[2] == holder and fork_id[0] in self.lost}
         for value, fork_id in held:
-            self.name(value).add(fork_id)
+            self.declare(value).add(fork_id)
         for value, fork_ids in list(self.fork_ids.items()):
             if not self._awaited:
                 fork_ids -= {fork_id for fork_id in fork_ids if fork_id[2] in self.lost}
             if not fork_ids:
                 self._free(value)
 
-    def _is_tainted(self, fork_id: ForkId) -> bool:
+    def _involves_lost(self, fork_id: ForkId) -> bool:
         return fork_id[0] in self.lost or fork_id[2] in self.lost
 
     def _free(self, value: ValueId) -> None:

@@ -17,16 +17,16 @@ from rpcdist._runtime.promise import Failure
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 
-_DROPS_PER_FRAME = 1000
-_DROP_SECONDS = 0.002  # drops wait for company, since each batch wakes three threads
+_DELETES_PER_FRAME = 1000
+_DELETE_SECONDS = 0.002  # drops wait for company, since each batch wakes three threads
 
 
-def fail_value(value: Future[Any], make_error: Callable[[], Exception], unseen: str | None) -> bool:
+def fail_value(value: Future[Any], make_error: Callable[[], Exception], unretrieved: str | None) -> bool:
     """Put an error in a value's place.
 
     Each use gets a new exception. A shared one would keep its last user's frames, and so a reference to the value.
     """
-    return promise.complete(value, Failure(make_error, unseen))
+    return promise.complete(value, Failure(make_error, unretrieved))
 
 
 class RRefHandle:
@@ -45,7 +45,7 @@ class RRefHandle:
     def release(self) -> None:
         if not self.released:
             self.released = True
-            self.rrefs.drop_soon(self.fork_id)
+            self.rrefs.delete_fork_soon(self.fork_id)
 
     __del__ = release
 
@@ -57,17 +57,17 @@ class RRefTable:
         self.lock = threading.RLock()  # reentrant, since a finalizer may use a reference
         self._transport = transport
         self.peers = transport.peers
-        self._wallet = HeldForks(self.peers.rank)
-        self._ledger = OwnerTable(len(self.peers.infos))
+        self._held_forks = HeldForks(self.peers.rank)
+        self._owner_table = OwnerTable(len(self.peers.infos))
         self._values: dict[ValueId, Future[Any]] = {}
         self._unclaimed: set[ValueId] = set()  # named by someone, but their creating call has not arrived
-        self._dropped: deque[ForkId] = deque()
-        self._drops_due = False
-        self._pins: Counter[ForkId] = Counter()
+        self._to_delete: deque[ForkId] = deque()
+        self._deletes_due = False
+        self._retained: Counter[ForkId] = Counter()
 
     def counts(self) -> tuple[int, int]:
         """How many values this worker owns, and how many references it holds."""
-        return len(self._values), len(self._wallet.held)
+        return len(self._values), len(self._held_forks.held)
 
     def close(self) -> None:
         with self.lock:
@@ -79,7 +79,7 @@ class RRefTable:
 
     def create(self, owner: int) -> RRefHandle:
         with self.lock:
-            value = self._wallet.create(owner)
+            value = self._held_forks.create(owner)
         return RRefHandle(self, owner, value, first_fork_id(value), False)
 
     def wrap(self, obj: Any) -> RRefHandle:
@@ -115,85 +115,85 @@ class RRefTable:
         with self.lock:
             for handle in handles:
                 self.check(handle)
-            return self.mint(handles, peer)
+            return self.add_forks(handles, peer)
 
-    def mint(self, handles: Sequence[RRefHandle], peer: int) -> list[Any]:
+    def add_forks(self, handles: Sequence[RRefHandle], peer: int) -> list[Any]:
         """Like `export`, for holdings that are pinned."""
-        grants = defaultdict(list)
+        added = defaultdict(list)
         forks = []
         with self.lock:
             if self.peers.unreachable(peer):  # its audit may be over
                 return []
             for handle in handles:
-                fork_id = self._wallet.mint(peer)
-                grants[handle.owner].append((handle.value, fork_id))
+                fork_id = self._held_forks.new_fork_id(peer)
+                added[handle.owner].append((handle.value, fork_id))
                 forks.append((handle.owner, handle.value, fork_id, handle.ready))
-            for owner, pairs in grants.items():
+            for owner, pairs in added.items():
                 self._transport.post(owner, (frame_types.UPDATE_FORKS, pairs))
         return forks
 
-    def pin(self, handles: Sequence[RRefHandle]) -> None:
+    def retain(self, handles: Sequence[RRefHandle]) -> None:
         """Keep their tokens until `unpin`, even if they are released."""
         with self.lock:
             for handle in handles:
                 self.check(handle)
-            self._pins.update(handle.fork_id for handle in handles)
+            self._retained.update(handle.fork_id for handle in handles)
 
-    def unpin(self, handles: Sequence[RRefHandle]) -> None:
+    def unretain(self, handles: Sequence[RRefHandle]) -> None:
         with self.lock:
             for handle in handles:
-                self._pins[handle.fork_id] -= 1
-                if not self._pins[handle.fork_id]:
-                    del self._pins[handle.fork_id]
+                self._retained[handle.fork_id] -= 1
+                if not self._retained[handle.fork_id]:
+                    del self._retained[handle.fork_id]
                     if handle.released:
-                        self.drop_soon(handle.fork_id)
+                        self.delete_fork_soon(handle.fork_id)
 
     def adopt(self, forks: Iterable[Any]) -> list[RRefHandle]:
         """On the I/O thread, as the copies arrive. One that nobody then uses is collected, and so dropped."""
-        handles = [RRefHandle(self, *copy) for copy in forks]
+        handles = [RRefHandle(self, *fork) for fork in forks]
         with self.lock:
             for handle in handles:
-                self._wallet.held[handle.fork_id] = handle.owner, handle.value
+                self._held_forks.held[handle.fork_id] = handle.owner, handle.value
         return handles
 
-    def drop_soon(self, fork_id: ForkId) -> None:
+    def delete_fork_soon(self, fork_id: ForkId) -> None:
         """Takes no lock, since a finalizer can run anywhere."""
-        self._dropped.append(fork_id)
-        if not self._drops_due and not self.peers.closed:
+        self._to_delete.append(fork_id)
+        if not self._deletes_due and not self.peers.closed:
             loop = self._transport.loop
             try:
-                self._drops_due = True
-                call_on(loop, loop.call_later, _DROP_SECONDS, self._send_drops)
+                self._deletes_due = True
+                call_on(loop, loop.call_later, _DELETE_SECONDS, self._send_deletes)
             except BaseException:  # after Ctrl-C, later drops must not wait for a batch that never goes
-                self._drops_due = False
+                self._deletes_due = False
                 raise
 
-    def _send_drops(self) -> None:
-        self._drops_due = False
-        drops = defaultdict(list)
+    def _send_deletes(self) -> None:
+        self._deletes_due = False
+        deleted = defaultdict(list)
         with self.lock:
-            while self._dropped:
-                fork_id = self._dropped.popleft()
+            while self._to_delete:
+                fork_id = self._to_delete.popleft()
                 # A token comes twice if two threads released it at once, or if it was pinned.
-                if fork_id not in self._pins and (held := self._wallet.held.pop(fork_id, None)):
-                    drops[held[0]].append((held[1], fork_id))
-            for owner, pairs in drops.items():
-                for start in range(0, len(pairs), _DROPS_PER_FRAME):
-                    self._transport.post(owner, (frame_types.UPDATE_FORKS, pairs[start : start + _DROPS_PER_FRAME]))
+                if fork_id not in self._retained and (held := self._held_forks.held.pop(fork_id, None)):
+                    deleted[held[0]].append((held[1], fork_id))
+            for owner, pairs in deleted.items():
+                for start in range(0, len(pairs), _DELETES_PER_FRAME):
+                    self._transport.post(owner, (frame_types.UPDATE_FORKS, pairs[start : start + _DELETES_PER_FRAME]))
 
     # Owning
 
-    def name(self, value: ValueId) -> Future[Any]:
+    def declare(self, value: ValueId) -> Future[Any]:
         """The value, for someone who is known to hold a token of it still."""
         with self.lock:
-            self._ledger.name(value)
-            self._follow_ledger()
+            self._owner_table.declare(value)
+            self._apply_owner_table()
             return self._values[value]
 
     def claim(self, value: ValueId) -> Future[Any]:
         """The value, for the call that creates it."""
         with self.lock:
-            future = self.name(value)
+            future = self.declare(value)
             self._unclaimed.discard(value)
             return future
 
@@ -204,51 +204,51 @@ class RRefTable:
             raise RpcdistError("This RRef was released.")
         return future
 
-    def _follow_ledger(self) -> None:
-        ledger = self._ledger
-        while ledger.named:
-            value = ledger.named.pop()
+    def _apply_owner_table(self) -> None:
+        table = self._owner_table
+        while table.declared:
+            value = table.declared.pop()
             self._values[value] = Future()
             self._unclaimed.add(value)
             self._fail_if_orphaned(value)
-        if ledger.freed:
-            self._unclaimed.difference_update(ledger.freed)
-            garbage = [self._values.pop(value) for value in ledger.freed]
-            ledger.freed.clear()
+        if table.freed:
+            self._unclaimed.difference_update(table.freed)
+            garbage = [self._values.pop(value) for value in table.freed]
+            table.freed.clear()
             callback_pool.submit(garbage.clear)  # the values' finalizers are users' code
-        for holder in ledger.start_audit():
+        for holder in table.start_reconcile():
             self._transport.post(holder, (frame_types.RECONCILE, list(self.peers.lost.items())))
 
     def _fail_if_orphaned(self, value: ValueId) -> None:
-        if value[0] in self._ledger.lost:
+        if value[0] in self._owner_table.lost:
             fail_value(self._values[value], partial(self.peers.error, value[0]), None)
 
     def on_update_forks(self, peer: int, frame: Any) -> None:
         with self.lock:
             for value, fork_id in frame[1]:
-                self._ledger.toggle(value, fork_id)
-            self._follow_ledger()
+                self._owner_table.toggle(value, fork_id)
+            self._apply_owner_table()
 
     def on_unreachable(self, peer: int) -> None:
         if self.peers.closed:
             return
         with self.lock:
-            self._ledger.lose(self.peers.lost)
+            self._owner_table.lose(self.peers.lost)
             for value in list(self._unclaimed):
                 self._fail_if_orphaned(value)
-            self._follow_ledger()
+            self._apply_owner_table()
 
     def on_reconcile(self, owner: int, frame: Any) -> None:
         self._transport.lose(dict(frame[1]))
         with self.lock:
             lost = self.peers.lost
             self._transport.post(
-                owner, (frame_types.RECONCILE_REPLY, list(lost.items()), self._wallet.minted_by(lost, owner))
+                owner, (frame_types.RECONCILE_REPLY, list(lost.items()), self._held_forks.forked_by(lost, owner))
             )
 
     def on_reconcile_reply(self, holder: int, frame: Any) -> None:
         lost = dict(frame[1])
         self._transport.lose(lost)
         with self.lock:
-            self._ledger.take_answer(holder, lost, frame[2])
-            self._follow_ledger()
+            self._owner_table.on_reconcile_reply(holder, lost, frame[2])
+            self._apply_owner_table()

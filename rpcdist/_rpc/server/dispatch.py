@@ -20,7 +20,7 @@ from rpcdist._wire.payload import loads
 _CANCEL_SECONDS = 1.0
 
 
-class Runner:
+class Dispatcher:
     """Any thread but the I/O thread may touch it."""
 
     def __init__(self, large_messages: LargeMessages, replies: Replies, loop: HandlerLoop, me: WorkerInfo) -> None:
@@ -71,7 +71,7 @@ class Runner:
     def _follow(self, call: ServerCall, pending: Any) -> None:
         """Reply when a coroutine or future is done, holding no thread until then."""
         replies = self._replies
-        replies.leave_channel(call)
+        replies.redirect(call)
         done = partial(replies.finish, call)
         if hasattr(pending, "add_done_callback"):
             call.stop = partial(replies.end, call)  # not cancelled, since other calls may share the future
@@ -82,7 +82,7 @@ class Runner:
             found = f"{name_of(call.func)} is marked async_execution, but returned {type(pending).__name__}"
             done(None, TypeError(f"{found}, not a future."))
         stop = call.stop
-        if call.key not in replies.owed:
+        if call.key not in replies.active_calls:
             call.stop = None
         elif call.cancelled and stop:
             stop()

@@ -27,7 +27,7 @@ class Replies:
     """Any thread may touch it. The I/O thread must not call `finish`, which pickles users' objects."""
 
     def __init__(self, transport: Transport, large_messages: LargeMessages, rrefs: RRefTable) -> None:
-        self.owed: dict[tuple[int, int], ServerCall] = {}  # the calls that have arrived and not ended
+        self.active_calls: dict[tuple[int, int], ServerCall] = {}  # the calls that have arrived and not ended
         self._transport = transport
         self._peers = transport.peers
         self._me = self._peers.infos[self._peers.rank]
@@ -35,11 +35,11 @@ class Replies:
         self._rrefs = rrefs
 
     def finish(self, call: ServerCall, result: Any, error: BaseException | None) -> None:
-        unheard = error
+        unsent = error
         try:
             if (created := call.created) is not None:
                 if promise.complete(created, result) if error is None else self._keep_error(call, created, error):
-                    unheard = None
+                    unsent = None
                 result = error = None
             if not call.cancelled:
                 self._send(call, result, error)
@@ -47,15 +47,15 @@ class Replies:
             call.cancelled = True  # the lane's thread finds it closed at its next read
         finally:
             self.end(call)
-        if call.cancelled and isinstance(unheard, Exception) and call.func is not NOT_LOADED and not self._peers.closed:
-            logger.warning("%s failed after its caller gave up:\n%s", name_of(call.func), describe(unheard).traceback)
+        if call.cancelled and isinstance(unsent, Exception) and call.func is not NOT_LOADED and not self._peers.closed:
+            logger.warning("%s failed after its caller gave up:\n%s", name_of(call.func), describe(unsent).traceback)
 
     def end(self, call: ServerCall) -> None:
         call.created = call.stop = None
         call.handles = ()
-        self.owed.pop(call.key, None)
+        self.active_calls.pop(call.key, None)
 
-    def leave_channel(self, call: ServerCall) -> None:
+    def redirect(self, call: ServerCall) -> None:
         """Move a call to the link, which frees its lane's thread and can carry tokens and cancellations."""
         channel, call.channel = call.channel, None
         if channel is not None:
@@ -67,16 +67,16 @@ class Replies:
 
     def _keep_error(self, call: ServerCall, value: Future[Any], error: BaseException) -> bool:
         """It is kept pickled, since its traceback would keep the call's arguments alive."""
-        report = describe(error, self._me)
+        remote_tb = describe(error, self._me)
         try:
             payload = dumps(serialize_exception(error), True)
         except BaseException:
             payload = dumps(None, True)
-        make_error = partial(load_error, payload.eager(), payload.handles, report, self._me)
-        return fail_value(value, make_error, f"remote({name_of(call.func)}) on {self._me}: {report.traceback}")
+        make_error = partial(load_error, payload.eager(), payload.handles, remote_tb, self._me)
+        return fail_value(value, make_error, f"remote({name_of(call.func)}) on {self._me}: {remote_tb.traceback}")
 
     def _send(self, call: ServerCall, result: Any, error: BaseException | None) -> None:
-        report: RemoteTraceback | None = None
+        remote_tb: RemoteTraceback | None = None
         if error is None:
             try:
                 payload, forks = self._pickle(call, result)
@@ -85,17 +85,17 @@ class Replies:
                 self._send(call, None, failed)
                 return
         else:
-            report = describe(error, self._me)
+            remote_tb = describe(error, self._me)
             try:
                 payload, forks = self._pickle(call, serialize_exception(error))
             except BaseException:  # the report is enough for a RemoteError
                 payload, forks = dumps(None, False), ()
         if call.channel is not None:
-            send_payload(call.channel, (frame_types.BLOCKING_REPLY, report), payload)
+            send_payload(call.channel, (frame_types.BLOCKING_REPLY, remote_tb), payload)
         else:
             peer, call_id = call.key
-            frame = (frame_types.REPLY, call_id, report, self._large_messages.wrap(peer, payload), forks)
-            self._transport.post(peer, frame, len(self.owed) <= FEW_FRAMES)
+            frame = (frame_types.REPLY, call_id, remote_tb, self._large_messages.wrap(peer, payload), forks)
+            self._transport.post(peer, frame, len(self.active_calls) <= FEW_FRAMES)
 
     def _pickle(self, call: ServerCall, obj: Any) -> tuple[Payload, Sequence[Any]]:
         peer = call.key[0]
@@ -103,5 +103,5 @@ class Replies:
         self._large_messages.check(peer, payload)
         if not payload.handles:
             return payload, ()
-        self.leave_channel(call)
+        self.redirect(call)
         return payload, self._rrefs.export(payload.handles, peer)

@@ -14,7 +14,7 @@ from rpcdist._base.errors import OverloadedError, RpcdistError
 from rpcdist._rpc.codec import name_of, timeout_error
 from rpcdist._rpc.rref.table import RRefTable, fail_value
 from rpcdist._rpc.server.call import ServerCall
-from rpcdist._rpc.server.dispatch import Runner
+from rpcdist._rpc.server.dispatch import Dispatcher
 from rpcdist._rpc.server.handler_loop import HandlerLoop
 from rpcdist._rpc.server.replies import Replies
 from rpcdist._runtime import promise
@@ -47,8 +47,8 @@ class RpcServer:
         self._pool = ThreadPool(_POOL_NAME, max_threads, self._refuse)
         self._loop = HandlerLoop(loop)
         self._replies = Replies(transport, large_messages, rrefs)
-        self._run = Runner(large_messages, self._replies, self._loop, self._me).run
-        self.incoming = self._replies.owed
+        self._run = Dispatcher(large_messages, self._replies, self._loop, self._me).run
+        self.incoming = self._replies.active_calls
         self.received = 0
 
     def describe_running(self) -> list[str]:
@@ -73,7 +73,7 @@ class RpcServer:
         if created:
             call.created = self._rrefs.claim(created)
         if target:
-            call.target = self._rrefs.name(target)
+            call.target = self._rrefs.declare(target)
             call.stop = partial(self._replies.end, call)
             promise.listen(call.target, partial(self._pool.submit, call))
         elif not (is_coroutine and type(body) is not int and self._loop.call_soon(call)):
@@ -95,8 +95,8 @@ class RpcServer:
         except RpcdistError as error:
             self._replies.finish(call, None, error)
             return
-        if not self._pool.run_here(call):
-            self._replies.leave_channel(call)
+        if not self._pool.run_inline(call):
+            self._replies.redirect(call)
             self._pool.submit(call)
 
     def _refuse(self, call: Any) -> None:

@@ -29,7 +29,7 @@ from rpcdist._runtime import promise
 from rpcdist._wire.buffers.cuda_staging import to_host
 from rpcdist.torch._autograd.contexts import Context, contexts
 from rpcdist.torch._autograd.ddp import synchronize
-from rpcdist.torch._autograd.gradient_exchange import Mail
+from rpcdist.torch._autograd.gradient_exchange import GradientExchange
 from rpcdist.torch._autograd.send_recv import ANCHOR, Origin, running
 
 PassId: TypeAlias = tuple[int, int, int]  # the context's id, the rank that leads the pass, a serial
@@ -38,7 +38,7 @@ _FEW_NODES = 64
 _serials = itertools.count()
 
 
-class _Part:
+class _LocalPass:
     """One worker's part of a pass. One thread at a time traces or runs it; any may `receive`."""
 
     def __init__(self, pass_id: PassId, context: Context, retain_graph: bool) -> None:
@@ -46,20 +46,20 @@ class _Part:
         self._context = context
         self._peers = contexts().peers
         self._me = self._peers.infos[self._peers.rank]
-        self.mail = Mail(partial(_receive, pass_id), partial(_check, context, self._peers, pass_id[1]))
+        self.exchange = GradientExchange(partial(_receive, pass_id), partial(_check, context, self._peers, pass_id[1]))
         self._started = threading.Lock()
         self._roots: list[Any] = []
         self._nodes: set[Any] = set()
         self._leaves: list[Any] = []
-        self._borrowed: list[tuple[Any, Origin]] = []
-        self._newest_gate = -1
+        self._received: list[tuple[Any, Origin]] = []
+        self._newest_send = -1
 
-    def trace_gates(self, numbers: Sequence[int]) -> list[Origin]:
-        gates = self._context.gates
+    def trace_sends(self, send_ids: Sequence[int]) -> list[Origin]:
+        sends = self._context.sends
         _check(self._context, self._peers, self._peers.rank)
-        self._newest_gate = max(self._newest_gate, *numbers)
-        self._roots += (gates[number] for number in numbers)
-        return self._trace(gates[number].grad_fn.next_functions[0][0] for number in numbers)
+        self._newest_send = max(self._newest_send, *send_ids)
+        self._roots += (sends[send_id] for send_id in send_ids)
+        return self._trace(sends[send_id].grad_fn.next_functions[0][0] for send_id in send_ids)
 
     def trace_roots(self, roots: Sequence[Any]) -> list[Origin]:
         self._started.acquire()  # the leader needs no gradient to start it
@@ -81,9 +81,9 @@ class _Part:
                     stack += (earlier for earlier, _ in edges)
             elif (leaf := getattr(node, "variable", None)) is not None and leaf.requires_grad:
                 self._leaves.append(leaf)
-                if origin := self._context.borrowed.get(leaf):
+                if origin := self._context.received_parameters.get(leaf):
                     origins.append(origin)
-                    self._borrowed.append((leaf, origin))
+                    self._received.append((leaf, origin))
         if any(origin.context_id != self._context.id for origin in origins):
             raise RpcdistError(
                 f"The loss depends on a tensor that came to {self._me} in another autograd context. Run the whole "
@@ -93,45 +93,45 @@ class _Part:
 
     def receive(self, gradients: dict[int, Any]) -> bool:
         """Whether these are the first, so that the caller must `run` the part."""
-        self.mail.deliver(gradients)
+        self.exchange.deliver(gradients)
         return self._started.acquire(blocking=False)
 
     def run(self) -> None:
         # Nodes are numbered by thread, so one from a young thread could rank below a gate.
         for node in self._nodes:
-            if node._sequence_nr() <= self._newest_gate:
-                node._set_sequence_nr(self._newest_gate + 1)
-        hooks = [leaf.register_hook(partial(self._return_borrowed, origin)) for leaf, origin in self._borrowed]
-        self.mail.start_handle()
-        outer, running.part = getattr(running, "part", None), self
+            if node._sequence_nr() <= self._newest_send:
+                node._set_sequence_nr(self._newest_send + 1)
+        hooks = [leaf.register_hook(partial(self._send_parameter_gradient, origin)) for leaf, origin in self._received]
+        self.exchange.start_batch()
+        outer, running.local_pass = getattr(running, "local_pass", None), self
         try:
             with torch.autograd.set_multithreading_enabled(False):  # a GPU's nodes too must follow the priorities
                 inputs = [*self._leaves, ANCHOR]
                 found = torch.autograd.grad(self._roots, inputs, retain_graph=self._retain_graph, allow_unused=True)
         finally:
-            running.part = outer
+            running.local_pass = outer
             for hook in hooks:
                 hook.remove()
         gradients = {leaf: grad for leaf, grad in zip(self._leaves, found, strict=False) if grad is not None}
         for replica in list(self._context.replicas):
-            self.mail.flush()  # the other replicas may be waiting for these gradients
+            self.exchange.flush()  # the other replicas may be waiting for these gradients
             synchronize(replica, gradients, self._context.gradients)
         _accumulate(self._context, gradients)
-        self.mail.finish()
+        self.exchange.finish()
 
-    def _return_borrowed(self, origin: Origin, gradient: Any) -> None:
-        if getattr(running, "part", None) is self:
+    def _send_parameter_gradient(self, origin: Origin, gradient: Any) -> None:
+        if getattr(running, "local_pass", None) is self:
             self.send_gradient(origin, gradient)
 
     def send_gradient(self, origin: Origin, gradient: Any) -> None:
         if gradient is not None:
             gradient = to_host(gradient.detach())
         if origin.rank == self._peers.rank:
-            self.mail.deliver({origin.gate: gradient})
+            self.exchange.deliver({origin.send_id: gradient})
             return
-        self.mail.send(origin.rank, origin.gate, gradient)
+        self.exchange.send(origin.rank, origin.send_id, gradient)
         if len(self._nodes) > _FEW_NODES:  # the part may have a long way to go
-            self.mail.flush()
+            self.exchange.flush()
 
 
 def _check(context: Context, peers: PeerTable, leader: int) -> None:
@@ -163,71 +163,71 @@ def backward(context_id: int, roots: Sequence[Any], retain_graph: bool) -> None:
     context = contexts().find(context_id)
     me = contexts().peers.rank
     pass_id = context.id, me, next(_serials)
-    mine = context.parts[pass_id] = _Part(pass_id, context, retain_graph)
+    mine = context.passes[pass_id] = _LocalPass(pass_id, context, retain_graph)
     others: set[int] = set()
     try:
         _trace_everywhere(pass_id, retain_graph, mine.trace_roots(roots), others)
         mine.run()
     except BaseException:
-        _abandon_everywhere(pass_id, others)
+        _abort_everywhere(pass_id, others)
         raise
     finally:
-        context.parts.pop(pass_id, None)
+        context.passes.pop(pass_id, None)
 
 
 def _trace_everywhere(pass_id: PassId, retain_graph: bool, origins: list[Origin], others: set[int]) -> None:
     """Adds each worker to `others` before it gets a part."""
     me = pass_id[1]
     while origins:
-        gates = defaultdict(list)
+        sends = defaultdict(list)
         for origin in origins:
-            gates[origin.rank].append(origin.gate)
-        own = gates.pop(me, None)
-        others.update(gates)
+            sends[origin.rank].append(origin.send_id)
+        own = sends.pop(me, None)
+        others.update(sends)
         origins = _trace(pass_id, retain_graph, own) if own else []
-        if len(gates) == 1:  # the usual case, and a blocking call is the quickest
-            ((rank, numbers),) = gates.items()
-            origins += rpcdist.rpc_sync(rank, _trace, (pass_id, retain_graph, numbers), timeout=math.inf)
-        elif gates:
+        if len(sends) == 1:  # the usual case, and a blocking call is the quickest
+            ((rank, send_ids),) = sends.items()
+            origins += rpcdist.rpc_sync(rank, _trace, (pass_id, retain_graph, send_ids), timeout=math.inf)
+        elif sends:
             calls = [
-                rpcdist.rpc_async(rank, _trace, (pass_id, retain_graph, numbers), timeout=math.inf)
-                for rank, numbers in gates.items()
+                rpcdist.rpc_async(rank, _trace, (pass_id, retain_graph, send_ids), timeout=math.inf)
+                for rank, send_ids in sends.items()
             ]
             origins += itertools.chain.from_iterable(rpcdist.wait_all(calls))
 
 
-def _abandon_everywhere(pass_id: PassId, ranks: set[int]) -> None:
+def _abort_everywhere(pass_id: PassId, ranks: set[int]) -> None:
     with contextlib.suppress(RpcdistError):  # the job is over, which ends every part
         for rank in ranks:
-            told = rpcdist.rpc_async(rank, _abandon, (pass_id,), timeout=math.inf)
-            promise.listen(told, partial(promise.mark_retrieved, told))
+            sent = rpcdist.rpc_async(rank, _abort, (pass_id,), timeout=math.inf)
+            promise.listen(sent, partial(promise.mark_retrieved, sent))
 
 
 # What the other workers are asked to do.
 
 
-def _trace(pass_id: PassId, retain_graph: bool, gates: list[int]) -> list[Origin]:
+def _trace(pass_id: PassId, retain_graph: bool, sends: list[int]) -> list[Origin]:
     context = contexts().find(pass_id[0])
-    if pass_id not in context.parts:
-        context.parts[pass_id] = _Part(pass_id, context, retain_graph)
-    origins: list[Origin] = context.parts[pass_id].trace_gates(gates)
+    if pass_id not in context.passes:
+        context.passes[pass_id] = _LocalPass(pass_id, context, retain_graph)
+    origins: list[Origin] = context.passes[pass_id].trace_sends(sends)
     return origins
 
 
 def _receive(pass_id: PassId, gradients: dict[int, Any]) -> None:
     context = contexts().find(pass_id[0])
-    part = context.parts.get(pass_id)
-    if part and part.receive(gradients):
+    local_pass = context.passes.get(pass_id)
+    if local_pass and local_pass.receive(gradients):
         try:
-            part.run()
+            local_pass.run()
         finally:
-            context.parts.pop(pass_id, None)
+            context.passes.pop(pass_id, None)
 
 
-def _abandon(pass_id: PassId) -> None:
+def _abort(pass_id: PassId) -> None:
     context = contexts().open.get(pass_id[0])
-    if context and (part := context.parts.pop(pass_id, None)):
-        part.mail.stop(_give_up)
+    if context and (local_pass := context.passes.pop(pass_id, None)):
+        local_pass.exchange.stop(_give_up)
 
 
 def _give_up() -> None:

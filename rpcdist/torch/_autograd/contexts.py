@@ -30,11 +30,11 @@ class Context:
         self.lock = threading.Lock()
         self.closed = False
         self.callees: set[int] = set()
-        self.gates: list[Any] = []  # for each tensor that was sent, oldest first
-        self.borrowed: dict[Any, Any] = {}  # the origin of each Parameter that was received
+        self.sends: list[Any] = []  # for each tensor that was sent, oldest first
+        self.received_parameters: dict[Any, Any] = {}  # the origin of each Parameter that was received
         self.replicas: dict[Any, None] = {}  # the DDP modules that ran, in an order that all their ranks share
         self.gradients: dict[Any, Any] = {}
-        self.parts: dict[Any, Any] = {}  # of the backward passes under way
+        self.passes: dict[Any, Any] = {}  # of the backward passes under way
 
     def note_callee(self, rank: int) -> bool:
         """False if the context has closed, so that the call must not name it."""
@@ -45,15 +45,15 @@ class Context:
     def close(self) -> set[int]:
         with self.lock:
             self.closed = True
-            self.gates, self.borrowed, self.replicas, self.gradients = [], {}, {}, {}
-            self.parts = {}
+            self.sends, self.received_parameters, self.replicas, self.gradients = [], {}, {}, {}
+            self.passes = {}
             return set(self.callees)
 
 
 active: ContextVar[Context | None] = ContextVar("rpcdist_autograd_context", default=None)
 
 
-class News(NamedTuple):
+class ClosedContexts(NamedTuple):
     """Every context of one creator that has an id under `below` has closed, unless it is in `still_open`."""
 
     below: int
@@ -62,12 +62,12 @@ class News(NamedTuple):
     def closes(self, context_id: int) -> bool:
         return context_id < self.below and context_id not in self.still_open
 
-    def merged(self, other: "News") -> "News":
+    def merged(self, other: "ClosedContexts") -> "ClosedContexts":
         still_open = frozenset(i for i in self.still_open | other.still_open if not (self.closes(i) or other.closes(i)))
-        return News(max(self.below, other.below), still_open)
+        return ClosedContexts(max(self.below, other.below), still_open)
 
 
-_NO_NEWS = News(0, frozenset())
+_NONE_CLOSED = ClosedContexts(0, frozenset())
 
 
 class Contexts:
@@ -78,7 +78,7 @@ class Contexts:
         self.open: dict[int, Context] = {}
         self._lock = threading.Lock()
         self._next_id = self.peers.rank << _SERIAL_BITS
-        self._news: dict[int, News] = {}  # by creator
+        self._closed: dict[int, ClosedContexts] = {}  # by creator
         self._watch: Any = None
 
     def create(self) -> Context:
@@ -92,7 +92,7 @@ class Contexts:
             return context
         with self._lock:
             creator = _creator_of(context_id)
-            if creator in self.peers.lost or self._news.get(creator, _NO_NEWS).closes(context_id):
+            if creator in self.peers.lost or self._closed.get(creator, _NONE_CLOSED).closes(context_id):
                 return None
             return self.open.get(context_id) or self._add(context_id)
 
@@ -113,30 +113,31 @@ class Contexts:
         """On the creator."""
         me = self.peers.rank
         with self._lock:
-            news = News(self._next_id, frozenset(i for i in self.open if _creator_of(i) == me and i != context.id))
-        self.hear({me}, me, news)
+            still_open = frozenset(i for i in self.open if _creator_of(i) == me and i != context.id)
+            update = ClosedContexts(self._next_id, still_open)
+        self.apply_update({me}, me, update)
 
-    def hear(self, informed: set[int], creator: int, news: News) -> None:
+    def apply_update(self, informed: set[int], creator: int, update: ClosedContexts) -> None:
         with self._lock:
-            news = self._news[creator] = self._news.get(creator, _NO_NEWS).merged(news)
-            closed = [self.open.pop(i) for i in list(self.open) if _creator_of(i) == creator and news.closes(i)]
+            update = self._closed[creator] = self._closed.get(creator, _NONE_CLOSED).merged(update)
+            closed = [self.open.pop(i) for i in list(self.open) if _creator_of(i) == creator and update.closes(i)]
         callees = {rank for context in closed for rank in context.close()}
-        self._tell(callees, informed, creator, news)
+        self._forward(callees, informed, creator, update)
 
-    def _tell(self, ranks: set[int], informed: set[int], creator: int, news: News) -> None:
+    def _forward(self, ranks: set[int], informed: set[int], creator: int, update: ClosedContexts) -> None:
         everyone = informed | ranks
 
-        def check(rank: int, told: rpcdist.Future[None]) -> None:
-            promise.mark_retrieved(told)
+        def check(rank: int, sent: rpcdist.Future[None]) -> None:
+            promise.mark_retrieved(sent)
             if rank in self.peers.lost:  # it alone knew whom it called
-                callback_pool.submit(partial(self._tell, set(self.peers.live()), everyone, creator, news))
+                callback_pool.submit(partial(self._forward, set(self.peers.live()), everyone, creator, update))
 
         for rank in ranks - informed:
             try:
-                told = rpcdist.rpc_async(rank, _hear, (everyone, creator, *news), timeout=math.inf)
+                sent = rpcdist.rpc_async(rank, _apply_update, (everyone, creator, *update), timeout=math.inf)
             except rpcdist.RpcdistError:  # the job is over, which frees everything
                 return
-            promise.listen(told, partial(check, rank, told))
+            promise.listen(sent, partial(check, rank, sent))
 
     def forget(self, creator: int) -> None:
         """Close the contexts of a worker that cannot say so itself."""
@@ -157,8 +158,8 @@ def _note_replica(module: Any) -> None:
         context.replicas[module] = None
 
 
-def _hear(informed: set[int], creator: int, below: int, still_open: frozenset[int]) -> None:
-    contexts().hear(informed, creator, News(below, still_open))
+def _apply_update(informed: set[int], creator: int, below: int, still_open: frozenset[int]) -> None:
+    contexts().apply_update(informed, creator, ClosedContexts(below, still_open))
 
 
 _latest: Contexts | None = None

@@ -12,11 +12,11 @@ import rpcdist
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import wait_until
 
-_LOOK_AROUND_SECONDS = 0.25
-_HOLD_SECONDS = 0.002
+_CHECK_SECONDS = 0.25
+_BATCH_SECONDS = 0.002
 
 
-class Mail:
+class GradientExchange:
     """Any thread may `deliver` and `stop`. The rest is for the thread that runs the part.
 
     A call costs more than the backward pass of a small model. So outgoing gradients are held back, to travel together,
@@ -32,7 +32,7 @@ class Mail:
         self._check = check
         self._changed = threading.Condition()
         self._delivered: dict[int, Any] = {}
-        self._held: dict[int, dict[int, Any]] = defaultdict(dict)
+        self._outgoing: dict[int, dict[int, Any]] = defaultdict(dict)
         self._calls: set[rpcdist.Future[None]] = set()  # the unfinished
         self._stopped: Callable[[], object] | None = None
         self._due = math.inf  # from then on, a gradient is not held
@@ -48,33 +48,33 @@ class Mail:
             self._stopped = self._stopped or throw
             self._changed.notify()
 
-    def start_handle(self) -> None:
-        self._due = monotonic() + _HOLD_SECONDS
+    def start_batch(self) -> None:
+        self._due = monotonic() + _BATCH_SECONDS
 
-    def send(self, rank: int, gate: int, gradient: Any) -> None:
-        self._held[rank][gate] = gradient
+    def send(self, rank: int, send_id: int, gradient: Any) -> None:
+        self._outgoing[rank][send_id] = gradient
         if monotonic() >= self._due:
             self.flush()
 
     def flush(self) -> None:
-        while self._held:
-            rank, gradients = self._held.popitem()
+        while self._outgoing:
+            rank, gradients = self._outgoing.popitem()
             call = rpcdist.rpc_async(rank, self._receive, (gradients,), timeout=math.inf)
             self._calls.add(call)
             promise.listen(call, partial(self._on_done, call))
-        self.start_handle()
+        self.start_batch()
 
-    def take(self, gate: int) -> Any:
-        if gate not in self._delivered:
+    def take(self, send_id: int) -> Any:
+        if send_id not in self._delivered:
             self.flush()
-            self._wait(lambda: gate in self._delivered)
-            self.start_handle()
-        return self._delivered.pop(gate)
+            self._wait(lambda: send_id in self._delivered)
+            self.start_batch()
+        return self._delivered.pop(send_id)
 
     def finish(self) -> None:
         """Send the rest, and wait for the parts that this one started."""
-        if len(self._held) == 1 and not self._calls:  # no other failure could go unnoticed meanwhile
-            rank, gradients = self._held.popitem()
+        if len(self._outgoing) == 1 and not self._calls:  # no other failure could go unnoticed meanwhile
+            rank, gradients = self._outgoing.popitem()
             rpcdist.rpc_sync(rank, self._receive, (gradients,), timeout=math.inf)
         else:
             self.flush()
@@ -93,6 +93,6 @@ class Mail:
         with self._changed:
             while not ready() and not self._stopped:
                 self._check()
-                wait_until(self._changed, monotonic() + _LOOK_AROUND_SECONDS)
+                wait_until(self._changed, monotonic() + _CHECK_SECONDS)
         if self._stopped:
             self._stopped()

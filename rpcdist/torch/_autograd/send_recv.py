@@ -23,10 +23,10 @@ running = threading.local()
 class Origin(NamedTuple):
     context_id: int
     rank: int
-    gate: int
+    send_id: int
 
 
-class _Gate(torch.autograd.Function):  # type: ignore[misc]
+class _SendNode(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(node: Any, tensor: Any) -> Any:
         node.device = tensor.device
@@ -34,11 +34,11 @@ class _Gate(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(node: Any, _: Any) -> Any:
-        gradient = running.part.mail.take(node.number)
+        gradient = running.local_pass.exchange.take(node.send_id)
         return None if gradient is None else gradient.to(node.device)
 
 
-class _Arrival(torch.autograd.Function):  # type: ignore[misc]
+class _RecvNode(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(node: Any, anchor: Any, box: list[Any], origin: Origin) -> Any:
         node.rpcdist_origin = origin
@@ -47,36 +47,36 @@ class _Arrival(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(node: Any, gradient: Any) -> Any:
-        part = getattr(running, "part", None)
-        if part is None:
+        local_pass = getattr(running, "local_pass", None)
+        if local_pass is None:
             raise RpcdistError(
                 "This backward pass reached a tensor from another worker. Use "
                 "rpcdist.torch.autograd.backward(context_id, [loss]), or detach() the tensor."
             )
-        part.send_gradient(node.rpcdist_origin, gradient)
+        local_pass.send_gradient(node.rpcdist_origin, gradient)
         return None, None, None
 
 
-def depart(context: Context, rank: int, tensor: Any) -> tuple[Any, ...] | None:
+def add_send_node(context: Context, rank: int, tensor: Any) -> tuple[Any, ...] | None:
     """Make the gate for a tensor that `rank`, this worker, sends. Returns how the tensor is to arrive."""
     with torch._C.DisableTorchFunctionSubclass():
-        gate = _Gate.apply(tensor)
+        output = _SendNode.apply(tensor)
     with context.lock:
         if context.closed:
             return None
-        number = gate.grad_fn.number = len(context.gates)
-        gate.grad_fn._set_sequence_nr(number)  # its priority: the engine is to open the newest gate first
-        context.gates.append(gate)
-    return arrive, context.id, rank, number
+        send_id = output.grad_fn.send_id = len(context.sends)
+        output.grad_fn._set_sequence_nr(send_id)  # its priority: the engine is to open the newest gate first
+        context.sends.append(output)
+    return add_recv_node, context.id, rank, send_id
 
 
-def arrive(tensor: Any, context_id: int, rank: int, gate: int) -> Any:
+def add_recv_node(tensor: Any, context_id: int, rank: int, send_id: int) -> Any:
     context = contexts().enter(context_id)
-    origin = Origin(context_id, rank, gate)
+    origin = Origin(context_id, rank, send_id)
     if context is None:
         return tensor.requires_grad_()
     if isinstance(tensor, torch.nn.Parameter):  # modules and optimizers need it to be a leaf
-        context.borrowed[tensor] = origin
+        context.received_parameters[tensor] = origin
         return tensor.requires_grad_()
     with torch.enable_grad():  # a result is unpickled by whoever waits for it, in whatever mode
-        return _Arrival.apply(ANCHOR, [tensor], origin)
+        return _RecvNode.apply(ANCHOR, [tensor], origin)

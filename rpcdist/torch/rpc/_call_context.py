@@ -15,7 +15,7 @@ import rpcdist
 from rpcdist._rpc.codec import name_of, replies_with_future
 from rpcdist._wire.buffers.torch_views import TensorHook
 from rpcdist.torch._autograd.contexts import Context, active, contexts
-from rpcdist.torch._autograd.send_recv import depart
+from rpcdist.torch._autograd.send_recv import add_send_node
 
 DeviceMap: TypeAlias = dict[Any, Any]  # of torch.device
 
@@ -42,7 +42,7 @@ class _Escort(TensorHook):
         return self.context is not None and torch.is_grad_enabled()
 
     def track(self, tensor: Any) -> Any:
-        return self.context and depart(self.context, contexts().peers.rank, tensor)
+        return self.context and add_send_node(self.context, contexts().peers.rank, tensor)
 
 
 class Request(_Escort):

@@ -30,14 +30,14 @@ class Future(torch.futures.Future):  # type: ignore[misc]
     filled in by a thread that waits anyway, or else in the background, since that means unpickling.
     """
 
-    __slots__ = ("_source", "_unfilled", "_has_waiter", "_seen", "_failure")
+    __slots__ = ("_source", "_unfilled", "_has_waiter", "_retrieved", "_failure")
 
     def __init__(self, source: rpcdist.Future[Any]) -> None:
         _Native.__init__(self, _NO_DEVICES)
         self._source = source
         self._unfilled = True  # whoever deletes it fills the native state
         self._has_waiter = False
-        self._seen = False
+        self._retrieved = False
         self._failure: _Failure | None = None
         promise.listen(source, self._on_done)
 
@@ -61,7 +61,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
     def value(self) -> Any:
         try:
             if self._source.done():
-                self._see()
+                self._mark_retrieved()
                 self._fill()
             return self._source.value()
         except Exception as error:
@@ -70,7 +70,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
             del self
 
     def __await__(self) -> Generator[Any, None, Any]:
-        self._see()
+        self._mark_retrieved()
         return self._source.__await__()
 
     def then(self, callback: Callable[["Future"], Any]) -> "Future":
@@ -101,10 +101,10 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         except Exception as error:  # torch's `then` does not keep the class either
             raise rpcdist.RpcdistError(f"The callback of then() raised {type(error).__name__}: {error}") from error
 
-    def _see(self) -> None:
-        self._seen = True
+    def _mark_retrieved(self) -> None:
+        self._retrieved = True
         if self._failure is not None:
-            self._failure.seen = True
+            self._failure.retrieved = True
 
     def _on_done(self) -> None:
         if not self._has_waiter:
@@ -119,8 +119,8 @@ class Future(torch.futures.Future):  # type: ignore[misc]
             result = self._source.value()
         except BaseException as error:
             result = self._failure = _Failure(error)
-            if self._seen:
-                result.seen = True
+            if self._retrieved:
+                result.retrieved = True
             self._set_unwrap_func(_Failure.throw)
         _Native.set_result(self, result)
 
@@ -134,14 +134,14 @@ class _Failure:
 
     def __init__(self, error: BaseException) -> None:
         self._error = _fresh_copy(error)
-        self.seen = False
+        self.retrieved = False
 
     def throw(self) -> None:
-        self.seen = True
+        self.retrieved = True
         raise as_torch_raises(_fresh_copy(self._error))
 
     def __del__(self) -> None:
-        if not self.seen:
+        if not self.retrieved:
             text = "".join(traceback.format_exception_only(self._error)).rstrip()
             logger.error("Nobody waited for a future that failed: %s", text)
 

@@ -22,7 +22,7 @@ _JOIN_SECONDS = 1800.0  # as long as torch waits
 _CONNECT_SECONDS = 10.0
 
 # Rank 0's store stays open for the whole job, since `init_process_group` may come to share it at any time.
-_boards: list[TorchAddressStore] = []
+_address_stores: list[TorchAddressStore] = []
 
 
 def is_available() -> bool:
@@ -63,17 +63,17 @@ def init_rpc(
         if "WORLD_SIZE" in error.variables and world_size is None:
             error.add_note("rpcdist has no dynamic groups, which workers join and leave at any time.")
         raise
-    address_store = _board_for(config)
+    address_store = _address_store_for(config)
     if not rpcdist.is_initialized():  # before the join, since a handler may make calls at once
         _routing.set_device_maps(config, options.device_maps)
     worker = current.join(config, None, threading.Event(), address_store)
-    _boards[:] = [address_store] if address_store else []
-    if strangers := options.device_maps.keys() - {info.name for info in worker.peers.infos}:
+    _address_stores[:] = [address_store] if address_store else []
+    if unknown := options.device_maps.keys() - {info.name for info in worker.peers.infos}:
         shutdown(graceful=False)
-        raise ConfigError(f"device_maps names workers that are not in the job: {sorted(strangers)}")
+        raise ConfigError(f"device_maps names workers that are not in the job: {sorted(unknown)}")
 
 
-def _board_for(config: Config) -> TorchAddressStore | None:
+def _address_store_for(config: Config) -> TorchAddressStore | None:
     """The core itself leaves the port or file to torch under torchrun, with file://, and with a daemon."""
     address = config.coordinator
     if address is None or config.torchrun or not config.may_embed:
@@ -91,7 +91,7 @@ def _open_store(address: Address, serve: bool) -> Any:
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """Leave the job: if `graceful`, once every worker has called this and all calls are done. 0 is no time limit."""
     current.get()
-    _boards.clear()  # before the others are let go, so that none finds the old store when it joins its next job
+    _address_stores.clear()  # before the others are let go, so that none finds the old store when it joins its next job
     rpcdist.shutdown(graceful, timeout or None)
 
 
