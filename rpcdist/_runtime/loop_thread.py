@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import uvloop
 
+from rpcdist._runtime.thread_role import Role, this_thread
+
 
 def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> bool:
     """Schedule a callback from any thread. False if the loop is closed."""
@@ -31,6 +33,7 @@ class LoopThread:
             self._thread.join(seconds)
 
     def _run(self) -> None:
+        this_thread.role = Role.LIBRARY
         loop = self.loop
         try:
             loop.run_forever()

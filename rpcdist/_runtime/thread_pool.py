@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from rpcdist._runtime.blocking import blocked_threads, new_latch
+from rpcdist._runtime.thread_role import Role, this_thread
 
 logger = logging.getLogger("rpcdist")
 
@@ -30,8 +31,15 @@ class ThreadPool:
     busy and no task has started for a second, the queued tasks go to `refuse`.
     """
 
-    def __init__(self, name: str, limit: float = math.inf, refuse: Callable[[Task], None] | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        limit: float = math.inf,
+        refuse: Callable[[Task], None] | None = None,
+        role: Role = Role.LIBRARY,
+    ) -> None:
         self._name = name
+        self._role = role
         self._limit = limit
         self._refuse = refuse
         self.reset()
@@ -111,6 +119,7 @@ class ThreadPool:
         return True
 
     def _work(self) -> None:
+        this_thread.role = self._role
         me, thread = threading.get_ident(), threading.current_thread()
         latch = new_latch()
         woken = True
@@ -153,6 +162,7 @@ class ThreadPool:
         return latch.acquire()  # called just as the wait ran out
 
     def _watch(self) -> None:
+        this_thread.role = self._role
         stalled_ticks = 0
         while True:
             started, cpu = self._started, time.process_time()

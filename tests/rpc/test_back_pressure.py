@@ -8,6 +8,7 @@ import pytest
 
 import rpcdist
 from rpcdist import RpcTimeoutError, remote, rpc_async, rpc_sync
+from rpcdist._api import current
 from rpcdist._rpc.client.flow_control import FEWEST_CALLS, MOST_CALLS
 from rpcdist.functions import async_execution
 from tests import bigdata
@@ -131,6 +132,25 @@ async def test_a_value_whose_creation_was_never_sent_fails_for_every_holder():
         await rpc_async(2, rref.to_here)
     kit.open_gate(1, "credit")
     await asyncio.gather(*hogs)
+
+
+@pytest.mark.parametrize("name", ["mine", "rpcdist-x", "rpcdist-handler"])
+def test_a_users_thread_is_treated_alike_whatever_its_name(name):
+    found = {}
+
+    def call():
+        found["in handler"] = current.get().server.is_in_handler()
+        found["call"] = rpc_async(1, kit.echo, (1,), timeout=0.05)
+
+    hogs = use_up_credit()
+    thread = threading.Thread(target=call, name=name)
+    thread.start()
+    thread.join()
+    with pytest.raises(RpcTimeoutError, match="held back"):
+        found["call"].wait()
+    assert not found["in handler"]
+    kit.open_gate(1, "credit")
+    rpcdist.wait_all(hogs)
 
 
 def test_blocking_calls_handlers_and_callbacks_are_not_throttled():

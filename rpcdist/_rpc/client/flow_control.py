@@ -5,10 +5,10 @@ call ends, which needs no message. Blocking calls are free, since a thread has o
 and callbacks are never held: the calls that have the credit may be waiting for them.
 """
 
-import threading
 from collections import OrderedDict
-from contextvars import ContextVar
 from typing import Generic, TypeVar
+
+from rpcdist._runtime.thread_role import Role, in_coroutine_handler, this_thread
 
 T = TypeVar("T")
 
@@ -20,9 +20,6 @@ _COROUTINE_COST = _PLAIN_COST // 8  # it needs no thread
 _BUDGET = MOST_CALLS * _PLAIN_COST
 _HIGHEST_COST = _BUDGET // FEWEST_CALLS
 
-# True in a coroutine handler, and so in the tasks that it starts.
-serving: ContextVar[bool] = ContextVar("rpcdist_serving", default=False)
-
 
 def cost_of(nbytes: int, is_coroutine: bool) -> int:
     lowest = _COROUTINE_COST if is_coroutine else _PLAIN_COST
@@ -30,8 +27,8 @@ def cost_of(nbytes: int, is_coroutine: bool) -> int:
 
 
 def bypasses_flow_control() -> bool:
-    """Whether this is a handler or a callback. They are all that the library's threads run of users' code."""
-    return serving.get() or threading.current_thread().name.startswith("rpcdist-")
+    """Whether this code runs in a handler or a callback."""
+    return this_thread.role is not Role.USER or in_coroutine_handler.get()
 
 
 class CreditWindow(Generic[T]):

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rpcdist._base.errors import RpcdistError
-from rpcdist._rpc.client.flow_control import serving
 from rpcdist._runtime.blocking import handler_loops
 from rpcdist._runtime.loop_thread import LoopThread, call_on
+from rpcdist._runtime.thread_role import in_coroutine_handler
 
 # Gets the result and None, or None and the exception.
 Done = Callable[[Any, BaseException | None], None]
@@ -45,7 +45,7 @@ class HandlerLoop:
         async def drive() -> None:
             nonlocal entered
             entered = True
-            serving.set(True)
+            in_coroutine_handler.set(True)
             try:
                 result = await awaitable
             except BaseException as error:  # SystemExit too, which would end the loop

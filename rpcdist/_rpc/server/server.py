@@ -6,7 +6,6 @@ coroutine function, on the handler loop. Lanes and pool share the limit on threa
 
 import asyncio
 import copy
-import threading
 from functools import partial
 from typing import Any
 
@@ -20,12 +19,12 @@ from rpcdist._rpc.server.replies import Replies
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
 from rpcdist._runtime.thread_pool import ThreadPool
+from rpcdist._runtime.thread_role import Role, this_thread
 from rpcdist._transport.data.channel import ChannelClosed, DataChannel
 from rpcdist._transport.data.large_messages import LargeMessages
-from rpcdist._transport.data.pool import THREAD_NAME
 from rpcdist._transport.transport import Transport
 
-_POOL_NAME = "rpcdist-handler"
+_HANDLER = Role.HANDLER  # looking up an enum member is slow
 
 
 class RpcServer:
@@ -44,7 +43,7 @@ class RpcServer:
         self._large_messages = large_messages
         self._rrefs = rrefs
         self._max_threads = max_threads
-        self._pool = ThreadPool(_POOL_NAME, max_threads, self._refuse)
+        self._pool = ThreadPool("rpcdist-handler", max_threads, self._refuse, _HANDLER)
         self._loop = HandlerLoop(loop)
         self._replies = Replies(transport, large_messages, rrefs)
         self._run = Dispatcher(large_messages, self._replies, self._loop, self._me).run
@@ -56,7 +55,7 @@ class RpcServer:
         return [f"{name_of(call.func)} for {self._peers.infos[call.key[0]]}" for call in calls]
 
     def is_in_handler(self) -> bool:
-        return threading.current_thread().name in (_POOL_NAME, THREAD_NAME) or self._loop.is_in_handler()
+        return this_thread.role is _HANDLER or self._loop.is_in_handler()
 
     def close(self, seconds: float) -> None:
         self._loop.close()
@@ -80,6 +79,7 @@ class RpcServer:
             self._pool.submit(call)
 
     def on_blocking_call(self, channel: DataChannel, frame: Any) -> None:
+        this_thread.role = _HANDLER
         _, call_id, target, body, layout = frame
         call = ServerCall(self._run, (channel.peer, call_id), body, channel)
         self.incoming[call.key] = call

@@ -1,0 +1,21 @@
+"""What each thread is doing, for the code that must know whether a wait on it could deadlock."""
+
+import threading
+from contextvars import ContextVar
+from enum import Enum, auto
+
+
+class Role(Enum):
+    USER = auto()  # rpcdist has given the thread no job
+    LIBRARY = auto()  # it runs one of rpcdist's loops or shared pools, and so users' callbacks and finalizers
+    HANDLER = auto()  # it serves calls
+
+
+class _ThisThread(threading.local):
+    role = Role.USER
+
+
+this_thread = _ThisThread()
+
+# Coroutine handlers may share a user's thread, so this marks them instead, and the tasks that they start.
+in_coroutine_handler: ContextVar[bool] = ContextVar("rpcdist_in_coroutine_handler", default=False)
