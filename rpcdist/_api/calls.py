@@ -57,7 +57,8 @@ def rpc_async(
     That time counts towards `timeout`.
     """
     worker = current.get()
-    return worker.client.start(worker.peers.resolve(to), _checked(func), args, kwargs, timeout)
+    future: Future[Any] = worker.client.start(worker.peers.resolve(to), _checked(func), args, kwargs, timeout)
+    return future
 
 
 def remote(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None) -> RRef[Any]:
@@ -67,7 +68,8 @@ def remote(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, tim
     Large arguments may be read in place until the value exists.
     """
     worker = current.get()
-    return RRef._around(worker.client.create(worker.peers.resolve(to), _checked(func), args, kwargs, timeout))
+    rank = worker.peers.resolve(to)
+    return RRef._around(worker.client.start(rank, _checked(func), args, kwargs, timeout, creates=True))
 
 
 def run_on_all(func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None) -> dict[int, Any]:

@@ -40,7 +40,7 @@ class RRef(Reference, Generic[T]):
         if self.is_owner():
             return self._wait_locally(timeout)
         forbid_on_handler_loop("RRef.to_here()", "rref")
-        value: T = self._worker().client.call(self._handle.owner, None, (), None, timeout, self._handle)
+        value: T = self._call(None, (), None, timeout)
         return value
 
     def local_value(self) -> T:
@@ -51,7 +51,8 @@ class RRef(Reference, Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.is_owner():
-            return (yield from self._start(None, (), None, None).__await__())
+            fetch: Future[T] = self._start(None, (), None, None)
+            return (yield from fetch.__await__())
         value = self._local_future()
         if not value.done():
             yield from promise.asyncio_signal(value)
@@ -81,7 +82,7 @@ class RRef(Reference, Generic[T]):
 
         def call(method: str, args: Any, kwargs: Any) -> Any:
             forbid_on_handler_loop(f"rref.rpc_sync().{method}()", f"rref.rpc_async().{method}(...)")
-            return self._worker().client.call(self._handle.owner, method, args, kwargs, timeout, self._handle)
+            return self._call(method, args, kwargs, timeout)
 
         return _Proxy(call)
 
@@ -91,12 +92,7 @@ class RRef(Reference, Generic[T]):
 
     def remote(self, timeout: Duration = None) -> Any:
         """A proxy whose methods run on the value, at its owner, as by `rpcdist.remote`."""
-
-        def call(method: str, args: Any, kwargs: Any) -> RRef[Any]:
-            handle = self._handle
-            return RRef._around(self._worker().client.create(handle.owner, method, args, kwargs, timeout, handle))
-
-        return _Proxy(call)
+        return _Proxy(lambda method, args, kwargs: RRef._around(self._start(method, args, kwargs, timeout, True)))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RRef):
@@ -128,8 +124,14 @@ class RRef(Reference, Generic[T]):
         self._handle.rrefs.check(self._handle)
         return current.get()
 
-    def _start(self, method: str | None, args: Any, kwargs: Any, timeout: Duration) -> Future[T]:
-        return self._worker().client.start(self._handle.owner, method, args, kwargs, timeout, self._handle)
+    def _call(self, method: str | None, args: Any, kwargs: Any, timeout: Duration) -> Any:
+        handle = self._handle
+        handle.rrefs.check(handle)
+        return current.get().client.call(handle.owner, method, args, kwargs, timeout, handle)
+
+    def _start(self, method: str | None, args: Any, kwargs: Any, timeout: Duration, creates: bool = False) -> Any:
+        handle = self._handle
+        return self._worker().client.start(handle.owner, method, args, kwargs, timeout, handle, None, creates)
 
     def _local_future(self) -> Future[T]:
         rrefs = self._worker().rrefs

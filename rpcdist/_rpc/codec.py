@@ -37,7 +37,7 @@ def replies_with_future(func: Any) -> bool:
     return getattr(func, ASYNC_EXECUTION, None) is True
 
 
-def pickle_request(func: Any, args: Any, kwargs: Any, to: WorkerInfo, same_script: bool) -> Payload:
+def pickle_request(attached: object, func: Any, args: Any, kwargs: Any, to: WorkerInfo, same_script: bool) -> Payload:
     if type(args) is not tuple:
         if args is not None and not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write args=(x,).")
@@ -47,7 +47,7 @@ def pickle_request(func: Any, args: Any, kwargs: Any, to: WorkerInfo, same_scrip
             raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
         kwargs = dict(kwargs)
     try:
-        return dumps((func, args, kwargs), same_script)
+        return dumps((attached, func, args, kwargs), same_script)
     except Exception as error:
         error.add_note(f"The call of {name_of(func)} on {to} was not sent: it or its arguments cannot be pickled.")
         raise

@@ -8,7 +8,7 @@ from rpcdist._base.config import Address
 from rpcdist._base.metrics import LATENCY_BUCKETS, Exporter, prometheus
 from rpcdist._membership.peer_table import PeerTable
 from rpcdist._rpc.client.client import RpcClient
-from rpcdist._rpc.client.pending_calls import ClientCall
+from rpcdist._rpc.interceptors import CallDetails, Interceptor
 from rpcdist._runtime import promise
 
 _GAUGES = {
@@ -19,8 +19,8 @@ _GAUGES = {
 }
 
 
-class WorkerMetrics:
-    """Reads the worker's counters when it is scraped. Any thread may touch it."""
+class WorkerMetrics(Interceptor):
+    """Times the worker's calls, and reads its counters when it is scraped. Any thread may touch it."""
 
     def __init__(self, bind: Address) -> None:
         self.exporter = Exporter("RPCDIST_METRICS", bind)
@@ -32,29 +32,23 @@ class WorkerMetrics:
         )
 
     def time_calls(self, client: RpcClient) -> None:
-        """Wrap the two ways in which this caller makes calls, so that a worker without metrics pays nothing."""
-        call_and_wait, start = client.call, client.async_calls.start
+        client.interceptors.append(self)
 
-        def timed_call(*args: Any, **kwargs: Any) -> Any:
-            began, failed = perf_counter(), False
+    def intercept_client(self, call: CallDetails, proceed: Callable[[], Any], blocking: bool) -> Any:
+        began, failed = perf_counter(), False
+        if not blocking:
+            future = proceed()
             self._made.inc()
-            try:
-                return call_and_wait(*args, **kwargs)
-            except Exception:
-                failed = True
-                raise
-            finally:
-                self._record(began, failed)
-
-        def timed_start(*args: Any, blocking: bool = False, **kwargs: Any) -> ClientCall:
-            began = perf_counter()
-            call = start(*args, blocking=blocking, **kwargs)  # type: ignore[misc]
-            if not blocking:  # else it is a part of `timed_call`
-                self._made.inc()
-                promise.listen(call, lambda: self._record(began, promise.has_failed(call)))
-            return call
-
-        client.call, client.async_calls.start = timed_call, timed_start  # type: ignore[method-assign]
+            promise.listen(future, lambda: self._record(began, promise.has_failed(future)))
+            return future
+        self._made.inc()
+        try:
+            return proceed()
+        except Exception:
+            failed = True
+            raise
+        finally:
+            self._record(began, failed)
 
     def _record(self, began: float, failed: bool) -> None:
         self._seconds.observe(perf_counter() - began)

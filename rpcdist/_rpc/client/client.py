@@ -1,20 +1,15 @@
 """Making calls. A blocking call drives a lane itself where it can; every other call takes the link."""
 
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._rpc.client.pending_calls import ClientCall, PendingCalls
-from rpcdist._rpc.codec import (
-    is_coroutine_function,
-    load_error,
-    load_result,
-    pickle_request,
-    timeout_error,
-)
+from rpcdist._rpc.codec import is_coroutine_function, load_error, load_result, pickle_request, timeout_error
+from rpcdist._rpc.interceptors import Interceptor, intercept_client
 from rpcdist._rpc.rref.table import RRefHandle, RRefTable
 from rpcdist._runtime import promise
-from rpcdist._runtime.future import Future
 from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout, DataChannel
 from rpcdist._transport.data.large_messages import LargeMessages, send_payload
 from rpcdist._transport.transport import Transport
@@ -32,6 +27,7 @@ class RpcClient:
 
     def __init__(self, transport: Transport, large_messages: LargeMessages, rrefs: RRefTable, timeout: float) -> None:
         self.timeout = timeout
+        self.interceptors: list[Interceptor] = []
         self._peers = transport.peers
         self._channels = transport.channels
         self._large_messages = large_messages
@@ -49,28 +45,49 @@ class RpcClient:
         return len(self._on_channels) + len(self.async_calls.pending)
 
     def start(
-        self, peer: int, func: Any, args: Any, kwargs: Any, timeout: Duration, target: RRefHandle | None = None
-    ) -> Future[Any]:
+        self,
+        peer: int,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        timeout: Duration,
+        target: RRefHandle | None = None,
+        attached: Interceptor | None = None,
+        creates: bool = False,
+    ) -> Any:
+        """Return the call's future or, with `creates`, the handle of the value that it leaves on the peer."""
         seconds = to_seconds(timeout, self.timeout)
-        return self.async_calls.start(peer, func, self._request(peer, func, args, kwargs), seconds, target)
-
-    def create(
-        self, peer: int, func: Any, args: Any, kwargs: Any, timeout: Duration, target: RRefHandle | None = None
-    ) -> RRefHandle:
-        seconds = to_seconds(timeout, self.timeout)
-        request = self._request(peer, func, args, kwargs)
-        created = self._rrefs.create(peer)
-        self.async_calls.start(peer, func, request, seconds, target, created)
-        return created
+        request = self._request(peer, func, args, kwargs, attached)
+        created = self._rrefs.create(peer) if creates else None
+        if self.interceptors:
+            send = partial(self.async_calls.start, peer, func, request, seconds, target, created)
+            future = intercept_client(self.interceptors, peer, func, send, blocking=False)
+        else:
+            future = self.async_calls.start(peer, func, request, seconds, target, created)
+        return created or future
 
     def call(
-        self, peer: int, func: Any, args: Any, kwargs: Any, timeout: Duration, target: RRefHandle | None = None
+        self,
+        peer: int,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        timeout: Duration,
+        target: RRefHandle | None = None,
+        attached: Interceptor | None = None,
+        metadata: dict[str, Any] | None = None,
     ) -> Any:
+        """Make a blocking call. Only the interceptors pass `metadata`, when they call back in."""
+        if self.interceptors and metadata is None:
+            send = partial(self.call, peer, func, args, kwargs, timeout, target, attached)
+            return intercept_client(self.interceptors, peer, func, send, blocking=True)
         seconds = self.timeout if timeout is None else to_seconds(timeout, self.timeout)
-        request = self._request(peer, func, args, kwargs)
+        request = self._request(peer, func, args, kwargs, attached)
         # Tokens and cancellations need the link's order, and so does a value that its owner may not know yet.
         if request.handles or is_coroutine_function(func) or (target and not target.ready):
-            return promise.wait_or_cancel(self.async_calls.start(peer, func, request, seconds, target, blocking=True))
+            return promise.wait_or_cancel(
+                self.async_calls.start(peer, func, request, seconds, target, None, metadata, blocking=True)
+            )
         if target:
             self._rrefs.check(target)
         call_id = next(self.async_calls.ids)
@@ -80,12 +97,13 @@ class RpcClient:
             self.async_calls.started += 1
             channel = self._channels.acquire(peer, deadline)
             try:
-                send_payload(channel, (frame_types.BLOCKING_CALL, call_id, target and target.value), request)
+                send_payload(
+                    channel, (frame_types.BLOCKING_CALL, call_id, target and target.value, metadata or None), request
+                )
                 reply = unpack(channel.receive_frame())
                 if reply[0] == frame_types.REDIRECT:
-                    redirected = self._follow_redirect(
-                        channel, ClientCall(self.async_calls, call_id, peer, func, seconds)
-                    )
+                    redirected = ClientCall(self.async_calls, call_id, peer, func, seconds)
+                    self._follow_redirect(channel, redirected)
                 else:
                     redirected = None
                     _, remote_tb, body, layout = reply
@@ -108,12 +126,12 @@ class RpcClient:
             raise load_error(received, (), remote_tb, self._peers.infos[peer])
         return load_result(received, (), func, self._peers.infos[peer])
 
-    def _request(self, peer: int, func: Any, args: Any, kwargs: Any) -> Payload:
-        request = pickle_request(func, args, kwargs, self._peers.infos[peer], self._peers.same_script[peer])
+    def _request(self, peer: int, func: Any, args: Any, kwargs: Any, attached: Interceptor | None) -> Payload:
+        request = pickle_request(attached, func, args, kwargs, self._peers.infos[peer], self._peers.same_script[peer])
         self._large_messages.check(peer, request)
         return request
 
-    def _follow_redirect(self, channel: DataChannel, call: ClientCall) -> ClientCall:
+    def _follow_redirect(self, channel: DataChannel, call: ClientCall) -> None:
         self.async_calls.expect_reply(call)
         try:
             channel.send_frame(pack((frame_types.REDIRECT,)))
@@ -121,4 +139,3 @@ class RpcClient:
             call.cancel()
             raise
         self.async_calls.start_timeout(call, channel.deadline)
-        return call

@@ -45,7 +45,7 @@ class ClientCall(Future[Any]):
     """Any thread may touch it. Users get it as a Future, so even what `PendingCalls` uses has a private name."""
 
     __slots__ = (
-        *("_calls", "_id", "_peer", "_func", "_seconds", "_deadline"),
+        *("_calls", "_id", "_peer", "_func", "_seconds", "_deadline", "_metadata"),
         *("_cost", "_throttled", "_message_id", "_handle", "_creates"),
     )
 
@@ -57,6 +57,7 @@ class ClientCall(Future[Any]):
         self._func = func
         self._seconds = seconds
         self._deadline = math.inf
+        self._metadata: dict[str, Any] | None = None
         self._cost = 0  # the credit that it has taken
         self._throttled: _Throttled | None = None
         self._message_id: int | None = None
@@ -98,9 +99,12 @@ class PendingCalls:
         seconds: float,
         target: RRefHandle | None = None,
         created: RRefHandle | None = None,
+        metadata: dict[str, Any] | None = None,
         blocking: bool = False,
     ) -> ClientCall:
         call = ClientCall(self, next(self.ids), peer, func, seconds)
+        if metadata:
+            call._metadata = metadata
         if target or created:
             call._handle, call._creates = created or target, created is not None
         is_coroutine = is_coroutine_function(func)
@@ -143,15 +147,8 @@ class PendingCalls:
     ) -> None:
         call._cost = cost
         self._windows[call._peer].free -= cost
-        frame = (
-            frame_types.CALL,
-            call._id,
-            is_coroutine,
-            target and target.value,
-            created and created.value,
-            body,
-            forks,
-        )
+        target_id, created_id = target and target.value, created and created.value
+        frame = (frame_types.CALL, call._id, is_coroutine, target_id, created_id, body, forks, call._metadata)
         self._transport.post(call._peer, frame, len(self.pending) <= FEW_FRAMES)
 
     def expect_reply(self, call: ClientCall) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rpcdist._rpc.interceptors import Interception
 from rpcdist._rpc.rref.table import RRefHandle
 from rpcdist._runtime.future import Future
 from rpcdist._transport.data.channel import DataChannel
@@ -14,19 +15,24 @@ NOT_LOADED = "a queued call"
 class ServerCall:
     """A call, from its arrival until its handler ends. One thread at a time moves it on; the I/O thread cancels it."""
 
-    __slots__ = ("run", "key", "body", "handles", "channel", "target", "created", "func", "cancelled", "stop")
+    __slots__ = (
+        *("run", "key", "body", "metadata", "handles", "channel"),
+        *("target", "created", "func", "interception", "cancelled", "stop"),
+    )
 
     def __init__(
-        self, run: "Callable[[ServerCall], None]", key: tuple[int, int], body: Body, channel: DataChannel | None
+        self, run: Callable[..., None], key: tuple[int, int], body: Body, metadata: Any, channel: DataChannel | None
     ) -> None:
         self.run = run
         self.key = key  # the caller's rank and its id for the call
         self.body = body
+        self.metadata = metadata
         self.channel = channel  # where the reply goes, if not on the link
         self.handles: Sequence[RRefHandle] = ()  # the references in the body
         self.target: Future[Any] | None = None  # the value whose method is called, or that is fetched
         self.created: Future[Any] | None = None  # where the result goes, if it stays here
         self.func: Any = NOT_LOADED
+        self.interception: Interception | None = None
         self.cancelled = False
         self.stop: Callable[[], object] | None = None  # ends what the call waits for
 

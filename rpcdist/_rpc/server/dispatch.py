@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import threading
+from collections.abc import Callable
 from functools import partial
 from types import CoroutineType
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 from rpcdist._base.errors import RpcdistError
 from rpcdist._base.members import WorkerInfo
 from rpcdist._rpc.codec import name_of, replies_with_future
+from rpcdist._rpc.interceptors import CallDetails, Interception, Interceptor
 from rpcdist._rpc.server.call import ServerCall
 from rpcdist._rpc.server.handler_loop import Done, HandlerLoop
 from rpcdist._rpc.server.replies import Replies
 from rpcdist._runtime.loop_thread import call_on
+from rpcdist._runtime.pools import callback_pool
 from rpcdist._transport.data.large_messages import LargeMessages, TransferCancelled
 from rpcdist._wire.payload import loads
 
@@ -24,6 +27,7 @@ class Dispatcher:
     """Any thread but the I/O thread may touch it."""
 
     def __init__(self, large_messages: LargeMessages, replies: Replies, loop: HandlerLoop, me: WorkerInfo) -> None:
+        self.interceptors: list[Interceptor] = []
         self._large_messages = large_messages
         self._replies = replies
         self._loop = loop
@@ -38,10 +42,12 @@ class Dispatcher:
                 _await_cancel(call)
             self._replies.finish(call, None, error)
             return
-        if is_pending:
-            self._follow(call, result)
-        else:
+        if not is_pending:
             self._replies.finish(call, result, None)
+        elif call.interception:
+            call.interception.context.run(self._follow, call, result)  # a coroutine's task inherits the context
+        else:
+            self._follow(call, result)
 
     def _invoke(self, call: ServerCall) -> tuple[Any, bool]:
         """The result, and whether the reply must wait for it."""
@@ -52,7 +58,7 @@ class Dispatcher:
             received = self._large_messages.fetch(call.key[0], received, call.is_wanted)
         handles, call.body, call.handles = call.handles, b"", ()
         try:
-            func, args, kwargs = loads(received, handles)
+            attached, func, args, kwargs = loads(received, handles)
         except Exception as error:
             error.add_note(f"The call did not run: {self._me} cannot unpickle the function or its arguments.")
             raise
@@ -60,12 +66,18 @@ class Dispatcher:
         if call.cancelled:
             return None, False
         call.func = func
+        if attached or self.interceptors:
+            call.interception = Interception(attached)
+            call.interception.start(self.interceptors, CallDetails(call.key[0], func, call.metadata or {}))
         if call.target is not None:
             value = call.target.value()
             if func is None:
                 return value, False
             func = getattr(value, func) if type(func) is str else partial(func, value)
-        result = func(*args, **kwargs) if kwargs else func(*args)
+        if call.interception:
+            result = call.interception.context.run(func, *args, **kwargs or {})
+        else:
+            result = func(*args, **kwargs) if kwargs else func(*args)
         return result, type(result) is CoroutineType or replies_with_future(func)
 
     def _follow(self, call: ServerCall, pending: Any) -> None:
@@ -75,7 +87,14 @@ class Dispatcher:
         done = partial(replies.finish, call)
         if hasattr(pending, "add_done_callback"):
             call.stop = partial(replies.end, call)  # not cancelled, since other calls may share the future
-            _when_done(pending, done)
+            deliver: Callable[[Any], None] = partial(_deliver, done)
+            if call.interception and call.interception.attached:
+                # The thread that ends the future may be in any grad mode or CUDA stream, so it must not pickle.
+                deliver = partial(_hand_off, deliver)
+            if not asyncio.isfuture(pending):
+                pending.add_done_callback(deliver)
+            elif not call_on(pending.get_loop(), pending.add_done_callback, deliver):
+                done(None, RpcdistError("The handler returned an asyncio future whose event loop is closed."))
         elif inspect.isawaitable(pending):
             call.stop = self._loop.run(pending, done)
         else:
@@ -96,17 +115,13 @@ def _await_cancel(call: ServerCall) -> None:
         cancelled.wait(_CANCEL_SECONDS)
 
 
-def _when_done(future: Any, done: Done) -> None:
-    deliver = partial(_deliver, done)
-    if not asyncio.isfuture(future):
-        future.add_done_callback(deliver)
-    elif not call_on(future.get_loop(), future.add_done_callback, deliver):
-        done(None, RpcdistError("The handler returned an asyncio future whose event loop is closed."))
+def _hand_off(deliver: Callable[[Any], None], future: Any) -> None:
+    callback_pool.submit(partial(deliver, future))
 
 
 def _deliver(done: Done, future: Any) -> None:
     try:
-        result = future.result() if hasattr(future, "result") else future.value()
+        result = future.result() if hasattr(future, "result") else future.wait()  # value() would not sync CUDA streams
     except BaseException as error:
         done(None, error)
     else:

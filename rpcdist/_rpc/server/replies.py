@@ -1,6 +1,7 @@
 """Ending a served call: its result or exception goes to the caller, or stays here behind a reference."""
 
 import logging
+from asyncio import CancelledError
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -37,12 +38,13 @@ class Replies:
     def finish(self, call: ServerCall, result: Any, error: BaseException | None) -> None:
         unsent = error
         try:
+            reply = call.interception.end(result, error) if call.interception else result
             if (created := call.created) is not None:
                 if promise.complete(created, result) if error is None else self._keep_error(call, created, error):
                     unsent = None
-                result = error = None
+                reply = error = None
             if not call.cancelled:
-                self._send(call, result, error)
+                self._send(call, reply, error)
         except ChannelClosed:
             call.cancelled = True  # the lane's thread finds it closed at its next read
         finally:
@@ -51,6 +53,8 @@ class Replies:
             logger.warning("%s failed after its caller gave up:\n%s", name_of(call.func), describe(unsent).traceback)
 
     def end(self, call: ServerCall) -> None:
+        if call.interception:  # it has ended already, unless the call stopped waiting for a future
+            call.interception.end(None, CancelledError())
         call.created = call.stop = None
         call.handles = ()
         self.active_calls.pop(call.key, None)

@@ -46,7 +46,8 @@ class RpcServer:
         self._pool = ThreadPool("rpcdist-handler", max_threads, self._refuse, _HANDLER)
         self._loop = HandlerLoop(loop)
         self._replies = Replies(transport, large_messages, rrefs)
-        self._run = Dispatcher(large_messages, self._replies, self._loop, self._me).run
+        dispatcher = Dispatcher(large_messages, self._replies, self._loop, self._me)
+        self._run, self.interceptors = dispatcher.run, dispatcher.interceptors
         self.incoming = self._replies.active_calls
         self.received = 0
 
@@ -64,8 +65,8 @@ class RpcServer:
     # Arrival
 
     def on_call(self, peer: int, frame: Any) -> None:
-        _, call_id, is_coroutine, target, created, body, forks = frame
-        call = self.incoming[peer, call_id] = ServerCall(self._run, (peer, call_id), body, None)
+        _, call_id, is_coroutine, target, created, body, forks, metadata = frame
+        call = self.incoming[peer, call_id] = ServerCall(self._run, (peer, call_id), body, metadata, None)
         self.received += 1
         if forks:
             call.handles = self._rrefs.adopt(forks)
@@ -80,8 +81,8 @@ class RpcServer:
 
     def on_blocking_call(self, channel: DataChannel, frame: Any) -> None:
         this_thread.role = _HANDLER
-        _, call_id, target, body, layout = frame
-        call = ServerCall(self._run, (channel.peer, call_id), body, channel)
+        _, call_id, target, metadata, body, layout = frame
+        call = ServerCall(self._run, (channel.peer, call_id), body, metadata, channel)
         self.incoming[call.key] = call
         self.received += 1
         try:

@@ -8,7 +8,7 @@ from rpcdist._api import current
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist.torch._errors import as_torch_raises
 from rpcdist.torch.rpc._futures import Future
-from rpcdist.torch.rpc._routing import UNSET, checked, escorted, rank_of, seconds
+from rpcdist.torch.rpc._routing import UNSET, call_context, checked, rank_of, seconds
 from rpcdist.torch.rpc._rref import RRef
 
 P = ParamSpec("P")
@@ -21,7 +21,7 @@ def rpc_sync(to: Any, func: Callable[..., Any], args: Any = None, kwargs: Any = 
     worker = current.get()
     rank = rank_of(worker, to)
     try:
-        return worker.client.call(rank, escorted(rank, checked(func)), args, kwargs, seconds(timeout))
+        return worker.client.call(rank, checked(func), args, kwargs, seconds(timeout), None, call_context(rank))
     except Exception as error:
         raise as_torch_raises(error)  # noqa: B904
 
@@ -35,7 +35,7 @@ def rpc_async(
     """
     worker = current.get()
     rank = rank_of(worker, to)
-    return Future(worker.client.start(rank, escorted(rank, checked(func)), args, kwargs, seconds(timeout)))
+    return Future(worker.client.start(rank, checked(func), args, kwargs, seconds(timeout), None, call_context(rank)))
 
 
 def remote(
@@ -47,8 +47,8 @@ def remote(
     """
     worker = current.get()
     rank = rank_of(worker, to)
-    func = escorted(rank, checked(func), replies=False)
-    return RRef._around(worker.client.create(rank, func, args, kwargs, seconds(timeout)))
+    func, attached = checked(func), call_context(rank)
+    return RRef._around(worker.client.start(rank, func, args, kwargs, seconds(timeout), None, attached, creates=True))
 
 
 def async_execution(fn: Callable[P, R]) -> Callable[P, R]:

@@ -10,7 +10,7 @@ from rpcdist._base.config import Config
 from rpcdist._base.errors import RpcdistError
 from rpcdist._worker.worker import Worker
 from rpcdist.torch._autograd.contexts import active
-from rpcdist.torch.rpc._call_context import DeviceMap, Request
+from rpcdist.torch.rpc._call_context import CallContext, DeviceMap
 
 UNSET = -1.0  # the timeout that stands for the job's
 
@@ -56,8 +56,8 @@ def checked(func: Any) -> Any:
     return func
 
 
-def escorted(rank: int, func: Any, on_value: bool = False, replies: bool = True) -> Any:
-    """What to give the core in the place of `func`."""
+def call_context(rank: int) -> CallContext | None:
+    """Return the interceptor to attach to a call to `rank`, if it needs one."""
     context = active.get()
     if _profiling() and torch._C._autograd._profiler_type().name == "LEGACY":
         raise RpcdistError(
@@ -67,6 +67,4 @@ def escorted(rank: int, func: Any, on_value: bool = False, replies: bool = True)
     if context is not None and not context.note_callee(rank):
         context = None
     devices = device_map_for(rank) if _device_maps else None
-    if context is None and not devices:
-        return func
-    return Request(context, devices, func, on_value, replies)
+    return CallContext(context, devices) if context or devices else None

@@ -13,7 +13,7 @@ from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist.torch import autograd
 from rpcdist.torch._errors import as_torch_raises
 from rpcdist.torch.rpc._futures import Future
-from rpcdist.torch.rpc._routing import UNSET, escorted, seconds
+from rpcdist.torch.rpc._routing import UNSET, call_context, seconds
 
 T = TypeVar("T")
 
@@ -33,11 +33,7 @@ class RRef(rpcdist.RRef[T]):
 
     def to_here(self, timeout: Any = UNSET) -> T:
         """A copy of the value, once it exists; on the owner, the value itself."""
-        if self.is_owner():
-            return super().to_here(seconds(timeout))
-        forbid_on_handler_loop("RRef.to_here()", "rref")
-        value: T = self._call_value(None, (), None, timeout)
-        return value
+        return super().to_here(seconds(timeout))
 
     def confirmed_by_owner(self) -> bool:
         """Whether the value, or the error in its place, is known to exist: `remote`'s arguments may then change."""
@@ -47,7 +43,7 @@ class RRef(rpcdist.RRef[T]):
         if not hasattr(self, "_asked"):  # unasked, the owner tells only the creator, and only of success
             asked = self._asked = self._worker().client.start(handle.owner, _nothing, (), None, math.inf, handle)
             promise.listen(asked, partial(promise.mark_retrieved, asked))
-        return self._asked.done()
+        return bool(self._asked.done())
 
     def backward(self, dist_autograd_ctx_id: int | None = -1, retain_graph: bool = False) -> None:
         """Run a backward pass from the value, a scalar tensor: across workers in a context, else on the owner alone."""
@@ -64,12 +60,7 @@ class RRef(rpcdist.RRef[T]):
 
     def rpc_sync(self, timeout: Any = UNSET) -> Any:
         """A proxy whose methods run on the value, at its owner, and return the result."""
-
-        def call(method: str, args: Any, kwargs: Any) -> Any:
-            forbid_on_handler_loop("A method of rref.rpc_sync()", "rref.rpc_async().method(...)")
-            return self._call_value(method, args, kwargs, timeout)
-
-        return _Proxy(call)
+        return super().rpc_sync(seconds(timeout))
 
     def rpc_async(self, timeout: Any = UNSET) -> Any:
         """A proxy whose methods run on the value, at its owner, and return a future."""
@@ -77,29 +68,24 @@ class RRef(rpcdist.RRef[T]):
 
     def remote(self, timeout: Any = UNSET) -> Any:
         """A proxy whose methods run on the value, at its owner, and return an RRef to the result."""
-
-        def call(method: str, args: Any, kwargs: Any) -> RRef[Any]:
-            client, owner = self._worker().client, self._handle.owner
-            func = escorted(owner, method, on_value=True, replies=False)
-            return RRef._around(client.create(owner, func, args, kwargs, seconds(timeout), self._handle))
-
-        return _Proxy(call)
+        limit = seconds(timeout)
+        return _Proxy(lambda method, args, kwargs: RRef._around(self._start(method, args, kwargs, limit, creates=True)))
 
     def __reduce__(self) -> Any:
         raise rpcdist.RpcdistError(
             "An RRef can be pickled only as part of a call or its result. To store the value, pickle rref.to_here()."
         )
 
-    def _call_value(self, method: str | None, args: Any, kwargs: Any, timeout: Any) -> Any:
+    def _call(self, method: str | None, args: Any, kwargs: Any, timeout: Any) -> Any:
         client, owner = self._worker().client, self._handle.owner
-        func = escorted(owner, method, on_value=True)
         try:
-            return client.call(owner, func, args, kwargs, seconds(timeout), self._handle)
+            return client.call(owner, method, args, kwargs, timeout, self._handle, call_context(owner))
         except Exception as error:
             raise as_torch_raises(error)  # noqa: B904
 
-    def _start(self, method: str | None, args: Any, kwargs: Any, timeout: Any) -> rpcdist.Future[T]:
-        return super()._start(escorted(self._handle.owner, method, on_value=True), args, kwargs, timeout)
+    def _start(self, method: str | None, args: Any, kwargs: Any, timeout: Any, creates: bool = False) -> Any:
+        client, owner = self._worker().client, self._handle.owner
+        return client.start(owner, method, args, kwargs, timeout, self._handle, call_context(owner), creates)
 
 
 def _nothing(value: object) -> None:
