@@ -1,4 +1,4 @@
-"""What a call asks for and what it gets back, as payloads. Shared by both ends and by both routes."""
+"""Pickles a call's request and loads its result or error, on either kind of channel."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -26,7 +26,7 @@ def name_of(func: Any) -> str:
 
 
 def is_coroutine_function(func: Any) -> bool:
-    """Only a hint for routing, so it is quick rather than complete."""
+    """The answer is only a hint for routing, so it is quick rather than complete."""
     code = getattr(func, "__code__", None)
     return code is not None and bool(getattr(code, "co_flags", 0) & CO_COROUTINE)
 

@@ -7,7 +7,7 @@ from asyncio import _get_running_loop
 
 from rpcdist._base.errors import RpcdistError
 
-# The threads that sleep inside rpcdist just now. A pool does not count them against its slots.
+# The threads that are now blocked inside rpcdist. A pool does not count them against its slots.
 blocked_threads: set[int] = set()
 
 # The loops that run coroutine handlers. A wait on one of them could depend on a handler that cannot run.

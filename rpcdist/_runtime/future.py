@@ -131,7 +131,7 @@ class Future(FutureState, Generic[T]):
         )
 
     def _subject(self) -> str:
-        """What the future stands for, if that is known."""
+        """Describe the work behind the future for messages, if it is known."""
         return ""
 
     def _set(self, outcome: Any) -> None:
@@ -170,7 +170,7 @@ def collect_all(futures: Iterable[Future[T]]) -> Future[list[Future[T]]]:
 
 
 def first_failure(futures: list[Future[T]]) -> Future[Future[T] | None]:
-    """The first of the futures to fail, or None once all are done."""
+    """Return a future of the first of these to fail, or of None once all are done."""
     first: Future[Future[T] | None] = Future()
 
     def check(part: Future[T]) -> None:

@@ -25,10 +25,10 @@ _OVERLOAD_TICKS = 50
 class ThreadPool:
     """Runs tasks on threads that are made on need and end when idle. Any thread may touch it.
 
-    While tasks are queued, exactly one thread is on its way to the queue, and it calls the next when it
-    arrives. So one thread clears a batch of short tasks, and tasks that block each get their own. Past
-    `_SLOTS` threads, a watcher excuses those that only wait, which frees their slots. When `limit` threads are
-    busy and no task has started for a second, the queued tasks go to `refuse`.
+    At most one wake-up is pending, and the woken thread wakes another if tasks remain. So one thread clears a batch
+    of short tasks, and tasks that block each get their own. Past `_SLOTS` threads, a watcher stops counting those
+    that only wait, which frees their slots. When `limit` threads are busy and no task has started for a second, the
+    queued tasks go to `refuse`.
     """
 
     def __init__(
@@ -54,13 +54,13 @@ class ThreadPool:
         self._started = 0
         self._wakeup_pending = False
         self._uncounted: set[int] = set()  # threads whose task was seen waiting
-        self._inline_tasks: set[Task] = set()  # the tasks in `run_here`
+        self._inline_tasks: set[Task] = set()  # the tasks in `run_inline`
         self._watching = False
-        self._draining: set[threading.Thread] = set()  # they end rather than rest
+        self._draining: set[threading.Thread] = set()  # these end when the queue is empty
 
     def submit(self, task: Task) -> None:
         self._queue.append(task)
-        if not self._wakeup_pending:  # else a thread will look at the queue, after it clears that
+        if not self._wakeup_pending:  # else the woken thread reads the queue after it clears this flag
             with self._lock:
                 if self._queue and not self._wakeup_pending:
                     self._wake_thread()
@@ -131,7 +131,7 @@ class ThreadPool:
                 if self._uncounted:
                     self._uncounted.discard(me)
                 if self._queue:
-                    self._running[me] = self._started + 1  # before counting, as a guest does
+                    self._running[me] = self._started + 1  # register before counting, as `run_inline` does
                     if len(self._running) + len(self._inline_tasks) <= self._limit:
                         task = self._queue.popleft()
                         self._started += 1
@@ -159,7 +159,7 @@ class ThreadPool:
             if latch in self._idle:
                 self._idle.remove(latch)
                 return False
-        return latch.acquire()  # called just as the wait ran out
+        return latch.acquire()  # the thread was woken just as the wait ran out
 
     def _watch(self) -> None:
         this_thread.role = self._role
@@ -173,7 +173,7 @@ class ThreadPool:
                     self._watching = False
                     return
                 stalled_ticks = stalled_ticks + 1 if self._started == started else 0
-                if time.process_time() - cpu < _TICK_SECONDS / 2:  # so the long tasks are asleep
+                if time.process_time() - cpu < _TICK_SECONDS / 2:  # little CPU was used, so the long tasks are asleep
                     self._uncounted.update(thread for thread, serial in self._running.items() if serial <= started)
                 elif stalled_ticks >= _STALL_TICKS:  # some may wait on users' locks
                     self._uncounted.update(list(self._running.keys() - self._uncounted)[:_STALL_THREADS])

@@ -1,4 +1,4 @@
-"""Timers on the I/O thread that end with the future they watch over."""
+"""Timers on the I/O thread that are cancelled when a future ends."""
 
 import asyncio
 from collections.abc import Callable

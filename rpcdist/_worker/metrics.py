@@ -56,7 +56,7 @@ class WorkerMetrics(Interceptor):
             self._errors.inc()
 
     def watch(self, peers: PeerTable, stats: Callable[[], Mapping[str, int]], received: Callable[[], int]) -> None:
-        """`received` gives how many calls the worker ever got."""
+        """Export the worker's counters. `received` returns how many calls it ever got."""
 
         def collect() -> Iterator[prometheus.Metric]:
             now, got, live = stats(), received(), len(peers.live())

@@ -1,11 +1,11 @@
-"""What to say about the names of torch.distributed that have no stand-in."""
+"""Errors for the names of torch.distributed that rpcdist does not provide."""
 
 from collections.abc import Callable
 from typing import Any
 
 
 def explain_absence(module: str) -> Callable[[str], Any]:
-    """A `__getattr__` for the module."""
+    """Return a `__getattr__` for the module."""
 
     def missing(name: str) -> Any:
         if "profil" in name.lower():

@@ -37,7 +37,7 @@ def test_later_references_are_still_freed():
         first, second = rpcdist.RRef(1), rpcdist.RRef(2)
         interrupted = is_interrupted(step, first.release)
         handle = first._handle
-        handle.rrefs.delete_fork_soon(handle.fork_id)  # the interrupt may have cost this one its drop
+        handle.rrefs.delete_fork_soon(handle.fork_id)  # the interrupt may have cost this one its delete
         second.release()
         kit.await_no_leftovers()
         if not interrupted:

@@ -1,4 +1,4 @@
-"""The real `References` of several workers, over links whose frames arrive in any order that a network allows."""
+"""The real `RRefTable`s of several workers, over channels whose frames arrive in any order that a network allows."""
 
 import random
 from collections import defaultdict, deque
@@ -110,7 +110,7 @@ class Counting(RuleBasedStateMachine):
     @precondition(held)
     @rule(pick=picks, route=st.lists(ranks, min_size=1, max_size=3), keep=st.booleans())
     def forward(self, pick, route, keep):
-        """Along a route, so that a copy gets ahead of the frames that its owner needs to hear."""
+        """Along a route, so that a fork gets ahead of the frames that its owner needs to hear."""
         node, handle = self.pick_held(pick)
         for to in route:
             node.post(to, (FORKS, node.rrefs.export([handle], to)))
@@ -148,7 +148,7 @@ class Counting(RuleBasedStateMachine):
     @precondition(lambda self: len(self.live) > 1 and self.held())
     @rule(pick=picks, sent=st.lists(st.integers(0, 3), min_size=WORKERS, max_size=WORKERS))
     def die(self, pick, sent):
-        """Only the first few frames on each of its links still arrive."""
+        """Only the first few frames on each of its channels still arrive."""
         rank = self.node(pick).rank
         self.dead[rank] = self.live.pop(rank)
         for peer, count in enumerate(sent):
@@ -161,7 +161,7 @@ class Counting(RuleBasedStateMachine):
 
     @rule(seed=st.integers(0, 2**32))
     def take_many_steps(self, seed):
-        """Few values, many hops and slow links, since a fault shows only in a long story about one value."""
+        """Few values, many hops and slow channels, since a fault shows only in a long story about one value."""
         choose = random.Random(seed).randrange
         for _ in range(40):
             step, pick, held = choose(20), choose(1000), self.held()

@@ -102,7 +102,7 @@ def test_the_value_lives_until_its_last_holder_lets_go():
     rpc_sync(2, kit.note, (rref,))
     del rref
     kit.eventually(lambda: rpcdist.stats()["held_rrefs"] == 0)
-    assert rpc_async(1, lambda: kit.notes).wait() == []  # this follows the DROP on the link
+    assert rpc_async(1, lambda: kit.notes).wait() == []  # this follows the fork's delete on the control channel
     assert rpc_sync(2, lambda: kit.notes.pop().rpc_sync().add()) == 1
     kit.await_note(1, "freed")
 

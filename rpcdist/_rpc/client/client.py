@@ -1,4 +1,4 @@
-"""Making calls. A blocking call drives a lane itself where it can; every other call takes the link."""
+"""Makes calls. A blocking call drives a data channel itself where it can; all others use the control channel."""
 
 from functools import partial
 from time import monotonic
@@ -37,7 +37,7 @@ class RpcClient:
 
     @property
     def started(self) -> int:
-        """Changes whenever a call starts, after `in_flight` does."""
+        """How many calls ever started. It changes after `in_flight` does."""
         return self.async_calls.started
 
     @property
@@ -83,7 +83,7 @@ class RpcClient:
             return intercept_client(self.interceptors, peer, func, send, blocking=True)
         seconds = self.timeout if timeout is None else to_seconds(timeout, self.timeout)
         request = self._request(peer, func, args, kwargs, attached)
-        # Tokens and cancellations need the link's order, and so does a value that its owner may not know yet.
+        # Forks, cancellations and a value that its owner may not know yet all need the control channel's ordering.
         if request.handles or is_coroutine_function(func) or (target and not target.ready):
             return promise.wait_or_cancel(
                 self.async_calls.start(peer, func, request, seconds, target, None, metadata, blocking=True)

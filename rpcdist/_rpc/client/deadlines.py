@@ -7,15 +7,15 @@ from time import monotonic
 
 from rpcdist._runtime.loop_thread import call_on
 
-_STEP_SECONDS = 0.01  # each ring looks at every pending call, so they are not run more often
+_STEP_SECONDS = 0.01  # the least time between firings, since each scans every pending call
 _LONGEST_SECONDS = 86400
 
 
 class DeadlineTimer:
-    """Calls `expire(now)` on the loop, which returns the next deadline. Any thread may call `set`."""
+    """Calls `expire(now)` on the loop, and gets the next deadline from it. Any thread may call `set`."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, expire: Callable[[float], float]) -> None:
-        self.due = math.inf  # a deadline that is not earlier needs no `set`
+        self.due = math.inf  # only a deadline before this one needs a `set`
         self._loop = loop
         self._expire = expire
         self._timer: asyncio.TimerHandle | None = None
@@ -25,7 +25,7 @@ class DeadlineTimer:
         try:
             self.due = deadline
             call_on(self._loop, self._schedule, deadline)
-        except BaseException:  # after Ctrl-C, later calls must not rely on an alarm that was never set
+        except BaseException:  # after Ctrl-C, later calls must not rely on a timer that was never set
             self.due = math.inf
             raise
 
@@ -39,7 +39,7 @@ class DeadlineTimer:
 
     def _fire(self) -> None:
         self._timer = None
-        self.due = math.inf  # first: a call that `expire` misses then sets the alarm itself
+        self.due = math.inf  # reset first, so that a call which `expire` misses sets the timer itself
         now = monotonic()
         if (earliest := self._expire(now)) < math.inf:
             self.due = deadline = max(earliest, now + _STEP_SECONDS)

@@ -1,8 +1,8 @@
-"""Back-pressure: a worker has only so many unanswered calls at each peer, and holds the rest back.
+"""Flow control: a worker has only so many unanswered calls at each peer, and throttles the rest.
 
 A call costs its bytes, within bounds, so one budget limits both count and size. The credit returns when the
 call ends, which needs no message. Blocking calls are free, since a thread has only one. Calls made by handlers
-and callbacks are never held: the calls that have the credit may be waiting for them.
+and callbacks bypass the limit, because the calls that have the credit may be waiting for them.
 """
 
 from collections import OrderedDict
@@ -16,7 +16,7 @@ MOST_CALLS = 2000  # just under the default limit on handler threads, so that on
 FEWEST_CALLS = 16
 
 _PLAIN_COST = 64 * 1024
-_COROUTINE_COST = _PLAIN_COST // 8  # it needs no thread
+_COROUTINE_COST = _PLAIN_COST // 8  # a coroutine takes no thread on the callee
 _BUDGET = MOST_CALLS * _PLAIN_COST
 _HIGHEST_COST = _BUDGET // FEWEST_CALLS
 
@@ -32,7 +32,7 @@ def bypasses_flow_control() -> bool:
 
 
 class CreditWindow(Generic[T]):
-    """The credit for one peer. Any thread may add to `free`, which the GIL makes atomic; `held` needs a lock."""
+    """The credit for one peer. Any thread may add to `free`, which the GIL makes atomic; `throttled` needs a lock."""
 
     __slots__ = ("free", "throttled")
 

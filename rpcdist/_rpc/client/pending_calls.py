@@ -1,4 +1,4 @@
-"""The caller's side of calls that go over the message link and end in a future."""
+"""Tracks the calls that go over the control channel, from their sending until their futures end."""
 
 import itertools
 import math
@@ -28,14 +28,14 @@ from rpcdist._wire.serialize.exceptions import RemoteTraceback
 
 
 class _Throttled(NamedTuple):
-    """What a call that waits for credit will send. Its references are pinned until then."""
+    """What a call that waits for credit will send. Its references are retained until then."""
 
     body: Body
     cost: int
     target: RRefHandle | None
     created: RRefHandle | None
     arguments: Sequence[RRefHandle]
-    latch: threading.Lock  # opens when the wait is over
+    latch: threading.Lock  # opens when the call is sent or ends
 
     def handles(self) -> list[RRefHandle]:
         return [handle for handle in (self.target, self.created, *self.arguments) if handle]
@@ -85,7 +85,7 @@ class PendingCalls:
         self._transport = transport
         self._large_messages = large_messages
         self._rrefs = rrefs
-        self._lock = rrefs.lock  # it also guards held calls, whose frames may name values
+        self._lock = rrefs.lock  # it also guards throttled calls, whose frames may name values
         self._windows: list[CreditWindow[ClientCall]] = [CreditWindow() for _ in self.peers.infos]
         self._timer = DeadlineTimer(transport.loop, self._expire)
 
@@ -156,7 +156,7 @@ class PendingCalls:
         self.started += 1
 
     def start_timeout(self, call: ClientCall, deadline: float) -> None:
-        """See to it that a pending call ends, even if no reply comes. Not earlier: CANCEL must follow CALL."""
+        """Make sure that the call ends without a reply too. Post CALL first, so that CANCEL cannot overtake it."""
         call._deadline = deadline
         if self.peers.unreachable(call._peer):
             self._fail(call, self.peers.error(call._peer))
@@ -231,7 +231,7 @@ class PendingCalls:
             promise.complete(call, self._failure(call, error, str(error)))
 
     def _failure(self, call: ClientCall, error: Exception | Callable[[], Exception], text: str) -> Failure:
-        # When a creating call fails, its reference carries the news. A worker that leaves has given up its calls.
+        # Nothing is logged for a creating call, whose RRef raises the error, or once this worker has left.
         return Failure(error, None if call._creates or self.peers.closed else f"{call._subject()}: {text}")
 
     def on_reply(self, peer: int, frame: Any) -> None:
@@ -251,7 +251,7 @@ class PendingCalls:
         try:
             received = self._large_messages.fetch(call._peer, message_id, lambda: call._id in self.pending)
         except TransferCancelled:
-            if call._id in self.pending:  # a callee takes a reply back only as it leaves
+            if call._id in self.pending:  # a callee cancels a large reply only when it leaves
                 self._fail(call, self.peers.report_and_await_failure(call._peer))
         except RpcdistError as error:
             self._fail(call, error)
@@ -273,9 +273,9 @@ class PendingCalls:
             promise.complete(call, self._failure(call, error.get, remote_tb[2]))
 
     def on_unreachable(self, peer: int) -> None:
-        with self._lock:  # a call that is about to be held is in `pending` already
+        with self._lock:  # a call that is about to be throttled is in `pending` already
             calls = [call for call in self.pending.copy().values() if call._peer == peer]
-        for call in reversed(calls):  # the held ones first, so that no returning credit sends them
+        for call in reversed(calls):  # the throttled ones first, so that no returning credit sends them
             self._fail(call, self.peers.error(peer))
 
     def _expire(self, now: float) -> float:

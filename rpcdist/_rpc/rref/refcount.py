@@ -1,12 +1,12 @@
 """Distributed reference counting, as two state machines that touch no socket, thread or value.
 
-Each copy of a reference has a unique *token*, and the owner keeps the set of a value's tokens. Whoever
-forwards a copy sends the owner the new token (GRANT), and a holder that lets go sends its own (DROP). Both
-*toggle* the token, so a DROP may overtake another worker's GRANT. A worker's GRANT precedes its own DROP on
-its link, so the set cannot be empty while a copy lives. An empty set frees the value.
+Each copy of a reference is a *fork* with a unique id, and the owner keeps the set of a value's fork ids. Whoever
+forwards a reference tells the owner to add the new id, and a holder that lets go tells it to delete its own. Both
+*toggle* the id, so a delete may overtake another worker's add. A worker's adds precede its own delete on its control
+channel, so the set cannot be empty while a fork lives. An empty set frees the value.
 
-A worker may die with a GRANT unsent. So an owner that sees a token of the lost *audits* the survivors: each
-lists the tokens it holds that the lost minted. When all have answered, the tokens that the lost held go.
+A worker may die with an add unsent. So an owner that sees a lost worker in a fork id *reconciles*: each survivor
+reports the forks that it got from lost workers. When all have answered, the forks that lost workers held are deleted.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable
 from typing import TypeAlias
 
 ValueId: TypeAlias = tuple[int, int]  # the creator's rank, a serial
-ForkId: TypeAlias = tuple[int, int, int]  # the minter's rank, a serial, the holder's rank
+ForkId: TypeAlias = tuple[int, int, int]  # the sender's rank, a serial, the holder's rank
 
 
 def first_fork_id(value: ValueId) -> ForkId:
@@ -23,10 +23,10 @@ def first_fork_id(value: ValueId) -> ForkId:
 
 
 class HeldForks:
-    """The tokens that one worker holds. Not thread-safe."""
+    """The forks that one worker holds. Not thread-safe."""
 
     def __init__(self, rank: int) -> None:
-        self.held: dict[ForkId, tuple[int, ValueId]] = {}  # token -> the owner's rank, the value
+        self.held: dict[ForkId, tuple[int, ValueId]] = {}  # fork id -> the owner's rank, the value
         self._rank = rank
         self._serials = itertools.count()
 
@@ -43,9 +43,9 @@ class HeldForks:
 
 
 class OwnerTable:
-    """The tokens of the values that one worker owns. Not thread-safe.
+    """The forks of the values that one worker owns. Not thread-safe.
 
-    After each change, the caller empties `named` and `freed`, and asks `start_audit`.
+    After each change, the caller empties `declared` and `freed`, and calls `start_reconcile`.
     """
 
     def __init__(self, world_size: int) -> None:
@@ -55,10 +55,10 @@ class OwnerTable:
         self.lost: frozenset[int] = frozenset()
         self._world_size = world_size
         self._needs_reconcile = False
-        self._awaited: set[int] | None = None  # who has yet to answer the audit of this `lost`, if there is one
+        self._awaited: set[int] | None = None  # who has yet to answer, once reconciling for this `lost` has begun
 
     def declare(self, value: ValueId) -> set[ForkId]:
-        """The first message that names a value, whichever it is, enters it with its creator's token."""
+        """Return the value's fork ids. The first message that names a value enters it, with its creator's fork."""
         fork_ids = self.fork_ids.get(value)
         if fork_ids is None:
             fork_ids = self.fork_ids[value] = {first_fork_id(value)}
@@ -74,7 +74,7 @@ class OwnerTable:
             self._free(value)
 
     def lose(self, lost: Iterable[int]) -> None:
-        """From now on the caller must refuse the messages of these workers."""
+        """Record lost workers. From now on the caller must refuse their messages."""
         if not self.lost.issuperset(lost):
             self.lost = self.lost.union(lost)
             self._awaited = None
@@ -83,16 +83,16 @@ class OwnerTable:
             )
 
     def start_reconcile(self) -> list[int]:
-        """The workers to ask now, this one too."""
+        """Return the workers to ask now, this one included."""
         if not self._needs_reconcile or self._awaited is not None:
             return []
         self._awaited = set(range(self._world_size)) - self.lost
         return sorted(self._awaited)
 
     def on_reconcile_reply(self, holder: int, lost: Collection[int], held: Iterable[tuple[ValueId, ForkId]]) -> None:
-        """`lost` is whom the holder knew to be lost; the caller has passed them to `lose`."""
+        """`lost` has the workers that the holder knew to be lost. The caller has passed them to `lose`."""
         if self._awaited is None or holder not in self._awaited or self.lost != frozenset(lost):
-            return  # it answers an earlier audit
+            return  # the reply belongs to an earlier round
         self._awaited.remove(holder)
         for fork_ids in self.fork_ids.values():
             fork_ids -= {fork_id for fork_id in fork_ids if fork_id[2] == holder and fork_id[0] in self.lost}

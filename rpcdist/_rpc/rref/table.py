@@ -1,4 +1,4 @@
-"""A worker's references: the values it owns, the copies it holds, and the messages that count them."""
+"""A worker's references: the values it owns, the forks it holds, and the messages that count them."""
 
 import threading
 from collections import Counter, defaultdict, deque
@@ -18,7 +18,7 @@ from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 
 _DELETES_PER_FRAME = 1000
-_DELETE_SECONDS = 0.002  # drops wait for company, since each batch wakes three threads
+_DELETE_SECONDS = 0.002  # deletes are batched for this long, since each batch wakes three threads
 
 
 def fail_value(value: Future[Any], make_error: Callable[[], Exception], unretrieved: str | None) -> bool:
@@ -30,7 +30,7 @@ def fail_value(value: Future[Any], make_error: Callable[[], Exception], unretrie
 
 
 class RRefHandle:
-    """One copy of a reference. Its token is dropped when it is collected. Any thread may touch it."""
+    """One fork of a reference, which is deleted when the handle is collected. Any thread may touch it."""
 
     __slots__ = ("rrefs", "owner", "value", "fork_id", "ready", "released")
 
@@ -51,7 +51,7 @@ class RRefHandle:
 
 
 class RRefTable:
-    """Any thread may touch it. Frames that name a value are posted under `lock`, so none follows its DROP."""
+    """Any thread may touch it. Frames that name a value are posted under `lock`, so none follows its fork's delete."""
 
     def __init__(self, transport: Transport) -> None:
         self.lock = threading.RLock()  # reentrant, since a finalizer may use a reference
@@ -60,7 +60,7 @@ class RRefTable:
         self._held_forks = HeldForks(self.peers.rank)
         self._owner_table = OwnerTable(len(self.peers.infos))
         self._values: dict[ValueId, Future[Any]] = {}
-        self._unclaimed: set[ValueId] = set()  # named by someone, but their creating call has not arrived
+        self._unclaimed: set[ValueId] = set()  # declared values whose creating call has not arrived
         self._to_delete: deque[ForkId] = deque()
         self._deletes_due = False
         self._retained: Counter[ForkId] = Counter()
@@ -109,7 +109,7 @@ class RRefTable:
         return "failed" if promise.has_failed(value) else type(value.value()).__qualname__
 
     def export(self, handles: Sequence[RRefHandle], peer: int) -> list[Any]:
-        """Mint copies for `peer`. The caller must post them to it on the link."""
+        """Make forks for `peer`. The caller must post them to it on the control channel."""
         if not handles:
             return []
         with self.lock:
@@ -118,11 +118,11 @@ class RRefTable:
             return self.add_forks(handles, peer)
 
     def add_forks(self, handles: Sequence[RRefHandle], peer: int) -> list[Any]:
-        """Like `export`, for holdings that are pinned."""
+        """Like `export`, for retained handles, which may have been released."""
         added = defaultdict(list)
         forks = []
         with self.lock:
-            if self.peers.unreachable(peer):  # its audit may be over
+            if self.peers.unreachable(peer):  # the owners may have reconciled its forks already
                 return []
             for handle in handles:
                 fork_id = self._held_forks.new_fork_id(peer)
@@ -133,7 +133,7 @@ class RRefTable:
         return forks
 
     def retain(self, handles: Sequence[RRefHandle]) -> None:
-        """Keep their tokens until `unpin`, even if they are released."""
+        """Keep the forks until `unretain`, even if their handles are released."""
         with self.lock:
             for handle in handles:
                 self.check(handle)
@@ -149,7 +149,7 @@ class RRefTable:
                         self.delete_fork_soon(handle.fork_id)
 
     def adopt(self, forks: Iterable[Any]) -> list[RRefHandle]:
-        """On the I/O thread, as the copies arrive. One that nobody then uses is collected, and so dropped."""
+        """Make handles for arriving forks, on the I/O thread. An unused one is collected, which deletes its fork."""
         handles = [RRefHandle(self, *fork) for fork in forks]
         with self.lock:
             for handle in handles:
@@ -157,14 +157,14 @@ class RRefTable:
         return handles
 
     def delete_fork_soon(self, fork_id: ForkId) -> None:
-        """Takes no lock, since a finalizer can run anywhere."""
+        """Queue the delete. This takes no lock, since a finalizer can run anywhere."""
         self._to_delete.append(fork_id)
         if not self._deletes_due and not self.peers.closed:
             loop = self._transport.loop
             try:
                 self._deletes_due = True
                 call_on(loop, loop.call_later, _DELETE_SECONDS, self._send_deletes)
-            except BaseException:  # after Ctrl-C, later drops must not wait for a batch that never goes
+            except BaseException:  # after Ctrl-C, later deletes must not wait for a batch that never goes
                 self._deletes_due = False
                 raise
 
@@ -174,7 +174,7 @@ class RRefTable:
         with self.lock:
             while self._to_delete:
                 fork_id = self._to_delete.popleft()
-                # A token comes twice if two threads released it at once, or if it was pinned.
+                # A fork is queued twice if two threads released it at once, or if it was retained.
                 if fork_id not in self._retained and (held := self._held_forks.held.pop(fork_id, None)):
                     deleted[held[0]].append((held[1], fork_id))
             for owner, pairs in deleted.items():
@@ -184,21 +184,21 @@ class RRefTable:
     # Owning
 
     def declare(self, value: ValueId) -> Future[Any]:
-        """The value, for someone who is known to hold a token of it still."""
+        """Return the value's future, and make it if need be. The asker must be known to hold a fork still."""
         with self.lock:
             self._owner_table.declare(value)
             self._apply_owner_table()
             return self._values[value]
 
     def claim(self, value: ValueId) -> Future[Any]:
-        """The value, for the call that creates it."""
+        """Like `declare`, for the call that creates the value."""
         with self.lock:
             future = self.declare(value)
             self._unclaimed.discard(value)
             return future
 
     def find(self, value: ValueId) -> Future[Any]:
-        """The value, for a call on a lane, which its caller's DROP can overtake."""
+        """Return the value's future for a call on a data channel, which its caller's delete can overtake."""
         future = self._values.get(value)
         if future is None:
             raise RpcdistError("This RRef was released.")

@@ -27,14 +27,14 @@ class ServerCall:
         self.key = key  # the caller's rank and its id for the call
         self.body = body
         self.metadata = metadata
-        self.channel = channel  # where the reply goes, if not on the link
+        self.channel = channel  # where the reply goes, if not on the control channel
         self.handles: Sequence[RRefHandle] = ()  # the references in the body
         self.target: Future[Any] | None = None  # the value whose method is called, or that is fetched
         self.created: Future[Any] | None = None  # where the result goes, if it stays here
         self.func: Any = NOT_LOADED
         self.interception: Interception | None = None
         self.cancelled = False
-        self.stop: Callable[[], object] | None = None  # ends what the call waits for
+        self.stop: Callable[[], object] | None = None  # a cancellation calls it, to end the current wait
 
     def is_wanted(self) -> bool:
         return not self.cancelled

@@ -1,4 +1,4 @@
-"""Running a served call: unpickle it, call the function, and follow the coroutine or future that it may return."""
+"""Runs a served call: unpickles it, calls the function, and follows the coroutine or future that it may return."""
 
 import asyncio
 import inspect
@@ -50,7 +50,7 @@ class Dispatcher:
             self._follow(call, result)
 
     def _invoke(self, call: ServerCall) -> tuple[Any, bool]:
-        """The result, and whether the reply must wait for it."""
+        """Return the result, and whether the reply must wait for it."""
         if call.cancelled:
             return None, False
         received = call.body
@@ -108,7 +108,7 @@ class Dispatcher:
 
 
 def _await_cancel(call: ServerCall) -> None:
-    """A caller that withdraws its arguments also sends a CANCEL, which has the better explanation."""
+    """Wait for the CANCEL that follows a cancelled transfer of the arguments, since it has the better error."""
     cancelled = threading.Event()
     call.stop = cancelled.set
     if not call.cancelled:

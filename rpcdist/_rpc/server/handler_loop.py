@@ -27,7 +27,7 @@ class HandlerLoop:
             handler_loops.add(loop)
 
     def call_soon(self, callback: Callable[[], object]) -> bool:
-        """False if the loop is closed."""
+        """Schedule the callback, starting the loop if need be. Returns False if the loop is closed."""
         with self._lock:
             if self._closed:
                 return False

@@ -1,4 +1,4 @@
-"""Ending a served call: its result or exception goes to the caller, or stays here behind a reference."""
+"""Ends a served call: its result or exception goes to the caller, or stays here behind a reference."""
 
 import logging
 from asyncio import CancelledError
@@ -46,7 +46,7 @@ class Replies:
             if not call.cancelled:
                 self._send(call, reply, error)
         except ChannelClosed:
-            call.cancelled = True  # the lane's thread finds it closed at its next read
+            call.cancelled = True  # the channel's thread finds it closed at its next read
         finally:
             self.end(call)
         if call.cancelled and isinstance(unsent, Exception) and call.func is not NOT_LOADED and not self._peers.closed:
@@ -60,7 +60,7 @@ class Replies:
         self.active_calls.pop(call.key, None)
 
     def redirect(self, call: ServerCall) -> None:
-        """Move a call to the link, which frees its lane's thread and can carry tokens and cancellations."""
+        """Move a call to the control channel, which carries forks and cancellations. That frees the data channel."""
         channel, call.channel = call.channel, None
         if channel is not None:
             try:
@@ -70,7 +70,7 @@ class Replies:
                 call.cancelled = True
 
     def _keep_error(self, call: ServerCall, value: Future[Any], error: BaseException) -> bool:
-        """It is kept pickled, since its traceback would keep the call's arguments alive."""
+        """Put the error in the value's place, pickled, since its traceback would keep the call's arguments alive."""
         remote_tb = describe(error, self._me)
         try:
             payload = dumps(serialize_exception(error), True)
@@ -92,7 +92,7 @@ class Replies:
             remote_tb = describe(error, self._me)
             try:
                 payload, forks = self._pickle(call, serialize_exception(error))
-            except BaseException:  # the report is enough for a RemoteError
+            except BaseException:  # the remote traceback is enough for a RemoteError
                 payload, forks = dumps(None, False), ()
         if call.channel is not None:
             send_payload(call.channel, (frame_types.BLOCKING_REPLY, remote_tb), payload)

@@ -1,7 +1,7 @@
-"""Where calls arrive, find a thread, and are cancelled.
+"""Receives calls, finds each a thread, and cancels them.
 
-A call from a lane runs on the lane's thread. One from the link runs on the pool or, if it is a small call of a
-coroutine function, on the handler loop. Lanes and pool share the limit on threads.
+A call from a data channel runs on that channel's thread. One from the control channel runs on the pool or, if it is a
+small call of a coroutine function, on the handler loop. Data channels and the pool share the limit on threads.
 """
 
 import asyncio

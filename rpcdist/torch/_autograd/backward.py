@@ -1,14 +1,14 @@
 """The backward pass across workers, in two phases.
 
-*Tracing* follows the graph from the roots, worker to worker, so each learns which of its gates will get a gradient.
-A remote result that the loss does not use is never traced, and so never waited for.
+*Tracing* follows the graph from the roots, worker to worker, so each learns which of its send nodes will get a
+gradient. A remote result that the loss does not use is never traced, and so never waited for.
 
-Then each worker *runs* torch's engine once, from its traced gates, so every node and hook runs once, on its whole
-gradient. A gate blocks the engine until its gradient comes. That cannot deadlock: gates have the lowest priority, the
-newest first, and a gate's gradient depends only on gates that were made after it.
+Then each worker runs its *local pass*: one run of torch's engine from its traced send nodes, so every node and hook
+runs once, on its whole gradient. A send node blocks the engine until its gradient comes. That cannot deadlock: send
+nodes have the lowest priority, the newest first, and the gradient of each depends only on newer ones.
 
-A worker's first gradients start its part, and the call that brought them lasts until that part, and those that it
-started, are done. So the end of the pass, or a failure, reaches the leader, which then tells the rest to give up.
+A worker's first gradients start its local pass, and the call that brought them lasts until that pass, and those that
+it started, are done. So the end, or a failure, reaches the leader, which then tells the rest to abort.
 """
 
 import contextlib
@@ -92,12 +92,12 @@ class _LocalPass:
         return origins
 
     def receive(self, gradients: dict[int, Any]) -> bool:
-        """Whether these are the first, so that the caller must `run` the part."""
+        """Take in gradients. Returns True for the first ones, and the caller must then `run` the pass."""
         self.exchange.deliver(gradients)
         return self._started.acquire(blocking=False)
 
     def run(self) -> None:
-        # Nodes are numbered by thread, so one from a young thread could rank below a gate.
+        # Each thread numbers its nodes from 0, so one from a new thread could rank below a send node.
         for node in self._nodes:
             if node._sequence_nr() <= self._newest_send:
                 node._set_sequence_nr(self._newest_send + 1)
@@ -130,7 +130,7 @@ class _LocalPass:
             self.exchange.deliver({origin.send_id: gradient})
             return
         self.exchange.send(origin.rank, origin.send_id, gradient)
-        if len(self._nodes) > _FEW_NODES:  # the part may have a long way to go
+        if len(self._nodes) > _FEW_NODES:  # a large graph may compute for long before the next flush
             self.exchange.flush()
 
 
@@ -176,7 +176,7 @@ def backward(context_id: int, roots: Sequence[Any], retain_graph: bool) -> None:
 
 
 def _trace_everywhere(pass_id: PassId, retain_graph: bool, origins: list[Origin], others: set[int]) -> None:
-    """Adds each worker to `others` before it gets a part."""
+    """Trace the graph across workers. Each is added to `others` before it makes its local pass."""
     me = pass_id[1]
     while origins:
         sends = defaultdict(list)
@@ -197,13 +197,13 @@ def _trace_everywhere(pass_id: PassId, retain_graph: bool, origins: list[Origin]
 
 
 def _abort_everywhere(pass_id: PassId, ranks: set[int]) -> None:
-    with contextlib.suppress(RpcdistError):  # the job is over, which ends every part
+    with contextlib.suppress(RpcdistError):  # the job is over, which ends every local pass
         for rank in ranks:
             sent = rpcdist.rpc_async(rank, _abort, (pass_id,), timeout=math.inf)
             promise.listen(sent, partial(promise.mark_retrieved, sent))
 
 
-# What the other workers are asked to do.
+# The functions that other workers call here.
 
 
 def _trace(pass_id: PassId, retain_graph: bool, sends: list[int]) -> list[Origin]:

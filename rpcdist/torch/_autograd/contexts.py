@@ -1,8 +1,8 @@
-"""Autograd contexts: what each worker remembers of one forward pass, and how all of them come to forget it.
+"""Autograd contexts: each worker's record of one forward pass, and how they are closed everywhere.
 
-A context appears on a worker with the first call that names it. When its creator closes it, the news follows the
-same calls. Since news can overtake a call, it lists what is still open rather than what has closed, and each
-worker keeps the latest: so a late call cannot bring a context back.
+A context appears on a worker with the first call that names it. When its creator closes it, an update follows the
+same route as the calls. An update can overtake a call, so it lists what is still open rather than what has closed,
+and each worker keeps the latest. A late call therefore cannot bring a context back.
 """
 
 import math
@@ -30,14 +30,14 @@ class Context:
         self.lock = threading.Lock()
         self.closed = False
         self.callees: set[int] = set()
-        self.sends: list[Any] = []  # for each tensor that was sent, oldest first
+        self.sends: list[Any] = []  # the send nodes' outputs, by send id
         self.received_parameters: dict[Any, Any] = {}  # the origin of each Parameter that was received
         self.replicas: dict[Any, None] = {}  # the DDP modules that ran, in an order that all their ranks share
         self.gradients: dict[Any, Any] = {}
-        self.passes: dict[Any, Any] = {}  # of the backward passes under way
+        self.passes: dict[Any, Any] = {}  # the local passes under way, by pass id
 
     def note_callee(self, rank: int) -> bool:
-        """False if the context has closed, so that the call must not name it."""
+        """Record a callee. Returns False if the context has closed, and the call must then not name it."""
         with self.lock:
             self.callees.add(rank)
             return not self.closed
@@ -87,7 +87,7 @@ class Contexts:
             return self._add(self._next_id - 1)
 
     def enter(self, context_id: int) -> Context | None:
-        """The context that a call names; None if it has closed."""
+        """Return the context that a call names, making it if need be, or None if it has closed."""
         if context := self.open.get(context_id):
             return context
         with self._lock:
@@ -110,7 +110,7 @@ class Contexts:
         )
 
     def close(self, context: Context) -> None:
-        """On the creator."""
+        """Close a context everywhere. Only its creator calls this."""
         me = self.peers.rank
         with self._lock:
             still_open = frozenset(i for i in self.open if _creator_of(i) == me and i != context.id)
@@ -129,7 +129,7 @@ class Contexts:
 
         def check(rank: int, sent: rpcdist.Future[None]) -> None:
             promise.mark_retrieved(sent)
-            if rank in self.peers.lost:  # it alone knew whom it called
+            if rank in self.peers.lost:  # only the lost worker knew its callees, so tell everyone
                 callback_pool.submit(partial(self._forward, set(self.peers.live()), everyone, creator, update))
 
         for rank in ranks - informed:
@@ -167,7 +167,7 @@ _latest_lock = threading.Lock()
 
 
 def contexts() -> Contexts:
-    """Those of the current job."""
+    """Return the current job's contexts."""
     global _latest
     worker = current.get()
     with _latest_lock:

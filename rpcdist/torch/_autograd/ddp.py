@@ -1,7 +1,7 @@
 """DistributedDataParallel inside a context.
 
 DDP averages gradients as they reach `.grad`, which a distributed backward pass leaves alone. So the modules that ran
-are noted, and after the pass their gradients take a short trip through `.grad`.
+are recorded, and after the pass their gradients are fed through `.grad`.
 """
 
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def synchronize(replica: Any, gradients: dict[Any, Any], earlier: dict[Any, Any]
     try:
         for parameter in parameters:
             parameter.grad = earlier.pop(parameter).clone() if parameter in earlier else None
-        # These have had their turn at the gradient.
+        # The parameters' hooks have run already, so they are switched off for this second pass.
         hooks = [(table, dict(table)) for parameter in used if (table := parameter._backward_hooks)]
         for table, _ in hooks:
             table.clear()

@@ -1,4 +1,4 @@
-"""The gradients that one part of a backward pass waits for, and those that it owes to other workers."""
+"""Sends a local backward pass's gradients to other workers, and waits for theirs."""
 
 import math
 import threading
@@ -17,13 +17,13 @@ _BATCH_SECONDS = 0.002
 
 
 class GradientExchange:
-    """Any thread may `deliver` and `stop`. The rest is for the thread that runs the part.
+    """Any thread may `deliver` and `stop`. The rest is for the thread that runs the local pass.
 
-    A call costs more than the backward pass of a small model. So outgoing gradients are held back, to travel together,
-    until the part must wait, or has computed long enough for the receivers to be missing the work.
+    A call costs more than the backward pass of a small model. So outgoing gradients are batched until the pass must
+    wait, or has computed for long enough that the receivers are likely to be idle.
 
     Args:
-        receive: Runs on another worker, with gradients by gate. If it starts that worker's part, it lasts as long.
+        receive: Runs on another worker, with gradients by send id. If it starts a local pass, it lasts as long.
         check: Raises if there is no point in waiting any longer.
     """
 
@@ -33,9 +33,9 @@ class GradientExchange:
         self._changed = threading.Condition()
         self._delivered: dict[int, Any] = {}
         self._outgoing: dict[int, dict[int, Any]] = defaultdict(dict)
-        self._calls: set[rpcdist.Future[None]] = set()  # the unfinished
+        self._calls: set[rpcdist.Future[None]] = set()  # the unfinished calls of `receive`
         self._stopped: Callable[[], object] | None = None
-        self._due = math.inf  # from then on, a gradient is not held
+        self._due = math.inf  # after this time, a gradient is sent at once
 
     def deliver(self, gradients: dict[int, Any]) -> None:
         with self._changed:
@@ -72,7 +72,7 @@ class GradientExchange:
         return self._delivered.pop(send_id)
 
     def finish(self) -> None:
-        """Send the rest, and wait for the parts that this one started."""
+        """Send the rest, and wait for the local passes that this one started."""
         if len(self._outgoing) == 1 and not self._calls:  # no other failure could go unnoticed meanwhile
             rank, gradients = self._outgoing.popitem()
             rpcdist.rpc_sync(rank, self._receive, (gradients,), timeout=math.inf)

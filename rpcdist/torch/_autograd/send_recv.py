@@ -1,7 +1,7 @@
 """The two nodes that carry an edge of the autograd graph from one worker to another.
 
-A tensor that is sent leaves a *gate* behind, and arrives as the output of a node that knows its *origin*. In a
-backward pass that node sends its gradient to the origin, where the gate has been waiting to pass it on.
+A tensor that is sent leaves a *send node* behind, and arrives as the output of a *recv node* that knows its origin. In
+a backward pass, the recv node sends its gradient to the origin, where the send node waits to pass it on.
 """
 
 import threading
@@ -12,11 +12,11 @@ import torch
 from rpcdist._base.errors import RpcdistError
 from rpcdist.torch._autograd.contexts import Context, contexts
 
-# The input of every arrival, so that the engine has a reason to run them.
+# The input of every recv node, so that the engine has a reason to run them.
 with torch.inference_mode(False):
     ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
-# `running.part` is the part of a backward pass that this thread runs.
+# `running.local_pass` is the local backward pass that this thread runs.
 running = threading.local()
 
 
@@ -30,7 +30,7 @@ class _SendNode(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(node: Any, tensor: Any) -> Any:
         node.device = tensor.device
-        return torch.empty((), device="cpu", dtype=torch.float32)  # so the gate keeps the graph, not the data
+        return torch.empty((), device="cpu", dtype=torch.float32)  # so the node keeps the graph, not the data
 
     @staticmethod
     def backward(node: Any, _: Any) -> Any:
@@ -58,14 +58,14 @@ class _RecvNode(torch.autograd.Function):  # type: ignore[misc]
 
 
 def add_send_node(context: Context, rank: int, tensor: Any) -> tuple[Any, ...] | None:
-    """Make the gate for a tensor that `rank`, this worker, sends. Returns how the tensor is to arrive."""
+    """Record a tensor that `rank`, this worker, sends. Returns the receiver's call, as `TensorHook.track` does."""
     with torch._C.DisableTorchFunctionSubclass():
         output = _SendNode.apply(tensor)
     with context.lock:
         if context.closed:
             return None
         send_id = output.grad_fn.send_id = len(context.sends)
-        output.grad_fn._set_sequence_nr(send_id)  # its priority: the engine is to open the newest gate first
+        output.grad_fn._set_sequence_nr(send_id)  # the engine then runs the newest send node first
         context.sends.append(output)
     return add_recv_node, context.id, rank, send_id
 

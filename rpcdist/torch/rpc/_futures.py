@@ -126,7 +126,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
 
 
 class _Failure:
-    """What the native state holds after a failure. Like the core's, it is logged if it is let go unseen.
+    """What the native state holds after a failure. Like the core's, it is logged if nobody retrieves it.
 
     The garbage collector cannot see into a torch future. So this never holds an exception that has been raised,
     whose traceback would keep the future, and all else in those frames, for good.

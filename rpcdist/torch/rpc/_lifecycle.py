@@ -74,7 +74,7 @@ def init_rpc(
 
 
 def _address_store_for(config: Config) -> TorchAddressStore | None:
-    """The core itself leaves the port or file to torch under torchrun, with file://, and with a daemon."""
+    """Return None under torchrun, with file:// and with a daemon, where the core leaves torch's port or file alone."""
     address = config.coordinator
     if address is None or config.torchrun or not config.may_embed:
         return None

@@ -93,7 +93,7 @@ def _device(given: Any) -> Any:
 
 
 def check_devices(options: TensorPipeRpcBackendOptions) -> None:
-    """That this worker has the devices which the options name as its own."""
+    """Check that this worker has the devices which the options name as its own."""
     if len(set(options.devices)) < len(options.devices):
         raise ValueError(f"devices names a device twice: {options.devices}")
     mapped = {device for device_map in options.device_maps.values() for device in device_map}

@@ -1,4 +1,4 @@
-"""From torch's way to state a call to the core's. A call with no context and no device map passes unchanged."""
+"""Converts the arguments of torch's calls to the core's: the callee, timeout, function, context and device map."""
 
 import math
 from typing import Any
