@@ -205,3 +205,43 @@ def test_training_steps_leave_no_garbage_for_the_collector(on_rank0):
             gc.enable()
 
     on_rank0(check)
+
+
+unfinished = []
+
+
+@rpc.functions.async_execution
+def doubled_later(x):
+    unfinished.append((torch.futures.Future(), x * 2))
+    return unfinished[-1][0]
+
+
+def test_a_future_that_is_completed_under_no_grad_keeps_its_gradient(on_rank0):
+    def complete():
+        assert soon(lambda: unfinished)
+        future, result = unfinished.pop()
+        with torch.no_grad():
+            future.set_result(result)
+
+    def check():
+        x = leaf()
+        with autograd.context() as context_id:
+            pending = rpc.rpc_async(1, doubled_later, (x,))
+            rpcdist.rpc_sync(1, complete)
+            autograd.backward(context_id, [pending.wait().sum()])
+            assert autograd.get_gradients(context_id)[x].tolist() == [2, 2]
+
+    on_rank0(check)
+
+
+@pytest.mark.slow
+def test_a_callee_need_not_have_imported_torch():
+    def lead():
+        assert not rpcdist.rpc_sync(1, eval, ("'torch' in __import__('sys').modules",))
+        x = leaf()
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [rpc.rpc_sync(1, torch.neg, (x,)).sum()])
+            assert autograd.get_gradients(context_id)[x].tolist() == [-1, -1]
+
+    with Ranks(2) as ranks:
+        ranks.run(lead, on=[0])
