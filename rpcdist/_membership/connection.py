@@ -18,7 +18,7 @@ CALL_FAILURES = (Unavailable, Refused, UnknownMember, AuthenticationError)
 _DEPART_SECONDS = 1.0
 
 
-class Line:
+class CoordinatorConnection:
     """Owns all that must be closed. One thread dials and embeds; any may close, which ends its waits."""
 
     def __init__(self, config: Config, seat: pb.Seat) -> None:
@@ -35,7 +35,7 @@ class Line:
         client = self._client
         return None if client is None else client.address
 
-    def dial(
+    def connect(
         self, address: Address, seconds: float, instance: bytes | None = None, *, trusted: bool = True
     ) -> CoordinatorClient:
         """Replace the connection with an authenticated one to this address, and to this instance if given.
@@ -43,7 +43,7 @@ class Line:
         Raises Unanswered unless the other end shows within `seconds` that it is there, however busy. An
         address that is not `trusted` gets no proof of the token: if it answers, that is an AuthenticationError.
         """
-        self.hang_up()
+        self.disconnect()
         access = self.config.access
         try:
             name = probe(address, access.tls, seconds, self.closed)
@@ -61,7 +61,7 @@ class Line:
             )
         if client.lasting_port:
             try:
-                return self.dial(Address(address.host, client.lasting_port), seconds, client.instance)
+                return self.connect(Address(address.host, client.lasting_port), seconds, client.instance)
             except Unreachable as error:
                 raise Unavailable(
                     f"it leaves that port to torch and goes on at port {client.lasting_port}, which cannot be reached "
@@ -102,7 +102,7 @@ class Line:
             return False
         return True
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         with self._lock:
             if self._client is not None:
                 self._client.close()
@@ -110,7 +110,7 @@ class Line:
 
     def close(self, reason: str) -> None:
         self.closed.set()
-        self.hang_up()
+        self.disconnect()
         with self._lock:
             while self._cleanups:
                 self._cleanups.pop()()

@@ -37,7 +37,7 @@ class SessionEvents(Protocol):
     def watch(self, rank: int) -> None:
         """Open a link to the rank, so that its death leads to `Session.report_suspect`."""
 
-    def standings(self) -> Sequence[Standing]:
+    def collective_statuses(self) -> Sequence[Standing]:
         """One for each open group."""
 
 
@@ -68,9 +68,9 @@ class EventQueue:
     def watch(self, rank: int) -> None:
         self._emit(lambda listener: listener.watch(rank))
 
-    def standings(self) -> Sequence[Standing]:
+    def collective_statuses(self) -> Sequence[Standing]:
         with self._lock:
-            return [] if self._listener is None else self._listener.standings()
+            return [] if self._listener is None else self._listener.collective_statuses()
 
     def _emit(self, event: Callable[[SessionEvents], None]) -> None:
         with self._lock:

@@ -14,7 +14,7 @@ _UINT64_MAX = 2**64 - 1
 _NOTABLE_SECONDS = 1.0  # a healthy job is always in some shorter wait
 
 
-def new_seat(config: Config) -> pb.Seat:
+def new_member_id(config: Config) -> pb.Seat:
     return pb.Seat(rank=config.rank, worker_id=secrets.token_bytes(16))
 
 
@@ -35,7 +35,7 @@ def join_request(config: Config, seat: pb.Seat, endpoint: Endpoint, script: byte
     return pb.JoinRequest(member=member, world_size=config.world_size, backend=config.backend)
 
 
-def write_standing(standing: Standing) -> pb.Standing:
+def write_status(standing: Standing) -> pb.Standing:
     written = pb.Standing(group=standing.group, begun=standing.begun)
     if standing.operation is not None and standing.seconds >= _NOTABLE_SECONDS:
         written.operation, written.number, written.seconds = standing.operation, standing.number, standing.seconds

@@ -10,14 +10,14 @@ from rpcdist._base.config import Address
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
 from rpcdist._coordinator.protocol.formatting import printable
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
-from rpcdist._membership.bootstrap.discovery import Admission
-from rpcdist._membership.connection import Line
+from rpcdist._membership.bootstrap.discovery import JoinResult
+from rpcdist._membership.connection import CoordinatorConnection
 from rpcdist._membership.events import EventQueue, SessionEvents
-from rpcdist._membership.outbox import Reporter
+from rpcdist._membership.outbox import Outbox
 from rpcdist._membership.proto_convert import as_seen_from, read_roster
 from rpcdist._membership.store_client import StoreClient
 from rpcdist._membership.view import RoundResult, View
-from rpcdist._membership.watch import Follower
+from rpcdist._membership.watch import Watcher
 
 _log = logging.getLogger("rpcdist.rendezvous")
 
@@ -28,21 +28,21 @@ _MOST_NAMES = 20
 class Session:
     """Made by `join`. Any thread may call any method; only `settle` and `close` block."""
 
-    def __init__(self, line: Line, admission: Admission) -> None:
-        client = admission.client
-        roster = as_seen_from(admission.start.roster, client.address.host)
+    def __init__(self, connection: CoordinatorConnection, joined: JoinResult) -> None:
+        client = joined.client
+        roster = as_seen_from(joined.start.roster, client.address.host)
         self.roster = read_roster(roster)
-        self._line = line
-        self._view = View(line.config.rank, line.config.world_size)
-        self._view.apply(client, admission.start)
+        self._connection = connection
+        self._view = View(connection.config.rank, connection.config.world_size)
+        self._view.apply(client, joined.start)
         host = self.roster.members[0].info if client.embedded else None
-        self.store = StoreClient(self._view, line.seat, client.instance, host)
+        self.store = StoreClient(self._view, connection.seat, client.instance, host)
         self._events = EventQueue()
         self._closing = threading.RLock()
-        follower = Follower(line, self._view, self._events, roster, admission.listening)
+        watcher = Watcher(connection, self._view, self._events, roster, joined.listening)
         self._threads = (
-            threading.Thread(target=follower.run, args=(admission,), name="rpcdist-follower", daemon=True),
-            threading.Thread(target=Reporter(self._view, line.seat).run, name="rpcdist-reporter", daemon=True),
+            threading.Thread(target=watcher.run, args=(joined,), name="rpcdist-watcher", daemon=True),
+            threading.Thread(target=Outbox(self._view, connection.seat).run, name="rpcdist-outbox", daemon=True),
         )
         for thread in self._threads:
             thread.start()
@@ -55,12 +55,12 @@ class Session:
     @property
     def coordinator_address(self) -> Address | None:
         """The literal address that this worker is connected to just now. Takes no lock."""
-        return self._line.address
+        return self._connection.address
 
     @property
     def embedded_port(self) -> int | None:
         """The port of the coordinator in this process, if there is one. Takes no lock."""
-        server = self._line.server
+        server = self._connection.server
         return None if server is None else server.address.port
 
     def start(self, events: SessionEvents) -> None:
@@ -72,7 +72,7 @@ class Session:
         view = self._view
         with view.changed:
             if rank != view.rank and rank not in view.lost:
-                view.accused.setdefault(rank, printable(reason))
+                view.suspects.setdefault(rank, printable(reason))
                 view.changed.notify_all()
 
     def announced(self, sender: int, note: bytes) -> None:
@@ -96,7 +96,7 @@ class Session:
             self._view.serving = serving
             self._view.changed.notify_all()
 
-    def settle(self, calls: int, busy: bool, deadline: float, cancelled: threading.Event) -> RoundResult:
+    def join_round(self, calls: int, busy: bool, deadline: float, cancelled: threading.Event) -> RoundResult:
         """Take part in one shutdown round, which ends when every live worker has.
 
         Call it with no outgoing call pending. `calls` is how many this worker ever started, and `busy`
@@ -106,11 +106,11 @@ class Session:
         view = self._view
         began = time.monotonic()
         with view.changed:
-            view.report = calls, busy
+            view.round_report = calls, busy
             view.changed.notify_all()
             while not view.ended:
-                if view.report is None:
-                    return view.verdict
+                if view.round_report is None:
+                    return view.round_result
                 if cancelled.is_set():
                     raise RpcdistError("The graceful shutdown was cancelled.")
                 if (left := deadline - time.monotonic()) <= 0:
@@ -134,11 +134,11 @@ class Session:
                 view.closed = True
                 view.changed.notify_all()
             try:
-                if must_tell and not self._line.depart(client, reason) and not view.over:
+                if must_tell and not self._connection.depart(client, reason) and not view.over:
                     self._events.announce(pb.PeerNote(departure=reason).SerializeToString())
             finally:
                 self._events.stop()
-                self._line.close(reason)
+                self._connection.close(reason)
             for thread in self._threads:
                 if thread is not threading.current_thread():
                     thread.join()

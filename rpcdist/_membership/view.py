@@ -28,13 +28,13 @@ class View:
         self.leaving: frozenset[int] = frozenset()
         self.awaited = list(range(world_size))
         self.round = 0
-        self.verdict = RoundResult.AGAIN
+        self.round_result = RoundResult.AGAIN
         self._instance = b""
 
         # What this worker has to say. It is kept until it has had its effect, since a successor needs it too.
-        self.accused: dict[int, str] = {}
+        self.suspects: dict[int, str] = {}
         self.serving: bool | None = None  # None until shutdown begins
-        self.report: tuple[int, bool] | None = None
+        self.round_report: tuple[int, bool] | None = None
         self.answer: pb.AnswerRollCallRequest | None = None
 
         self.successors: dict[int, pb.Successor] = {}  # by the rank that announced it
@@ -44,7 +44,7 @@ class View:
     @property
     def over(self) -> bool:
         """Whether the job has finished, or goes on without this worker."""
-        return self.verdict is RoundResult.DONE or self.rank in self.lost
+        return self.round_result is RoundResult.DONE or self.rank in self.lost
 
     @property
     def ended(self) -> bool:
@@ -55,7 +55,7 @@ class View:
         if rank in self.lost:
             return False
         self.lost[rank] = reason
-        self.accused.pop(rank, None)
+        self.suspects.pop(rank, None)
         return True
 
     def apply(self, client: CoordinatorClient, update: pb.JobUpdate) -> None:
@@ -65,6 +65,6 @@ class View:
             self._instance, self.round, self.answer = client.instance, 0, None
             self.standing_by.clear()
         if update.round > self.round:
-            self.round, self.verdict, self.report = update.round, RoundResult(update.verdict), None
+            self.round, self.round_result, self.round_report = update.round, RoundResult(update.verdict), None
         self.leaving = self.leaving.union(update.leaving)
         self.awaited = list(update.awaited)

@@ -20,13 +20,13 @@ from rpcdist._base.sockets import from_here, resolve
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.protocol.errors import UnknownMember
 from rpcdist._coordinator.protocol.failover_notice import send_notice
-from rpcdist._coordinator.server.server import failover_patience
+from rpcdist._coordinator.server.server import failover_timeout
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
-from rpcdist._membership.bootstrap.discovery import Admission
-from rpcdist._membership.connection import CALL_FAILURES, Line
+from rpcdist._membership.bootstrap.discovery import JoinResult
+from rpcdist._membership.connection import CALL_FAILURES, CoordinatorConnection
 from rpcdist._membership.events import EventQueue
-from rpcdist._membership.proto_convert import write_standing
+from rpcdist._membership.proto_convert import write_status
 from rpcdist._membership.view import View
 
 _log = logging.getLogger("rpcdist.rendezvous")
@@ -43,31 +43,33 @@ class _Coordinator:
 
 
 @dataclass(slots=True)
-class _Vacancy:
+class _Election:
     """One wait for a successor, whoever the heir turns out to be."""
 
-    patience: float
+    timeout: float
     due: float  # when to stand by and, after that, when to give up on those that have not
     stood_by: bool = False
 
 
-class Follower:
+class Watcher:
     """The only source of losses. Belongs to the thread that runs it."""
 
-    def __init__(self, line: Line, view: View, events: EventQueue, roster: pb.Roster, listening: str) -> None:
-        self._line = line
-        self._config = line.config
+    def __init__(
+        self, connection: CoordinatorConnection, view: View, events: EventQueue, roster: pb.Roster, listening: str
+    ) -> None:
+        self._connection = connection
+        self._config = connection.config
         self._view = view
         self._events = events
         self._roster = roster
         self._listening = listening
         self._answered = b"", 0
 
-    def run(self, admission: Admission) -> None:
-        client, host = admission.client, 0 if admission.client.embedded else None
+    def run(self, joined: JoinResult) -> None:
+        client, host = joined.client, 0 if joined.client.embedded else None
         coordinator: _Coordinator | None = _Coordinator(client.address, client.instance, host)
         try:
-            self._follow(client, itertools.chain([admission.start], admission.updates), host)
+            self._follow(client, itertools.chain([joined.start], joined.updates), host)
             while coordinator is not None:
                 self._resume_while_it_answers(coordinator)
                 coordinator = self._replace(coordinator)
@@ -76,7 +78,7 @@ class Follower:
             _log.exception("%s can no longer follow its job", self._config.name)
             self._lose(self._config.rank, f"it could no longer follow its job ({error!r})")
         finally:
-            self._line.hang_up()
+            self._connection.disconnect()
 
     def _follow(self, client: CoordinatorClient, updates: Iterator[pb.JobUpdate], host: int | None) -> bool:
         """Read a stream for as long as it is of use. Returns whether it brought anything."""
@@ -101,15 +103,15 @@ class Follower:
         with view.changed:
             view.client = None
             view.changed.notify_all()
-        self._line.hang_up()
+        self._connection.disconnect()
         return heard
 
     def _answer_roll_call(self, client: CoordinatorClient, number: int) -> None:
         if not number or self._answered == (client.instance, number):
             return
         self._answered = client.instance, number
-        standings = map(write_standing, self._events.standings())
-        answer = pb.AnswerRollCallRequest(seat=self._line.seat, roll_call=number, standings=standings)
+        collective_statuses = map(write_status, self._events.collective_statuses())
+        answer = pb.AnswerRollCallRequest(seat=self._connection.seat, roll_call=number, standings=collective_statuses)
         with self._view.changed:
             self._view.answer = answer
             self._view.changed.notify_all()
@@ -127,16 +129,16 @@ class Follower:
                 return False
             losses = [pb.Loss(rank=rank, reason=reason) for rank, reason in view.lost.items()]
         try:
-            client = self._line.dial(coordinator.address, probe_seconds, coordinator.instance)
+            client = self._connection.connect(coordinator.address, probe_seconds, coordinator.instance)
         except CALL_FAILURES:
             return False
-        updates = client.follow(pb.ResumeRequest(seat=self._line.seat, losses=losses))
+        updates = client.follow(pb.ResumeRequest(seat=self._connection.seat, losses=losses))
         return self._follow(client, updates, coordinator.host)
 
     def _replace(self, gone: _Coordinator) -> _Coordinator | None:
         """The successor, or None once this worker needs none."""
         view = self._view
-        self._line.hang_up()
+        self._connection.disconnect()
         with view.changed:
             if view.ended:
                 return None
@@ -144,24 +146,26 @@ class Follower:
             _log.warning("The coordinator at %s is gone. The job goes on with one of its own.", gone.address)
         else:
             self._lose(gone.host, "its process ended, or the coordinator in it stopped answering")
-        patience = failover_patience(self._config.peer_timeout)
-        vacancy = _Vacancy(patience, due=time.monotonic() + patience / 4)
+        timeout = failover_timeout(self._config.peer_timeout)
+        election = _Election(timeout, due=time.monotonic() + timeout / 4)
         while True:
-            self._judge_accusations()
+            self._fail_suspects()
             with view.changed:
                 if view.ended:
                     return None
-                heir = next(rank for rank in range(self._config.world_size) if rank not in view.lost)
-            successor = self._take_over() if heir == self._config.rank else self._await_successor(heir, vacancy)
+                candidate = next(rank for rank in range(self._config.world_size) if rank not in view.lost)
+            successor = (
+                self._take_over() if candidate == self._config.rank else self._await_successor(candidate, election)
+            )
             if successor is not None:
-                coordinator = _Coordinator(self._address_of(heir, successor.port), successor.instance, heir)
+                coordinator = _Coordinator(self._address_of(candidate, successor.port), successor.instance, candidate)
                 self._resume(coordinator, self._config.peer_timeout)
                 return coordinator
 
-    def _address_of(self, heir: int, port: int) -> Address:
-        if heir == self._config.rank:
+    def _address_of(self, candidate: int, port: int) -> Address:
+        if candidate == self._config.rank:
             return from_here(Address(self._listening, port))
-        written = Address(self._roster.members[heir].endpoint.host, port)
+        written = Address(self._roster.members[candidate].endpoint.host, port)
         try:
             return resolve(written)[0]
         except OSError:
@@ -175,7 +179,7 @@ class Follower:
                 job.remove(lost, reason)
         others = [other for other in job.members if other != rank and job.is_live(other)]
         try:
-            server = self._line.embed(Address(self._listening, 0), job)
+            server = self._connection.embed(Address(self._listening, 0), job)
         except (OSError, *CALL_FAILURES) as error:
             self._lose(rank, f"it could not start a coordinator in place of the one that went ({error})")
             return None
@@ -186,33 +190,33 @@ class Follower:
             self._events.watch(other)
         return successor
 
-    def _await_successor(self, heir: int, vacancy: _Vacancy) -> pb.Successor | None:
+    def _await_successor(self, candidate: int, election: _Election) -> pb.Successor | None:
         view, began = self._view, time.monotonic()
-        self._events.watch(heir)
+        self._events.watch(candidate)
         while True:
-            self._judge_accusations()
-            if not vacancy.stood_by and time.monotonic() >= vacancy.due:
+            self._fail_suspects()
+            if not election.stood_by and time.monotonic() >= election.due:
                 self._events.announce(pb.PeerNote(standby=True).SerializeToString())
-                vacancy.stood_by, vacancy.due = True, time.monotonic() + vacancy.patience * 3 / 4
+                election.stood_by, election.due = True, time.monotonic() + election.timeout * 3 / 4
             with view.changed:
-                if view.ended or heir in view.lost:
+                if view.ended or candidate in view.lost:
                     return None
-                if heir in view.successors:
-                    return view.successors[heir]
-                deadline = vacancy.due
-                if vacancy.stood_by and heir in view.standing_by:  # it may still be waiting for a lower rank
-                    deadline = max(deadline, began) + vacancy.patience
-                if (left := deadline - time.monotonic()) <= 0 and vacancy.stood_by:
+                if candidate in view.successors:
+                    return view.successors[candidate]
+                deadline = election.due
+                if election.stood_by and candidate in view.standing_by:  # it may still be waiting for a lower rank
+                    deadline = max(deadline, began) + election.timeout
+                if (left := deadline - time.monotonic()) <= 0 and election.stood_by:
                     break
-                if not view.accused:
+                if not view.suspects:
                     view.changed.wait(min(left, threading.TIMEOUT_MAX))
-        self._lose(heir, "it did not take over from the coordinator that went")
+        self._lose(candidate, "it did not take over from the coordinator that went")
         return None
 
-    def _judge_accusations(self) -> None:
+    def _fail_suspects(self) -> None:
         with self._view.changed:
-            accused = dict(self._view.accused)
-        for rank, reason in accused.items():
+            suspects = dict(self._view.suspects)
+        for rank, reason in suspects.items():
             self._lose(rank, reason)
 
     def _lose(self, rank: int, reason: str) -> None:

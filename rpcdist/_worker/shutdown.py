@@ -62,7 +62,7 @@ def wait_for_job_end(
             )
         busy = not is_quiet() and monotonic() < grace_end
         try:
-            result = session.settle(started, busy, deadline, stopped)
+            result = session.join_round(started, busy, deadline, stopped)
         except RpcdistError:
             if stopped.is_set():
                 return

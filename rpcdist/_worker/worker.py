@@ -192,12 +192,12 @@ class Worker:
                 self._session.close(reason)
             finally:
                 # Threads that are idle end in a moment. One that is in a user's handler is not waited for.
-                patience = 0.1 if self.server.incoming else 1.0
+                timeout = 0.1 if self.server.incoming else 1.0
                 self._transport.close()
                 self.rrefs.close()
-                self.server.close(patience)
-                self._transport.channels.join(patience)
-                drain_pools(patience)
+                self.server.close(timeout)
+                self._transport.channels.join(timeout)
+                drain_pools(timeout)
                 if self._metrics is not None:
                     self._metrics.exporter.close()
                 if self._mpi is not None and not self._registry.busy():
@@ -236,7 +236,7 @@ class _SessionEvents:
     def watch(self, rank: int) -> None:
         self._transport.control(rank)
 
-    def standings(self) -> list[CollectiveStatus]:
+    def collective_statuses(self) -> list[CollectiveStatus]:
         return self._registry.waits()
 
 

@@ -68,7 +68,7 @@ async def join_as_many(n, port, token, measure):
     import grpc  # not at the top, where the ranks would load it before rpcdist has set its variables
 
     from rpcdist._base.auth import PROTOCOL_VERSION
-    from rpcdist._coordinator.protocol.auth import CREDENTIAL_KEY, client_proof
+    from rpcdist._coordinator.protocol.auth import CREDENTIAL_KEY, client_mac
     from rpcdist._coordinator.protocol.grpc_options import client_options
     from rpcdist._coordinator.v1 import coordinator_pb2 as pb
     from rpcdist._coordinator.v1.coordinator_pb2_grpc import CoordinatorStub
@@ -81,7 +81,7 @@ async def join_as_many(n, port, token, measure):
         request = pb.AuthenticateRequest(
             protocol_version=PROTOCOL_VERSION, job="scale", coordinator_challenge=hello.challenge
         )
-        request.proof = client_proof(token, hello.instance, request)
+        request.proof = client_mac(token, hello.instance, request)
         credential = (await stub.Authenticate(request)).credential
         updates = stub.Join(joiner(rank, n), metadata=[(CREDENTIAL_KEY, credential)])
         while not (update := await updates.read()).HasField("roster"):

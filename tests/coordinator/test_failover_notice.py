@@ -9,7 +9,7 @@ import pytest
 
 from rpcdist._base.config import Access, Address
 from rpcdist._coordinator.client.client import CoordinatorClient
-from rpcdist._coordinator.protocol.failover_notice import Letterbox, send_notice
+from rpcdist._coordinator.protocol.failover_notice import NoticeReceiver, send_notice
 from rpcdist._coordinator.server.server import CoordinatorServer
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -18,31 +18,31 @@ from .requests import joiner
 
 
 @pytest.mark.parametrize(
-    ("size", "lost", "deserters", "dropped"),
+    ("size", "lost", "notices", "dropped"),
     [(2, [], [1], True), (2, [], [0], False), (3, [], [1], False), (4, [], [1, 2], True), (4, [1], [1, 2], False)],
 )
-def test_only_most_of_the_live_members_drop_the_host(size, lost, deserters, dropped):
+def test_only_most_of_the_live_members_drop_the_host(size, lost, notices, dropped):
     job = Job("job", joiner(0, size), embedded=True)
     for rank in range(1, size):
         job.admit(joiner(rank, size))
     for rank in lost:
         job.remove(rank, "it died")
-    job.desert(deserters)
+    job.record_failovers(notices)
     assert job.is_live(0) != dropped
 
 
 def test_a_notice_needs_the_token_and_the_instance():
-    with contextlib.closing(Letterbox(Address("127.0.0.1", 0), b"token", b"this")) as letterbox:
-        address = Address(*letterbox._sock.getsockname())
-        with socket.socket(type=socket.SOCK_DGRAM) as stranger:
+    with contextlib.closing(NoticeReceiver(Address("127.0.0.1", 0), b"token", b"this")) as receiver:
+        address = Address(*receiver._sock.getsockname())
+        with socket.socket(type=socket.SOCK_DGRAM) as unauthenticated:
             for junk in (b"", bytes(36), bytes(9000)):
-                stranger.sendto(junk, (address.host, address.port))
+                unauthenticated.sendto(junk, (address.host, address.port))
         send_notice(address, b"wrong", b"this", 1)
         send_notice(address, b"token", b"earlier", 2)
         send_notice(address, b"token", b"this", 3)
         senders = []
-        while not senders and select.select([letterbox._sock], [], [], 30)[0]:
-            senders += letterbox.senders()
+        while not senders and select.select([receiver._sock], [], [], 30)[0]:
+            senders += receiver.senders()
         assert senders == [3]
 
 

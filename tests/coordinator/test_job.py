@@ -43,7 +43,7 @@ class Forming(RuleBasedStateMachine):
 
     @precondition(lambda self: len(self.names) < SIZE)
     @rule(rank=st.integers(1, SIZE - 1))
-    def hang_up(self, rank):
+    def disconnect(self, rank):
         self.job.remove(rank, "gone")
         self.names.pop(rank, None)
 
@@ -78,17 +78,17 @@ class Ending(RuleBasedStateMachine):
             self.started[call[1]] += 1
 
     @rule(order=st.lists(ranks, min_size=1, max_size=2 * SIZE))
-    def report(self, order):
+    def report_round(self, order):
         for rank in order:
-            if rank not in self.job.rounds.reports and all(caller != rank for caller, _ in self.pending):
+            if rank not in self.job.termination.reports and all(caller != rank for caller, _ in self.pending):
                 busy = any(callee == rank for _, callee in self.pending)
-                self.job.report(rank, self.job.rounds.number, self.started[rank], busy)
+                self.job.report_round(rank, self.job.termination.number, self.started[rank], busy)
 
-    @rule(accuser=ranks, accused=ranks)
-    def break_a_link(self, accuser, accused):
-        self.job.report_suspect(accuser, accused, "the link broke")
-        if accuser != accused and not self.job.over:
-            assert not (self.job.is_live(accuser) and self.job.is_live(accused))
+    @rule(reporter=ranks, suspect=ranks)
+    def break_a_channel(self, reporter, suspect):
+        self.job.report_suspect(reporter, suspect, "the link broke")
+        if reporter != suspect and not self.job.over:
+            assert not (self.job.is_live(reporter) and self.job.is_live(suspect))
         self.pending = [call for call in self.pending if all(map(self.job.is_live, call))]
 
     @invariant()
@@ -107,7 +107,7 @@ class Ending(RuleBasedStateMachine):
         if hasattr(self, "job"):
             self.pending = []
             for _ in range(3):
-                self.report(range(SIZE))
+                self.report_round(range(SIZE))
             assert self.job.finished
 
 
@@ -116,13 +116,13 @@ TestEnding = Ending.TestCase
 TestForming.settings = TestEnding.settings = QUICK
 
 
-def test_verdicts():
+def test_round_results():
     job = running()
 
     def round_of(calls, busy=()):
         for rank in range(SIZE):
-            job.report(rank, job.rounds.number, calls, rank in busy)
-        return job.rounds.verdict
+            job.report_round(rank, job.termination.number, calls, rank in busy)
+        return job.termination.verdict
 
     assert round_of(0) == round_of(1) == pb.VERDICT_AGAIN
     assert round_of(1, busy=[2]) == pb.VERDICT_ORPHANS
@@ -136,11 +136,11 @@ def test_verdicts():
 def test_a_repeated_report_does_not_count_in_the_next_round():
     job = running()
     for rank in [*range(SIZE), *range(SIZE)]:
-        job.report(rank, 0, 0, False)
-    assert (job.rounds.number, job.state().awaited) == (1, [0, 1, 2])
+        job.report_round(rank, 0, 0, False)
+    assert (job.termination.number, job.state().awaited) == (1, [0, 1, 2])
 
 
-def test_the_seat_of_a_lost_member_waits_for_the_next_run():
+def test_the_rank_of_a_lost_member_waits_for_the_next_run():
     job = running()
     job.remove(1, "killed")
     with pytest.raises(Unavailable):

@@ -9,34 +9,34 @@ from rpcdist._coordinator.state import kv_store as module
 
 @given(st.lists(st.tuples(st.sampled_from(["", "a", "é"]), st.none() | st.binary(max_size=9))))
 def test_it_counts_its_bytes(steps):
-    shelf, model = module.Shelf(), {}
+    store, model = module.KeyValueStore(), {}
     for key, value in steps:
         if value is None:
-            assert shelf.delete(key) == (model.pop(key, None) is not None)
+            assert store.delete(key) == (model.pop(key, None) is not None)
         else:
-            shelf.set(key, value)
+            store.set(key, value)
             model[key] = value
-    assert shelf.values == model
-    assert shelf.nbytes == sum(len(key.encode()) + len(value) for key, value in model.items())
+    assert store.values == model
+    assert store.nbytes == sum(len(key.encode()) + len(value) for key, value in model.items())
 
 
 def test_the_limits_on_one_entry():
-    shelf = module.Shelf()
-    shelf.set("k" * MAX_KEY_BYTES, bytes(MAX_VALUE_BYTES))
+    store = module.KeyValueStore()
+    store.set("k" * MAX_KEY_BYTES, bytes(MAX_VALUE_BYTES))
     for key, value in [("k" * (MAX_KEY_BYTES + 1), b""), ("k", bytes(MAX_VALUE_BYTES + 1))]:
         with pytest.raises(Refused, match="at most"):
-            shelf.set(key, value)
-    assert len(shelf.values) == 1
+            store.set(key, value)
+    assert len(store.values) == 1
 
 
 @pytest.mark.parametrize(("count", "size"), [(MAX_KEYS, 0), (MAX_TOTAL_BYTES // MAX_VALUE_BYTES, MAX_VALUE_BYTES - 6)])
 def test_a_full_one_takes_changes_but_no_more(count, size):
-    shelf, value = module.Shelf(), bytes(size)
+    store, value = module.KeyValueStore(), bytes(size)
     for number in range(count):
-        shelf.set(f"{number:06}", value)
+        store.set(f"{number:06}", value)
     with pytest.raises(Refused, match="delete some"):
-        shelf.set("+", b"")
-    shelf.set("000000", value)
-    shelf.delete("000001")
-    shelf.set("+", b"")
-    assert len(shelf.values) == count
+        store.set("+", b"")
+    store.set("000000", value)
+    store.delete("000001")
+    store.set("+", b"")
+    assert len(store.values) == count

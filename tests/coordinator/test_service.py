@@ -57,10 +57,10 @@ def test_every_other_method_needs_the_credential(connect):
     request = joiner(0, 1)
     updates = connect("job").follow(request)
     next(updates)
-    stranger, seat = connect(), request.member.seat
+    unauthenticated, seat = connect(), request.member.seat
     for opening in (request, pb.ResumeRequest(seat=seat)):
         with pytest.raises(AuthenticationError):
-            next(stranger.follow(opening))
+            next(unauthenticated.follow(opening))
     for report in (
         pb.AccuseRequest,
         pb.BeginShutdownRequest,
@@ -69,12 +69,12 @@ def test_every_other_method_needs_the_credential(connect):
         pb.AnswerRollCallRequest,
     ):
         with pytest.raises(AuthenticationError):
-            stranger.send(report(seat=seat))
+            unauthenticated.send(report(seat=seat))
     with pytest.raises(AuthenticationError):
-        stranger.status("", 30)
+        unauthenticated.status("", 30)
     answers = queue.SimpleQueue()
     for method in pb.DESCRIPTOR.services_by_name["Store"].methods:
-        for client, refusal in ((stranger, AuthenticationError), (connect("another job"), UnknownMember)):
+        for client, refusal in ((unauthenticated, AuthenticationError), (connect("another job"), UnknownMember)):
             client.ask_store(getattr(pb, method.input_type.name)(seat=seat), 30, answers.put)
             assert isinstance(answers.get(), refusal)
     with pytest.raises(UnknownMember):
@@ -82,7 +82,7 @@ def test_every_other_method_needs_the_credential(connect):
 
 
 def test_the_coordinator_must_prove_itself_too(connect, monkeypatch):
-    monkeypatch.setattr(auth, "coordinator_proof", lambda *_: b"a guess")
+    monkeypatch.setattr(auth, "coordinator_mac", lambda *_: b"a guess")
     with pytest.raises(AuthenticationError, match="could not prove"):
         connect("job")
 
@@ -90,7 +90,7 @@ def test_the_coordinator_must_prove_itself_too(connect, monkeypatch):
 def test_challenges_and_credentials_hold_only_where_they_were_issued(monkeypatch):
     issuer, other = auth.Issuer(TOKEN), auth.Issuer(TOKEN)
     request = pb.AuthenticateRequest(job="job", coordinator_challenge=issuer.challenge())
-    request.proof = auth.client_proof(TOKEN, issuer.instance, request)
+    request.proof = auth.client_mac(TOKEN, issuer.instance, request)
     credential = issuer.authenticate(request).credential
     assert issuer.job_of(credential) == "job"
     with pytest.raises(AuthenticationError):

@@ -19,8 +19,8 @@ async def test_a_large_job_needs_few_updates_per_member():
     async with asyncio.TaskGroup() as streams:
         for rank in range(size):
             request = joiner(rank, size)
-            feed = registry.admit("job", request)
-            streams.create_task(feed.stream(request.member.seat, write, with_roster=True))
+            stream = registry.admit("job", request)
+            streams.create_task(stream.serve(request.member.seat, write, with_roster=True))
             await asyncio.sleep(0)
         await started.wait()
         registry.stop()

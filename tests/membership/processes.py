@@ -8,7 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
-PATIENCE = 30
+TIMEOUT = 30
 TOKEN = "test token"
 
 
@@ -31,7 +31,7 @@ class Inbox:
             return next((event for event in self.events if event[: len(prefix)] == prefix), None)
 
         with self._changed:
-            event = self._changed.wait_for(find, PATIENCE)
+            event = self._changed.wait_for(find, TIMEOUT)
             assert event, f"no {prefix} among {self.events}"
             self.events.remove(event)
         return event[len(prefix) :]

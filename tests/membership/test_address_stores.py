@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from rpcdist._base.errors import AuthenticationError, RendezvousError
-from rpcdist._membership.bootstrap.address_stores import Post
+from rpcdist._membership.bootstrap.address_stores import AddressRecord
 
 from .processes import TOKEN
 from .test_join import seated
@@ -30,9 +30,9 @@ def test_the_file_is_named_while_rank_0_is_missing_and_removed_at_the_end(join, 
 
 
 @pytest.mark.parametrize("stale", ["junk", "dead", "web server", "another job"])
-def test_a_post_that_a_killed_job_left_is_passed_over(join, threads, tmp_path, port, log, stale):
-    post = Post(("127.0.0.1",), port, b"gone").encode(b"the token of that job")
-    (tmp_path / "meet.rpcdist").write_bytes(b'{"hosts": 3}\xff' if stale == "junk" else post)
+def test_a_record_that_a_killed_job_left_is_passed_over(join, threads, tmp_path, port, log, stale):
+    record = AddressRecord(("127.0.0.1",), port, b"gone").encode(b"the token of that job")
+    (tmp_path / "meet.rpcdist").write_bytes(b'{"hosts": 3}\xff' if stale == "junk" else record)
     if stale == "another job":
         threads.join(0, 3)
         seated(log, 1, 3)
@@ -59,7 +59,7 @@ def test_the_coordinator_keeps_to_the_port_range(threads, tmp_path, port):
     assert join().embedded_port == port
 
 
-def test_a_second_rank_0_does_not_replace_the_post(join, log):
+def test_a_second_rank_0_does_not_replace_the_record(join, log):
     first = join(0)
     seated(log, 1, 2)
     with pytest.raises(RendezvousError, match="rank is taken"):
@@ -67,13 +67,13 @@ def test_a_second_rank_0_does_not_replace_the_post(join, log):
     assert join(1).result().roster == first.result().roster
 
 
-def test_a_post_is_followed_only_if_it_was_made_with_the_token(join, log, tmp_path):
+def test_a_record_is_followed_only_if_it_was_made_with_the_token(join, log, tmp_path):
     path, host = tmp_path / "meet.rpcdist", join(0)
     seated(log, 1, 2)
     with pytest.raises(AuthenticationError, match="same token"):
         join(1, token="wrong").result()
     genuine = path.read_bytes()
-    assert Post.decode(genuine, TOKEN.encode()).signed
+    assert AddressRecord.decode(genuine, TOKEN.encode()).signed
     path.write_bytes(genuine.replace(b"127.0.0.1", b"localhost"))  # another way to the same coordinator, as a relay is
     with pytest.raises(AuthenticationError, match="posted without"):
         join(1).result()

@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rpcdist import RendezvousError
 
-from .processes import PATIENCE
+from .processes import TIMEOUT
 
 
 def test_it_serves_many_jobs_and_reuses_their_names(cluster, threads):
@@ -26,7 +26,7 @@ def test_it_serves_many_jobs_and_reuses_their_names(cluster, threads):
         threads.shut_down(*first, *second)
         assert [worker.events for worker in first + second] == [[]] * 5
     daemon.send_signal(signal.SIGINT)
-    log = daemon.communicate(timeout=PATIENCE)[1].decode()
+    log = daemon.communicate(timeout=TIMEOUT)[1].decode()
     assert daemon.returncode == 0
     assert log.count("Job 'first' finished") == log.count("Job 'second' finished") == 2
     assert all(" INFO " in line for line in log.splitlines())
@@ -37,7 +37,7 @@ def test_a_job_outlives_it(cluster, threads, number, status):
     daemon, address = cluster.daemon()
     workers = threads.start(3, {"RPCDIST_COORDINATOR": address})
     daemon.send_signal(number)
-    assert daemon.wait(PATIENCE) == status
+    assert daemon.wait(TIMEOUT) == status
     workers[1].session.report_suspect(2, "its link broke")
     for worker in workers[:2]:
         assert worker.expect("lost") == (2, "its link broke")
@@ -74,16 +74,16 @@ def test_the_health_service_tells_when_it_stops(cluster):
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         health = health_pb2_grpc.HealthStub(channel)
         assert health.Check(health_pb2.HealthCheckRequest(service="rpcdist.v1.Coordinator")).status == states.SERVING
-        changes = health.Watch(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
+        changes = health.Watch(health_pb2.HealthCheckRequest(), timeout=TIMEOUT)
         assert next(changes).status == states.SERVING
         daemon.terminate()
         assert next(changes).status == states.NOT_SERVING
-        assert daemon.wait(PATIENCE) == 0
+        assert daemon.wait(TIMEOUT) == 0
     assert all(" INFO " in line for line in daemon.stderr.read().decode().splitlines())
 
 
 def test_a_taken_port_is_named(cluster):
     _, address = cluster.daemon()
     command = [sys.executable, "-m", "rpcdist", "coordinator", "--bind", address]
-    second = subprocess.run(command, env=cluster.environ, capture_output=True, text=True, timeout=PATIENCE)
+    second = subprocess.run(command, env=cluster.environ, capture_output=True, text=True, timeout=TIMEOUT)
     assert f"Cannot listen on {address}: Address already in use" in second.stderr

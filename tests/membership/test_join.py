@@ -15,7 +15,7 @@ from rpcdist._base.errors import AuthenticationError, RendezvousError
 from rpcdist._base.members import Endpoint, WorkerInfo
 from rpcdist._coordinator.client.port_probe import probe
 from rpcdist._coordinator.protocol.errors import Unreachable
-from rpcdist._membership import connection as line
+from rpcdist._membership import connection
 from rpcdist._membership.bootstrap import discovery
 from rpcdist._membership.bootstrap.join import join
 from rpcdist._membership.bootstrap.torch_store import torch_may_want_port
@@ -140,7 +140,7 @@ def test_a_port_held_by_a_silent_program(threads, port, monkeypatch):
                 joining.result()
 
 
-def test_strangers_at_an_embedded_coordinator(threads, log):
+def test_unauthenticated_peers_at_an_embedded_coordinator(threads, log):
     host = threads.join(0, 2)
     seated(log, 1, 2)
     for rank in (0, 1):
@@ -189,7 +189,7 @@ def test_the_other_port_is_named_if_only_master_port_is_open(threads, log, port,
     monkeypatch.setattr(discovery, "torch_may_want_port", lambda: True)
     threads.join(0, 2)
     seated(log, 1, 2)
-    monkeypatch.setattr(line, "probe", firewall)
+    monkeypatch.setattr(connection, "probe", firewall)
     with pytest.raises(RendezvousError, match=r"goes on at port \d+.*RPCDIST_PORT_RANGE"):
         threads.join(1, 2, join_timeout=1).result()
 

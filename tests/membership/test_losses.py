@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from rpcdist._coordinator.server.server import failover_patience
+from rpcdist._coordinator.server.server import failover_timeout
 
 
 def shut_down(*workers):
@@ -43,7 +43,7 @@ def test_coordinators_die_one_after_another(cluster):
     shut_down(*workers)
 
 
-def test_the_heir_and_another_die_with_rank_0(cluster):
+def test_the_candidate_and_another_die_with_rank_0(cluster):
     workers = cluster.start(5)
     victims, survivors = [workers[rank] for rank in (0, 1, 3)], [workers[2], workers[4]]
     for number in (signal.SIGSTOP, signal.SIGKILL):
@@ -62,8 +62,8 @@ def test_the_lowest_ranks_fall_silent_together_and_are_passed_over_together(clus
     for worker in frozen:
         worker.popen.send_signal(signal.SIGSTOP)
     for worker in survivors:
-        _, *heirs = (worker.expect("lost", victim.rank)[1] for victim in frozen)
-        assert max(heirs) - min(heirs) < failover_patience(1)
+        _, *candidates = (worker.expect("lost", victim.rank)[1] for victim in frozen)
+        assert max(candidates) - min(candidates) < failover_timeout(1)
     shut_down(*survivors)
 
 
@@ -102,7 +102,7 @@ def test_ctrl_c_ends_a_shutdown(cluster, threads):
     worker.send("join", {"rank": 1, "world_size": 2})
     worker.send("shut_down")
     host = threads.join(0, 2).result()
-    host.settle(0, False, time.monotonic() + 30, threads.cancelled)  # the worker now waits in the next round
+    host.join_round(0, False, time.monotonic() + 30, threads.cancelled)  # the worker now waits in the next round
     worker.popen.send_signal(signal.SIGINT)
     worker.expect("error", "KeyboardInterrupt")
     worker.call("leave", "it was interrupted")

@@ -8,20 +8,20 @@ import pytest
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
 from rpcdist._membership.view import RoundResult
 
-from .processes import PATIENCE
+from .processes import TIMEOUT
 from .threads import Listener
 
 
 def eventually(condition):
     """For facts that no event announces."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
 
 
-def settle(threads, worker, calls=0, busy=False, deadline=math.inf):
-    return threads.pool.submit(worker.session.settle, calls, busy, deadline, threads.cancelled)
+def join_round(threads, worker, calls=0, busy=False, deadline=math.inf):
+    return threads.pool.submit(worker.session.join_round, calls, busy, deadline, threads.cancelled)
 
 
 def test_rounds(threads, log):
@@ -32,7 +32,7 @@ def test_rounds(threads, log):
         (2, True, RoundResult.ORPHANS),
         (2, False, RoundResult.DONE),
     ]:
-        rounds = settle(threads, first), settle(threads, second, calls, busy)
+        rounds = join_round(threads, first), join_round(threads, second, calls, busy)
         assert [round_.result() for round_ in rounds] == [verdict, verdict]
     first.session.close("it shut down")
     second.session.report_suspect(0, "its link closed")
@@ -44,16 +44,16 @@ def test_leaving_omits_those_that_serve(threads):
     workers = threads.start(3)
     workers[1].session.begin_shutdown(serving=True)
     workers[2].session.begin_shutdown(serving=False)
-    for round_ in [settle(threads, worker) for worker in workers]:
+    for round_ in [join_round(threads, worker) for worker in workers]:
         round_.result()
     assert [worker.session.leaving for worker in workers] == [{2}] * 3
 
 
 def test_a_timeout_names_who_has_not_arrived(threads):
     first, second, _ = threads.start(3)
-    waiting = settle(threads, first)
+    waiting = join_round(threads, first)
     with pytest.raises(RpcTimeoutError, match=r"waiting for worker2 \(rank 2\)\."):
-        settle(threads, second, deadline=time.monotonic() + 0.7).result()
+        join_round(threads, second, deadline=time.monotonic() + 0.7).result()
     threads.cancelled.set()
     with pytest.raises(RpcdistError, match="cancelled"):
         waiting.result()
@@ -61,7 +61,7 @@ def test_a_timeout_names_who_has_not_arrived(threads):
 
 def test_closing_ends_a_round(threads):
     first, _ = threads.start(2)
-    waiting = settle(threads, first)
+    waiting = join_round(threads, first)
     first.session.close("enough")
     assert waiting.result() is RoundResult.DONE
 
@@ -82,23 +82,23 @@ def test_peers_hear_why_a_worker_left(threads, rank):
 def test_events_wait_for_start(threads):
     first, second = (join.result() for join in [threads.join(0, 2), threads.join(1, 2)])
     second.close("early")
-    assert first.settle(0, False, math.inf, threading.Event()) is RoundResult.AGAIN
+    assert first.join_round(0, False, math.inf, threading.Event()) is RoundResult.AGAIN
     listener = Listener(first, 0, [])
     first.start(listener)
     assert listener.events == [("lost", 1, "early")]
 
 
-@pytest.mark.parametrize(("accused", "evicted"), [(2, 2), (0, 1)])
-def test_a_broken_link_evicts_one_end_but_never_the_host(threads, accused, evicted):
+@pytest.mark.parametrize(("suspect", "evicted"), [(2, 2), (0, 1)])
+def test_a_broken_channel_evicts_one_end_but_never_the_host(threads, suspect, evicted):
     workers = threads.start(3)
-    workers[1].session.report_suspect(accused, "its link broke")
+    workers[1].session.report_suspect(suspect, "its link broke")
     for worker in workers:
         assert "its link broke" in worker.expect("lost", evicted)[0]
     threads.shut_down(*workers)
     assert [worker.events for worker in workers] == [[]] * 3
 
 
-def test_mutual_accusations_evict_only_one(threads):
+def test_mutual_suspicions_evict_only_one(threads):
     host, first, second = threads.start(3)
     first.session.report_suspect(2, "its link broke")
     second.session.report_suspect(1, "its link broke")
@@ -107,16 +107,16 @@ def test_mutual_accusations_evict_only_one(threads):
 
 
 def test_a_worker_that_leaves_during_a_failover_is_heard(threads):
-    host, heir, leaver, other = threads.start(4)
-    heir.announce = lambda note: heir.put("announce", note)
+    host, candidate, leaver, other = threads.start(4)
+    candidate.announce = lambda note: candidate.put("announce", note)
     host.session.close("first")
     leaver.expect("lost", 0)
-    (note,) = heir.expect("announce")
+    (note,) = candidate.expect("announce")
     leaver.session.close("second")
-    Listener.announce(heir, note)
-    for worker in (heir, other):
+    Listener.announce(candidate, note)
+    for worker in (candidate, other):
         assert worker.expect("lost", 2) == ("second",)
-    threads.shut_down(heir, other)
+    threads.shut_down(candidate, other)
 
 
 def test_twenty_skewed_runs_on_one_port_leave_nothing(cluster):

@@ -34,7 +34,9 @@ def test_any_name_will_do_also_for_a_successor(threads, issue):
         workers.pop(0).session.close("it left")
         for worker in workers:
             assert worker.expect("lost") == (rank, "it left")
-        for round_ in [threads.pool.submit(w.session.settle, rank, False, 1e99, threads.cancelled) for w in workers]:
+        for round_ in [
+            threads.pool.submit(w.session.join_round, rank, False, 1e99, threads.cancelled) for w in workers
+        ]:
             round_.result()  # so all have moved
     threads.shut_down(*workers)
     assert [worker.events for worker in workers] == [[], []]

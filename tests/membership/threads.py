@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from rpcdist._base.config import load_config
 
-from .processes import PATIENCE, TOKEN, Inbox
+from .processes import TIMEOUT, TOKEN, Inbox
 from .worker import join_job, shut_down
 
 
@@ -25,7 +25,7 @@ class Listener(Inbox):
     def watch(self, rank):
         pass
 
-    def standings(self):
+    def collective_statuses(self):
         return []
 
 
@@ -36,7 +36,7 @@ class Threads:
         self.cancelled = threading.Event()
         self._joins = []
 
-    def join(self, rank, size, environ=None, join_timeout=PATIENCE, **arguments):
+    def join(self, rank, size, environ=None, join_timeout=TIMEOUT, **arguments):
         environ = {**self.environ, **(environ or {})}
         config = load_config(rank=rank, world_size=size, environ=environ, join_timeout=join_timeout, **arguments)
         self._joins.append(self.pool.submit(join_job, config, self.cancelled))
@@ -51,7 +51,7 @@ class Threads:
         return workers
 
     def shut_down(self, *workers):
-        list(self.pool.map(shut_down, [worker.session for worker in workers], timeout=PATIENCE))
+        list(self.pool.map(shut_down, [worker.session for worker in workers], timeout=TIMEOUT))
 
     def close(self):
         self.cancelled.set()

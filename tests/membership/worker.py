@@ -31,7 +31,7 @@ def join_job(config, cancelled=None):
 
 def shut_down(session):
     session.begin_shutdown(serving=False)
-    while session.settle(0, False, math.inf, threading.Event()) is not RoundResult.DONE:
+    while session.join_round(0, False, math.inf, threading.Event()) is not RoundResult.DONE:
         pass
     session.close("it shut down")
 
@@ -49,7 +49,7 @@ class Worker(logging.Handler):
     def watch(self, rank):
         emit("watch", rank)
 
-    def standings(self):
+    def collective_statuses(self):
         return []
 
     def run(self, command, *arguments):

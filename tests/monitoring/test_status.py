@@ -11,7 +11,7 @@ import pytest
 
 import rpcdist
 from rpcdist.testing import Ranks, requires
-from tests.membership.processes import PATIENCE, TOKEN
+from tests.membership.processes import TIMEOUT, TOKEN
 from tests.membership.test_join import seated
 
 
@@ -71,7 +71,7 @@ def test_who_is_lost_and_why_also_after_the_coordinator_moved(command, threads):
     host, *others = threads.start(3, {"RPCDIST_JOB": name})
     host.session.close("it failed with \x1b[2J")
     others[1].session.begin_shutdown(serving=True)
-    for round_ in [threads.pool.submit(w.session.settle, 0, False, 1e99, threads.cancelled) for w in others]:
+    for round_ in [threads.pool.submit(w.session.join_round, 0, False, 1e99, threads.cancelled) for w in others]:
         round_.result()
     (job,) = jobs(command, **threads.environ)
     assert [(m["state"], m["reason"]) for m in job["members"]] == [
@@ -95,7 +95,7 @@ def test_watching_a_daemon(command, cluster, threads):
             assert any([job["name"] for job in json.loads(line)["jobs"]] == ["a", "b"] for line in watcher.stdout)
         finally:
             watcher.terminate()
-            watcher.communicate(timeout=PATIENCE)
+            watcher.communicate(timeout=TIMEOUT)
     assert [job["name"] for job in jobs(command, "--job", "b", RPCDIST_COORDINATOR=address)] == ["b"]
     for arguments, variables, complaint in [
         (["--job", "c"], {}, "no job 'c'"),

@@ -11,14 +11,14 @@ import grpc
 from rpcdist._base.auth import PROTOCOL_VERSION, TOKEN_ADVICE
 from rpcdist._base.config import Access, Address
 from rpcdist._base.errors import AuthenticationError
-from rpcdist._coordinator.protocol.auth import CREDENTIAL_KEY, client_proof, coordinator_proof
+from rpcdist._coordinator.protocol.auth import CREDENTIAL_KEY, client_mac, coordinator_mac
 from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Unavailable, UnknownMember, Unreachable
 from rpcdist._coordinator.protocol.formatting import printable
 from rpcdist._coordinator.protocol.grpc_options import client_credentials, client_options
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._coordinator.v1.coordinator_pb2_grpc import CoordinatorStub, StoreStub
 
-Report: TypeAlias = (
+Request: TypeAlias = (
     pb.AccuseRequest | pb.BeginShutdownRequest | pb.ReportRoundRequest | pb.DepartRequest | pb.AnswerRollCallRequest
 )
 
@@ -73,10 +73,10 @@ class CoordinatorClient:
             coordinator_challenge=self._challenge,
             client_challenge=secrets.token_bytes(16),
         )
-        request.proof = client_proof(token, self.instance, request)
+        request.proof = client_mac(token, self.instance, request)
         with self._translating():
             response = self._stub.Authenticate(request, timeout=timeout)
-        if not hmac.compare_digest(response.proof, coordinator_proof(token, self.instance, request)):
+        if not hmac.compare_digest(response.proof, coordinator_mac(token, self.instance, request)):
             raise AuthenticationError(
                 f"The coordinator at {self.address} could not prove that it holds the token. {TOKEN_ADVICE}"
             )
@@ -89,10 +89,10 @@ class CoordinatorClient:
             yield from method(request, metadata=self._metadata)
         raise Unavailable("it closed")
 
-    def send(self, report: Report, timeout: float | None = None) -> None:
-        method = getattr(self._stub, report.DESCRIPTOR.name.removesuffix("Request"))
+    def send(self, request: Request, timeout: float | None = None) -> None:
+        method = getattr(self._stub, request.DESCRIPTOR.name.removesuffix("Request"))
         with self._translating():
-            method(report, metadata=self._metadata, timeout=timeout)
+            method(request, metadata=self._metadata, timeout=timeout)
 
     def status(self, job: str, timeout: float) -> list[pb.JobStatus]:
         with self._translating():

@@ -117,18 +117,18 @@ class _Greeting:
         if context is not None:
             context.set_alpn_protocols(["h2"])
             self._sock = sock = context.wrap_socket(sock, do_handshake_on_connect=False)
-            self._patiently(sock.do_handshake)
+            self._retry(sock.do_handshake)
             self.secured, self.certificate = sock.selected_alpn_protocol() == "h2", sock.getpeercert()
-        self._patiently(lambda: sock.send(_HTTP2_GREETING))
+        self._retry(lambda: sock.send(_HTTP2_GREETING))
         head = b""
         while len(head) < 4:
-            piece = self._patiently(lambda: sock.recv(4))
-            head += piece
-            if not piece or head[0] == _TLS_ALERT:
+            data = self._retry(lambda: sock.recv(4))
+            head += data
+            if not data or head[0] == _TLS_ALERT:
                 raise ConnectionResetError
         self.answer = _Answer.HTTP2 if head[0] == 0 and head[3] == _SETTINGS_FRAME[3] else _Answer.FOREIGN
 
-    def _patiently(self, step: Callable[[], T]) -> T:
+    def _retry(self, step: Callable[[], T]) -> T:
         while True:
             try:
                 return step()

@@ -12,14 +12,14 @@ from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 CREDENTIAL_KEY = "rpcdist-credential-bin"
 
 _CHALLENGE_SECONDS = 60
-_SEAL_BYTES = 32
+_MAC_BYTES = 32
 
 
-def client_proof(token: bytes, instance: bytes, request: pb.AuthenticateRequest) -> bytes:
+def client_mac(token: bytes, instance: bytes, request: pb.AuthenticateRequest) -> bytes:
     return auth_mac(token, b"to coordinator", instance, *_facts(request))
 
 
-def coordinator_proof(token: bytes, instance: bytes, request: pb.AuthenticateRequest) -> bytes:
+def coordinator_mac(token: bytes, instance: bytes, request: pb.AuthenticateRequest) -> bytes:
     return auth_mac(token, b"from coordinator", instance, *_facts(request))
 
 
@@ -40,21 +40,21 @@ class Issuer:
         self._born = time.monotonic()
 
     def challenge(self) -> bytes:
-        return self._seal(b"challenge", self._age().to_bytes(8) + secrets.token_bytes(16))
+        return self._sign(b"challenge", self._age().to_bytes(8) + secrets.token_bytes(16))
 
     def authenticate(self, request: pb.AuthenticateRequest) -> pb.AuthenticateResponse:
-        challenge = self._unseal(b"challenge", request.coordinator_challenge)
+        challenge = self._verify(b"challenge", request.coordinator_challenge)
         if challenge is None or self._age() - int.from_bytes(challenge[:8]) > _CHALLENGE_SECONDS:
             raise Unavailable("the challenge is stale")
-        if not hmac.compare_digest(request.proof, client_proof(self._token, self.instance, request)):
+        if not hmac.compare_digest(request.proof, client_mac(self._token, self.instance, request)):
             raise AuthenticationError("the token is wrong")
         return pb.AuthenticateResponse(
-            proof=coordinator_proof(self._token, self.instance, request),
-            credential=self._seal(b"credential", request.job.encode()),
+            proof=coordinator_mac(self._token, self.instance, request),
+            credential=self._sign(b"credential", request.job.encode()),
         )
 
     def job_of(self, credential: bytes) -> str:
-        job = self._unseal(b"credential", credential)
+        job = self._verify(b"credential", credential)
         if job is None:
             raise AuthenticationError("the credential is missing or wrong")
         return job.decode()
@@ -62,9 +62,9 @@ class Issuer:
     def _age(self) -> int:
         return int(time.monotonic() - self._born)
 
-    def _seal(self, purpose: bytes, content: bytes) -> bytes:
+    def _sign(self, purpose: bytes, content: bytes) -> bytes:
         return auth_mac(self._key, purpose, content) + content
 
-    def _unseal(self, purpose: bytes, sealed: bytes) -> bytes | None:
-        content = sealed[_SEAL_BYTES:]
-        return content if hmac.compare_digest(sealed, self._seal(purpose, content)) else None
+    def _verify(self, purpose: bytes, signed: bytes) -> bytes | None:
+        content = signed[_MAC_BYTES:]
+        return content if hmac.compare_digest(signed, self._sign(purpose, content)) else None

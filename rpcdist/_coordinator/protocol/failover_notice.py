@@ -14,7 +14,7 @@ from rpcdist._base.auth import auth_mac
 from rpcdist._base.config import Address
 from rpcdist._base.sockets import socket_for
 
-_MOST_AT_ONCE = 1024  # a flood must not hold the loop
+_MAX_AT_ONCE = 1024  # a flood must not hold the loop
 
 
 def send_notice(address: Address, token: bytes, instance: bytes, rank: int) -> None:
@@ -27,7 +27,7 @@ def _notice(token: bytes, instance: bytes, rank: int) -> bytes:
     return rank.to_bytes(4) + auth_mac(token, b"left coordinator", instance, rank.to_bytes(4))
 
 
-class Letterbox:
+class NoticeReceiver:
     """The UDP port with the coordinator's number. Belongs to the coordinator's loop."""
 
     def __init__(self, address: Address, token: bytes, instance: bytes) -> None:
@@ -40,7 +40,7 @@ class Letterbox:
 
     def senders(self) -> Iterator[int]:
         """The ranks whose notices have come since the last time."""
-        for _ in range(_MOST_AT_ONCE):
+        for _ in range(_MAX_AT_ONCE):
             try:
                 notice = self._sock.recv(64)
             except OSError:

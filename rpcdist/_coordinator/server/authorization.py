@@ -22,12 +22,12 @@ _STATUS = {
 }
 
 
-class Gate:
+class Authorizer:
     """Belongs to the coordinator's loop."""
 
     def __init__(self, issuer: Issuer) -> None:
         self.issuer = issuer
-        self._strangers = 0
+        self._unauthenticated = 0
 
     def job_name(self, context: Any) -> str:
         return self.issuer.job_of(dict(context.invocation_metadata()).get(CREDENTIAL_KEY, b""))
@@ -39,10 +39,10 @@ class Gate:
         except (AuthenticationError, Refused, Unavailable, UnknownMember) as error:
             # Only text is logged. A record that is kept would hold an error's frames, and the server with them.
             if isinstance(error, AuthenticationError):
-                self._log_stranger(context.peer(), str(error))
+                self._log_unauthenticated(context.peer(), str(error))
             await context.abort(_STATUS[type(error)], printable(str(error)))
 
-    def _log_stranger(self, peer: str, problem: str) -> None:
-        self._strangers += 1
-        if self._strangers.bit_count() == 1:  # the 1st, 2nd, 4th, 8th..., so that none can fill the log
-            _log.warning("The coordinator refused %s: %s (%d so far)", peer, problem, self._strangers)
+    def _log_unauthenticated(self, peer: str, problem: str) -> None:
+        self._unauthenticated += 1
+        if self._unauthenticated.bit_count() == 1:  # the 1st, 2nd, 4th, 8th..., so that none can fill the log
+            _log.warning("The coordinator refused %s: %s (%d so far)", peer, problem, self._unauthenticated)

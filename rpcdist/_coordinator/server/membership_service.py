@@ -11,21 +11,21 @@ import grpc
 from rpcdist._base.auth import PROTOCOL_VERSION
 from rpcdist._base.config import name_problem
 from rpcdist._coordinator.protocol.errors import Refused
-from rpcdist._coordinator.server.authorization import Gate
+from rpcdist._coordinator.server.authorization import Authorizer
 from rpcdist._coordinator.server.registry import Registry
-from rpcdist._coordinator.server.update_stream import Feed
+from rpcdist._coordinator.server.update_stream import UpdateStream
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 _log = logging.getLogger("rpcdist.coordinator")
 
 
-class Service:
+class MembershipService:
     """Implements rpcdist.v1.Coordinator. Belongs to the coordinator's loop."""
 
-    def __init__(self, gate: Gate, registry: Registry, lasting_port: int = 0) -> None:
-        self._gate = gate
-        self._issuer = gate.issuer
+    def __init__(self, authorizer: Authorizer, registry: Registry, lasting_port: int = 0) -> None:
+        self._authorizer = authorizer
+        self._issuer = authorizer.issuer
         self._registry = registry
         self._lasting_port = lasting_port
 
@@ -41,7 +41,7 @@ class Service:
         )
 
     async def Authenticate(self, request: pb.AuthenticateRequest, context: Any) -> pb.AuthenticateResponse:
-        async with self._gate.refusing(context):
+        async with self._authorizer.refusing(context):
             if request.protocol_version != PROTOCOL_VERSION:
                 raise Refused(
                     f"The coordinator speaks protocol version {PROTOCOL_VERSION}, "
@@ -52,21 +52,21 @@ class Service:
             return self._issuer.authenticate(request)
 
     async def Join(self, request: pb.JoinRequest, context: Any) -> None:
-        async with self._gate.refusing(context):
-            name = self._gate.job_name(context)
+        async with self._authorizer.refusing(context):
+            name = self._authorizer.job_name(context)
             try:
-                feed = self._registry.admit(name, request)
+                stream = self._registry.admit(name, request)
             except Refused as refusal:
                 _log.info("%s", str(refusal))
                 raise
-        await self._stream(feed, request.member.seat, context, with_roster=True)
+        await self._serve_stream(stream, request.member.seat, context, with_roster=True)
 
     async def Resume(self, request: pb.ResumeRequest, context: Any) -> None:
-        async with self._gate.refusing(context):
-            feed = self._registry.find(self._gate.job_name(context), request.seat)
-        feed.take_back(request.seat.rank, request.losses)
-        self._changed(feed)
-        await self._stream(feed, request.seat, context, with_roster=False)
+        async with self._authorizer.refusing(context):
+            stream = self._registry.find(self._authorizer.job_name(context), request.seat)
+        stream.resume(request.seat.rank, request.losses)
+        self._changed(stream)
+        await self._serve_stream(stream, request.seat, context, with_roster=False)
 
     async def Accuse(self, request: pb.AccuseRequest, context: Any) -> pb.AccuseResponse:
         async with self._changing(request.seat, context) as job:
@@ -80,7 +80,7 @@ class Service:
 
     async def ReportRound(self, request: pb.ReportRoundRequest, context: Any) -> pb.ReportRoundResponse:
         async with self._changing(request.seat, context) as job:
-            job.report(request.seat.rank, request.round, request.calls, request.busy)
+            job.report_round(request.seat.rank, request.round, request.calls, request.busy)
         return pb.ReportRoundResponse()
 
     async def Depart(self, request: pb.DepartRequest, context: Any) -> pb.DepartResponse:
@@ -89,33 +89,33 @@ class Service:
         return pb.DepartResponse()
 
     async def Status(self, request: pb.StatusRequest, context: Any) -> pb.StatusResponse:
-        async with self._gate.refusing(context):
-            self._gate.job_name(context)
-        feeds = [feed for name, feed in sorted(self._registry.feeds.items()) if request.job in ("", name)]
-        return pb.StatusResponse(jobs=await asyncio.gather(*(feed.status() for feed in feeds)))
+        async with self._authorizer.refusing(context):
+            self._authorizer.job_name(context)
+        streams = [stream for name, stream in sorted(self._registry.streams.items()) if request.job in ("", name)]
+        return pb.StatusResponse(jobs=await asyncio.gather(*(stream.status() for stream in streams)))
 
     async def AnswerRollCall(self, request: pb.AnswerRollCallRequest, context: Any) -> pb.AnswerRollCallResponse:
-        async with self._gate.refusing(context):
-            feed = self._registry.find(self._gate.job_name(context), request.seat)
-        feed.roll.answer(request)
+        async with self._authorizer.refusing(context):
+            stream = self._registry.find(self._authorizer.job_name(context), request.seat)
+        stream.stragglers.answer(request)
         return pb.AnswerRollCallResponse()
 
-    async def _stream(self, feed: Feed, seat: pb.Seat, context: Any, *, with_roster: bool) -> None:
+    async def _serve_stream(self, stream: UpdateStream, seat: pb.Seat, context: Any, *, with_roster: bool) -> None:
         try:
-            await feed.stream(seat, context.write, with_roster=with_roster)
+            await stream.serve(seat, context.write, with_roster=with_roster)
         except grpc.aio.BaseError:
             pass  # the member hung up during a write
         finally:
-            self._registry.forget_if_over(feed)
+            self._registry.forget_if_over(stream)
 
-    def _changed(self, feed: Feed) -> None:
-        feed.publish()
-        self._registry.forget_if_over(feed)
+    def _changed(self, stream: UpdateStream) -> None:
+        stream.publish()
+        self._registry.forget_if_over(stream)
 
     @contextlib.asynccontextmanager
     async def _changing(self, seat: pb.Seat, context: Any) -> AsyncIterator[Job]:
-        async with self._gate.refusing(context):
-            feed = self._registry.find(self._gate.job_name(context), seat)
-        feed.heed_notices()
-        yield feed.job
-        self._changed(feed)
+        async with self._authorizer.refusing(context):
+            stream = self._registry.find(self._authorizer.job_name(context), seat)
+        stream.read_notices()
+        yield stream.job
+        self._changed(stream)

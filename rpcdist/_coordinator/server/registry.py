@@ -4,7 +4,7 @@ import logging
 
 from rpcdist._coordinator.protocol.errors import Refused, Unavailable, UnknownMember
 from rpcdist._coordinator.protocol.formatting import name_process
-from rpcdist._coordinator.server.update_stream import Feed
+from rpcdist._coordinator.server.update_stream import UpdateStream
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
@@ -16,29 +16,29 @@ class Registry:
 
     def __init__(self, embedded_job: Job | None, max_jobs: int) -> None:
         self._max_jobs = max_jobs
-        self.embedded = None if embedded_job is None else Feed(embedded_job)
-        self.feeds = {} if self.embedded is None else {self.embedded.job.name: self.embedded}
+        self.embedded = None if embedded_job is None else UpdateStream(embedded_job)
+        self.streams = {} if self.embedded is None else {self.embedded.job.name: self.embedded}
         self._stopping = False
 
     @property
     def closing(self) -> bool:
         return self._stopping or (self.embedded is not None and self.embedded.job.over)
 
-    def admit(self, name: str, request: pb.JoinRequest) -> Feed:
+    def admit(self, name: str, request: pb.JoinRequest) -> UpdateStream:
         self._check_serving()
-        feed = self.feeds.get(name)
-        if feed is not None:
+        stream = self.streams.get(name)
+        if stream is not None:
             try:
-                feed.job.admit(request)
+                stream.job.admit(request)
             finally:
-                feed.publish()  # those who wait also hear of a refusal
+                stream.publish()  # those who wait also hear of a refusal
         elif self.embedded is None:
-            if len(self.feeds) >= self._max_jobs:
+            if len(self.streams) >= self._max_jobs:
                 raise Refused(
                     f"The coordinator cannot take job {name!r}: it already has {self._max_jobs}, which is its "
                     "--max-jobs. Try again when one has ended, or start it with a higher limit."
                 )
-            feed = self.feeds[name] = Feed(Job(name, request, embedded=False))
+            stream = self.streams[name] = UpdateStream(Job(name, request, embedded=False))
         else:
             job = self.embedded.job
             raise Refused(
@@ -46,30 +46,30 @@ class Registry:
                 f"{name_process(next(iter(job.members.values())))}, but this worker is of job {name!r}. "
                 "Give each job its own MASTER_PORT, and all workers of one job the same RPCDIST_JOB."
             )
-        job = feed.job
+        job = stream.job
         joiner = name_process(request.member)
         _log.info("Job %r has %d of %d workers, with %s", name, len(job.members), job.world_size, joiner)
         if job.roster is not None:
             _log.info("Job %r started", name)
-        return feed
+        return stream
 
-    def find(self, name: str, seat: pb.Seat) -> Feed:
+    def find(self, name: str, seat: pb.Seat) -> UpdateStream:
         self._check_serving()
-        feed = self.feeds.get(name)
-        if feed is None or not feed.job.holds(seat):
+        stream = self.streams.get(name)
+        if stream is None or not stream.job.holds(seat):
             raise UnknownMember(f"job {name!r} has no such member")
-        return feed
+        return stream
 
-    def forget_if_over(self, feed: Feed) -> None:
+    def forget_if_over(self, stream: UpdateStream) -> None:
         """Free the job's name for its next run. Its open streams still get their last update."""
-        if feed.job.over and self.feeds.get(feed.job.name) is feed and feed is not self.embedded:
-            del self.feeds[feed.job.name]
-            _log.info("Job %r %s", feed.job.name, "finished" if feed.job.finished else "has no workers left")
+        if stream.job.over and self.streams.get(stream.job.name) is stream and stream is not self.embedded:
+            del self.streams[stream.job.name]
+            _log.info("Job %r %s", stream.job.name, "finished" if stream.job.finished else "has no workers left")
 
     def stop(self) -> None:
         self._stopping = True
-        for feed in self.feeds.values():
-            feed.end()
+        for stream in self.streams.values():
+            stream.end()
 
     def _check_serving(self) -> None:
         if self.closing:

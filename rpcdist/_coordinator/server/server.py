@@ -16,15 +16,15 @@ import uvloop
 from rpcdist._base.config import Access, Address
 from rpcdist._base.sockets import check_bindable, from_here
 from rpcdist._coordinator.protocol.auth import Issuer
-from rpcdist._coordinator.protocol.failover_notice import Letterbox
+from rpcdist._coordinator.protocol.failover_notice import NoticeReceiver
 from rpcdist._coordinator.protocol.grpc_options import server_credentials, server_options
 from rpcdist._coordinator.protocol.limits import DEFAULT_MAX_JOBS
 from rpcdist._coordinator.protocol.local_discovery import beacon
-from rpcdist._coordinator.server.authorization import Gate
-from rpcdist._coordinator.server.membership_service import Service
+from rpcdist._coordinator.server.authorization import Authorizer
+from rpcdist._coordinator.server.membership_service import MembershipService
 from rpcdist._coordinator.server.registry import Registry
 from rpcdist._coordinator.server.store_service import StoreService
-from rpcdist._coordinator.server.update_stream import Feed
+from rpcdist._coordinator.server.update_stream import UpdateStream
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._coordinator.v1 import coordinator_pb2_grpc
@@ -35,7 +35,7 @@ _STOP_SECONDS = 0.25  # for gRPC to flush what is written
 _stubs: Any = coordinator_pb2_grpc
 
 
-def failover_patience(peer_timeout: float) -> float:
+def failover_timeout(peer_timeout: float) -> float:
     """How long survivors wait for each other. They notice a frozen coordinator at different moments."""
     return peer_timeout + 2.0
 
@@ -61,13 +61,13 @@ class CoordinatorServer:
         `first_port` is the one that the job was told to meet at, by which `rpcdist status` may ask for it.
         """
         self._access = access
-        self._gate = Gate(Issuer(access.token))
+        self._authorizer = Authorizer(Issuer(access.token))
         self._registry = Registry(job, max_jobs)
         self._free_ports = free_ports or (0,)
         self._first_port = first_port
         self._interceptors = interceptors
         self._port: Future[int] = Future()
-        self._farewell: Future[str] = Future()
+        self._stop_reason: Future[str] = Future()
         self._lock = threading.Lock()
         self._thread = threading.Thread(
             target=self._run, args=(bind, give_port_back), name="rpcdist-coordinator", daemon=True
@@ -78,21 +78,21 @@ class CoordinatorServer:
         except BaseException:
             self.close()
             raise
-        self.instance = self._gate.issuer.instance
+        self.instance = self._authorizer.issuer.instance
 
     def jobs(self) -> list[pb.JobStatus]:
         """The jobs as they stand, without a roll call."""
 
         async def describe() -> list[pb.JobStatus]:
-            return [feed.job.status() for feed in self._registry.feeds.values()]
+            return [stream.job.status() for stream in self._registry.streams.values()]
 
         return asyncio.run_coroutine_threadsafe(describe(), self._loop).result()
 
     def close(self, reason: str = "it stopped its coordinator") -> None:
         """Free the port. If the host's job still runs, its members first hear that it left for `reason`."""
         with self._lock:
-            if not self._farewell.done():
-                self._farewell.set_result(reason)
+            if not self._stop_reason.done():
+                self._stop_reason.set_result(reason)
         self._thread.join()
 
     def _run(self, bind: Address, give_port_back: bool) -> None:
@@ -107,36 +107,38 @@ class CoordinatorServer:
             self._port.set_exception(error.with_traceback(None))  # whose frames hold gRPC's sockets
 
     async def _serve(self, bind: Address, give_port_back: bool) -> None:
-        registry, feed = self._registry, self._registry.embedded
+        registry, stream = self._registry, self._registry.embedded
         async with contextlib.AsyncExitStack() as stack:
             server, port = self._listen(bind.host, [bind.port] if bind.port else self._free_ports)
             stack.push_async_callback(server.stop, _STOP_SECONDS)
-            if give_port_back and feed is not None:
-                door = server
+            if give_port_back and stream is not None:
+                redirector = server
                 server, port = self._listen(bind.host, self._free_ports)
                 stack.push_async_callback(server.stop, _STOP_SECONDS)
-                _stubs.add_CoordinatorServicer_to_server(Service(self._gate, registry, lasting_port=port), door)
-                await door.start()
-                feed.before_start = functools.cache(lambda: asyncio.ensure_future(door.stop(None)))
-                stack.callback(setattr, feed, "before_start", None)  # even a stopped server holds gRPC's sockets
-            _stubs.add_CoordinatorServicer_to_server(Service(self._gate, registry), server)
-            _stubs.add_StoreServicer_to_server(StoreService(self._gate, registry), server)
+                _stubs.add_CoordinatorServicer_to_server(
+                    MembershipService(self._authorizer, registry, lasting_port=port), redirector
+                )
+                await redirector.start()
+                stream.before_start = functools.cache(lambda: asyncio.ensure_future(redirector.stop(None)))
+                stack.callback(setattr, stream, "before_start", None)  # even a stopped server holds gRPC's sockets
+            _stubs.add_CoordinatorServicer_to_server(MembershipService(self._authorizer, registry), server)
+            _stubs.add_StoreServicer_to_server(StoreService(self._authorizer, registry), server)
             stack.callback(registry.stop)
-            if feed is None:
+            if stream is None:
                 stack.push_async_callback((await _add_health(server)).enter_graceful_shutdown)
             else:
-                self._attend(feed, Address(bind.host, port), stack)
+                self._prepare_embedded(stream, Address(bind.host, port), stack)
             stack.enter_context(beacon(from_here(Address(bind.host, port)), self._first_port))
             await server.start()
             self._port.set_result(port)
 
-            reason = await asyncio.wrap_future(self._farewell)
-            if feed is not None and feed.job.host is not None:
-                feed.job.remove(feed.job.host, reason)
-                feed.publish()
-                if feed.job.roster is not None:
+            reason = await asyncio.wrap_future(self._stop_reason)
+            if stream is not None and stream.job.host is not None:
+                stream.job.remove(stream.job.host, reason)
+                stream.publish()
+                if stream.job.roster is not None:
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(feed.drained(), _DRAIN_SECONDS)
+                        await asyncio.wait_for(stream.drained(), _DRAIN_SECONDS)
 
     def _listen(self, host: str, ports: Iterable[int]) -> tuple[Any, int]:
         """A server that is not yet started, on the first of the ports that is free."""
@@ -157,12 +159,12 @@ class CoordinatorServer:
         taken = "Every port of RPCDIST_PORT_RANGE is in use" if isinstance(ports, range) else "Address already in use"
         raise OSError(errno.EADDRINUSE, taken)
 
-    def _attend(self, feed: Feed, address: Address, stack: contextlib.AsyncExitStack) -> None:
-        letterbox = Letterbox(address, self._access.token, self._gate.issuer.instance)
-        stack.callback(letterbox.close)
-        feed.notices = letterbox.senders
-        if feed.job.roster is not None and self._access.peer_timeout < math.inf:
-            self._loop.call_later(failover_patience(self._access.peer_timeout), feed.remove_absent)
+    def _prepare_embedded(self, stream: UpdateStream, address: Address, stack: contextlib.AsyncExitStack) -> None:
+        receiver = NoticeReceiver(address, self._access.token, self._authorizer.issuer.instance)
+        stack.callback(receiver.close)
+        stream.notices = receiver.senders
+        if stream.job.roster is not None and self._access.peer_timeout < math.inf:
+            self._loop.call_later(failover_timeout(self._access.peer_timeout), stream.remove_absent)
 
 
 async def _add_health(server: Any) -> Any:

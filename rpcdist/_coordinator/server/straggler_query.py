@@ -11,7 +11,7 @@ from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 _ANSWER_SECONDS = 1.0
 
 
-class Roll:
+class StragglerQuery:
     """One job's roll calls. Belongs to the coordinator's loop."""
 
     def __init__(self, job: Job) -> None:

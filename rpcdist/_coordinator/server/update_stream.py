@@ -5,24 +5,24 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 
 from rpcdist._coordinator.protocol.formatting import name_process
-from rpcdist._coordinator.server.straggler_query import Roll
+from rpcdist._coordinator.server.straggler_query import StragglerQuery
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 _log = logging.getLogger("rpcdist.coordinator")
 
 
-class Feed:
+class UpdateStream:
     """A job and its members' streams. Belongs to the coordinator's loop."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.roll = Roll(job)
+        self.stragglers = StragglerQuery(job)
         self.before_start: Callable[[], Awaitable[None]] | None = None  # no member hears of the start before it is done
         self.notices: Callable[[], Iterable[int]] = tuple  # the ranks that have newly given up on the coordinator
-        self._streams: dict[int, object] = {}  # each rank's newest stream
+        self._readers: dict[int, object] = {}  # each rank's newest stream
         self._wakeup = asyncio.Event()
-        self._stream_ended = asyncio.Event()
+        self._reader_left = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._updates: dict[tuple[int, int, bool], pb.JobUpdate] = {}  # since the last change
         self._milestones: tuple[object, ...] = ()
@@ -37,7 +37,13 @@ class Feed:
             _log.info("Job %r lost %s: %s", job.name, name_process(job.members[loss.rank]), loss.reason)
         self._logged_losses = len(job.losses)
 
-        milestones = job.roster is None, len(job.losses), len(job.refusals), job.rounds.number, self.roll.number
+        milestones = (
+            job.roster is None,
+            len(job.losses),
+            len(job.refusals),
+            job.termination.number,
+            self.stragglers.number,
+        )
         if milestones != self._milestones:
             self._milestones = milestones
             self._wake()
@@ -45,12 +51,12 @@ class Feed:
             # Telling n members of each of n arrivals would take n² messages.
             self._timer = asyncio.get_running_loop().call_later(0.02 + job.world_size / 1000, self._wake)
 
-    async def stream(
+    async def serve(
         self, seat: pb.Seat, write: Callable[[pb.JobUpdate], Awaitable[None]], *, with_roster: bool
     ) -> None:
         """Write updates until cancelled, which takes the member out of the job, or until `end`."""
         job = self.job
-        self._streams[seat.rank] = this = object()
+        self._readers[seat.rank] = this = object()
         losses = refusals = 0
         try:
             while job.holds(seat):
@@ -67,42 +73,42 @@ class Feed:
                     return
                 await wakeup.wait()
         finally:
-            if self._streams.get(seat.rank) is this:
-                del self._streams[seat.rank]
-                self._stream_ended.set()
+            if self._readers.get(seat.rank) is this:
+                del self._readers[seat.rank]
+                self._reader_left.set()
                 if not self._ended and job.holds(seat) and seat.rank != job.host:
-                    self.heed_notices()
+                    self.read_notices()
                     job.remove(seat.rank, "its process ended, or it stopped answering the coordinator")
                     self.publish()
 
     async def status(self) -> pb.JobStatus:
         status = self.job.status()
         if status.started:
-            self.roll.number += 1
+            self.stragglers.number += 1
             self.publish()
-            await self.roll.fill_in(status)
+            await self.stragglers.fill_in(status)
         return status
 
-    def heed_notices(self) -> None:
+    def read_notices(self) -> None:
         """Call before blaming a member, since the silence may have been the host's own."""
-        self.job.desert(self.notices())
+        self.job.record_failovers(self.notices())
 
-    def take_back(self, rank: int, losses: Iterable[pb.Loss]) -> None:
+    def resume(self, rank: int, losses: Iterable[pb.Loss]) -> None:
         """A member that resumes has not given up after all, so a notice of its that is still unread is void."""
         self.job.adopt_losses(rank, losses)
-        self.job.desert(sender for sender in self.notices() if sender != rank)
+        self.job.record_failovers(sender for sender in self.notices() if sender != rank)
 
     def remove_absent(self) -> None:
         """Give up on the members that have not come to a coordinator that took over."""
-        for rank in self.job.members.keys() - self._streams.keys() - {self.job.host}:
+        for rank in self.job.members.keys() - self._readers.keys() - {self.job.host}:
             self.job.remove(rank, "it did not come to the new coordinator")
         self.publish()
 
     async def drained(self) -> None:
         """Wait until the live members have hung up, which shows that they have read their last update."""
-        while any(map(self.job.is_live, self._streams)):
-            self._stream_ended.clear()
-            await self._stream_ended.wait()
+        while any(map(self.job.is_live, self._readers)):
+            self._reader_left.clear()
+            await self._reader_left.wait()
 
     def end(self) -> None:
         """End every stream, and blame no member for it."""
@@ -114,7 +120,7 @@ class Feed:
         job, key = self.job, (losses, refusals, starts)
         if key not in self._updates:
             update = self._updates[key] = job.state()
-            update.roll_call = self.roll.number
+            update.roll_call = self.stragglers.number
             update.losses.extend(job.losses[losses:])
             update.refusals.extend(job.refusals[refusals:])
             if starts and job.roster is not None:

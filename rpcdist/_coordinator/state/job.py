@@ -7,12 +7,12 @@ from typing import Self
 from rpcdist._base.config import MAX_WORLD_SIZE, name_problem
 from rpcdist._coordinator.protocol.errors import Refused, Unavailable
 from rpcdist._coordinator.protocol.formatting import name_process, printable
-from rpcdist._coordinator.state.kv_store import Shelf
-from rpcdist._coordinator.state.termination import Rounds
+from rpcdist._coordinator.state.kv_store import KeyValueStore
+from rpcdist._coordinator.state.termination import TerminationDetector
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 _MAX_REFUSALS = 32  # a worker that is restarted in a loop must not fill the others' logs
-_ENOUGH_DESERTERS = 64  # a socket's buffer holds the notices of not many more
+_ENOUGH_NOTICES = 64  # a socket's buffer holds the notices of not many more
 
 
 class Job:
@@ -21,39 +21,39 @@ class Job:
     One thread at a time: whoever builds it, then the coordinator's loop.
     """
 
-    def __init__(self, name: str, founder: pb.JoinRequest, *, embedded: bool) -> None:
+    def __init__(self, name: str, first_member: pb.JoinRequest, *, embedded: bool) -> None:
         """The founder has its seat at once, so no other joiner can take it or set another world size."""
         self.name = name
-        self.world_size = founder.world_size
-        self.backend = founder.backend
-        self.host = founder.member.seat.rank if embedded else None  # the rank that the coordinator lives in
+        self.world_size = first_member.world_size
+        self.backend = first_member.backend
+        self.host = first_member.member.seat.rank if embedded else None  # the rank that the coordinator lives in
         self.members: dict[int, pb.Member] = {}
         self.roster: pb.Roster | None = None  # set by the start
         self.losses: list[pb.Loss] = []
         self.refusals: list[str] = []
-        self.rounds = Rounds()
-        self.shelf = Shelf()
+        self.termination = TerminationDetector()
+        self.store = KeyValueStore()
         self.over = False  # finished, emptied or left by its host; nothing changes after that
         self._ranks_by_name: dict[str, int] = {}
         self._withdrawn: set[int] = set()
         self._lost: set[int] = set()
         self._leaving: set[int] = set()
         self._serving: set[int] = set()
-        self._deserters: set[int] = set()
-        self.admit(founder)
+        self._failed_over: set[int] = set()
+        self.admit(first_member)
 
     @classmethod
     def inherited(cls, name: str, backend: str, roster: pb.Roster, host: int) -> Self:
         """A running job, taken over by the member `host` after its coordinator went."""
-        founder = pb.JoinRequest(member=roster.members[host], world_size=len(roster.members), backend=backend)
-        job = cls(name, founder, embedded=True)
+        first_member = pb.JoinRequest(member=roster.members[host], world_size=len(roster.members), backend=backend)
+        job = cls(name, first_member, embedded=True)
         job.members = dict(enumerate(roster.members))
         job.roster = roster
         return job
 
     @property
     def finished(self) -> bool:
-        return self.rounds.verdict == pb.VERDICT_DONE
+        return self.termination.verdict == pb.VERDICT_DONE
 
     def is_live(self, rank: int) -> bool:
         return rank in self.members and rank not in self._lost
@@ -92,30 +92,32 @@ class Job:
         else:
             self._lost.add(rank)
             self.losses.append(pb.Loss(rank=rank, reason=printable(reason)))
-            self.rounds.reports.pop(rank, None)
+            self.termination.reports.pop(rank, None)
         # The survivors of a host move to a new coordinator. Their leaving this one must not count as a loss.
         self.over = rank == self.host or len(self._lost) == len(self.members)
         self._close_round()
 
-    def report_suspect(self, accuser: int, accused: int, reason: str) -> None:
+    def report_suspect(self, reporter: int, suspect: int, reason: str) -> None:
         """Two members that cannot talk cannot both stay."""
-        if self.roster is None or accuser == accused or not (self.is_live(accuser) and self.is_live(accused)):
+        if self.roster is None or reporter == suspect or not (self.is_live(reporter) and self.is_live(suspect)):
             return
-        if accused == self.host:  # alive, or this code would not run
-            self.remove(accuser, f"it was cut off from rank {accused}, which hosts the coordinator ({reason})")
+        if suspect == self.host:  # alive, or this code would not run
+            self.remove(reporter, f"it was cut off from rank {suspect}, which hosts the coordinator ({reason})")
         else:
-            self.remove(accused, reason)
+            self.remove(suspect, reason)
 
-    def desert(self, ranks: Iterable[int]) -> None:
+    def record_failovers(self, ranks: Iterable[int]) -> None:
         """These members have given up on the coordinator. If most have, its host is the one that is lost."""
-        self._deserters = {rank for rank in (*self._deserters, *ranks) if rank != self.host and self._runs_with(rank)}
+        self._failed_over = {
+            rank for rank in (*self._failed_over, *ranks) if rank != self.host and self._runs_with(rank)
+        }
         others = len(self.members) - len(self._lost) - 1
-        if self.host is not None and len(self._deserters) >= min(others // 2 + 1, _ENOUGH_DESERTERS):
+        if self.host is not None and len(self._failed_over) >= min(others // 2 + 1, _ENOUGH_NOTICES):
             self.remove(self.host, "it stopped answering, and the others went on without it")
 
     def adopt_losses(self, rank: int, losses: Iterable[pb.Loss]) -> None:
         """Take in what a member learned elsewhere. It has acted on that, so there is no going back."""
-        self._deserters.discard(rank)
+        self._failed_over.discard(rank)
         # If it has given up on the host, then it goes, and its other claims with it.
         for loss in sorted(losses, key=lambda loss: loss.rank != self.host):
             self.report_suspect(rank, loss.rank, loss.reason)
@@ -124,9 +126,9 @@ class Job:
         if self._runs_with(rank):
             (self._serving if serving else self._leaving).add(rank)
 
-    def report(self, rank: int, round_number: int, calls: int, busy: bool) -> None:
-        if self._runs_with(rank) and round_number == self.rounds.number:
-            self.rounds.reports[rank] = calls, busy
+    def report_round(self, rank: int, round_number: int, calls: int, busy: bool) -> None:
+        if self._runs_with(rank) and round_number == self.termination.number:
+            self.termination.reports[rank] = calls, busy
             self._close_round()
 
     def state(self) -> pb.JobUpdate:
@@ -136,9 +138,9 @@ class Job:
             return pb.JobUpdate(missing=sorted(missing), withdrawn=sorted(self._withdrawn))
         return pb.JobUpdate(
             leaving=sorted(self._leaving),
-            awaited=sorted(self.members.keys() - self._lost - self.rounds.reports.keys()),
-            round=self.rounds.number,
-            verdict=self.rounds.verdict,
+            awaited=sorted(self.members.keys() - self._lost - self.termination.reports.keys()),
+            round=self.termination.number,
+            verdict=self.termination.verdict,
         )
 
     def status(self) -> pb.JobStatus:
@@ -155,8 +157,8 @@ class Job:
             withdrawn=state.withdrawn,
             leaving=state.leaving,
             serving=sorted(self._serving - self._leaving),
-            store_keys=len(self.shelf.values),
-            store_bytes=self.shelf.nbytes,
+            store_keys=len(self.store.values),
+            store_bytes=self.store.nbytes,
         )
 
     def _runs_with(self, rank: int) -> bool:
@@ -164,7 +166,7 @@ class Job:
 
     def _close_round(self) -> None:
         if not self.over:
-            self.rounds.close_if_complete(len(self.members) - len(self._lost))
+            self.termination.close_if_complete(len(self.members) - len(self._lost))
             self.over = self.finished
 
     def _conflict(self, request: pb.JoinRequest) -> str | None:

@@ -6,7 +6,7 @@ from rpcdist._coordinator.protocol.errors import Refused
 from rpcdist._coordinator.protocol.limits import COUNTS, MAX_KEY_BYTES, MAX_KEYS, MAX_TOTAL_BYTES, MAX_VALUE_BYTES
 
 
-class Shelf:
+class KeyValueStore:
     """Belongs to the coordinator's loop. A change that is refused leaves it as it was."""
 
     def __init__(self) -> None:

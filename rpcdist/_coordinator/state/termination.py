@@ -8,7 +8,7 @@ was pending between the two, and only a handler whose caller gave up could start
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 
-class Rounds:
+class TerminationDetector:
     """The shutdown rounds of one job. Belongs to the job's thread."""
 
     def __init__(self) -> None:

@@ -21,12 +21,12 @@ from rpcdist._base.auth import auth_mac
 from rpcdist._base.config import Address
 from rpcdist._base.mpi import MpiWorld
 
-_POST_BYTES = 4096
+_RECORD_BYTES = 4096
 _MOST_HOSTS = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Post:
+class AddressRecord:
     hosts: tuple[str, ...]  # ways to reach rank 0's host, the best first
     port: int
     instance: bytes
@@ -42,10 +42,10 @@ class Post:
         signed = hmac.compare_digest(signature.strip(), _signature(token, place))
         try:
             fields = json.loads(place)
-            post = cls(tuple(map(str, fields["hosts"])), int(fields["port"]), bytes.fromhex(fields["id"]), signed)
+            record = cls(tuple(map(str, fields["hosts"])), int(fields["port"]), bytes.fromhex(fields["id"]), signed)
         except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError):
             return None
-        return post if post.hosts and 0 < post.port < 65536 else None
+        return record if record.hosts and 0 < record.port < 65536 else None
 
 
 def _signature(token: bytes, place: bytes) -> bytes:
@@ -58,7 +58,7 @@ class AddressStore(Protocol):
     description: str  # completes "rank 0 has not posted its address ..."
     near: Address | None  # an address that every worker can reach, if one is known
 
-    def post(self, data: bytes) -> Callable[[], None] | None:
+    def publish(self, data: bytes) -> Callable[[], None] | None:
         """May return the way to take the post down, which any thread may then call."""
 
     def read(self) -> bytes | None:
@@ -74,19 +74,19 @@ class MpiAddressStore:
         one_host = len(set(self._comm.allgather(socket.gethostname()))) == 1
         self.near = Address("127.0.0.1", 1) if one_host else None
 
-    def post(self, data: bytes) -> None:
+    def publish(self, data: bytes) -> None:
         for rank in range(1, self._comm.size):
             self._comm.Send(data, rank)
 
     def read(self) -> bytes | None:
         if self._data is None and self._comm.rank != 0 and self._comm.Iprobe(0, 0):
-            buffer: Any = bytearray(b" " * _POST_BYTES)
+            buffer: Any = bytearray(b" " * _RECORD_BYTES)
             self._comm.Recv(buffer, 0, 0)
             self._data = bytes(buffer)
         return self._data
 
 
-class FileBoard:
+class FileAddressStore:
     """Writes beside the given path, which torch may be using for a store of its own."""
 
     near: Address | None = None
@@ -95,7 +95,7 @@ class FileBoard:
         self._path = path.with_name(path.name + ".rpcdist")
         self.description = f"in {self._path}, which every host must see"
 
-    def post(self, data: bytes) -> Callable[[], None]:
+    def publish(self, data: bytes) -> Callable[[], None]:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = self._path.with_name(f".rpcdist-{secrets.token_hex(8)}")
         try:
@@ -111,7 +111,7 @@ class FileBoard:
             with contextlib.suppress(PermissionError):
                 os.close(os.open(self._path.parent, os.O_RDONLY))
             with self._path.open("rb") as file:
-                return file.read(_POST_BYTES)
+                return file.read(_RECORD_BYTES)
         except FileNotFoundError:
             return None
 

@@ -14,16 +14,16 @@ from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Unavailable, UnknownMember, Unreachable
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
-from rpcdist._membership.bootstrap.address_stores import AddressStore, Post
+from rpcdist._membership.bootstrap.address_stores import AddressRecord, AddressStore
 from rpcdist._membership.bootstrap.interfaces import (
     advertised_bind,
     every_interface,
-    hosts_to_post,
+    hosts_to_publish,
     listening_host,
     others_come_another_way,
 )
 from rpcdist._membership.bootstrap.torch_store import torch_may_want_port
-from rpcdist._membership.connection import Line
+from rpcdist._membership.connection import CoordinatorConnection
 from rpcdist._membership.proto_convert import join_request
 
 _log = logging.getLogger("rpcdist.rendezvous")
@@ -31,11 +31,11 @@ _log = logging.getLogger("rpcdist.rendezvous")
 _PROBE_SECONDS = 1.0
 _FIRST_PAUSE = 0.004
 _LONGEST_PAUSE = 0.25
-_PORT_PATIENCE = 2.0  # a coordinator that is starting or stopping holds its port for a moment without answering
+_PORT_TIMEOUT = 2.0  # a coordinator that is starting or stopping holds its port for a moment without answering
 
 
 @dataclass(frozen=True, slots=True)
-class Admission:
+class JoinResult:
     """A stream on which the job has just started."""
 
     client: CoordinatorClient
@@ -44,19 +44,23 @@ class Admission:
     listening: str  # this worker's own literal address
 
 
-class Applicant:
+class Joiner:
     """One thread calls `apply`. Others may read the public attributes, and end it by closing the line."""
 
     def __init__(
-        self, line: Line, listen: Callable[[str], Endpoint], script: bytes, address_store: AddressStore | None
+        self,
+        connection: CoordinatorConnection,
+        listen: Callable[[str], Endpoint],
+        script: bytes,
+        address_store: AddressStore | None,
     ) -> None:
         self.client: CoordinatorClient | None = None  # set while this worker may have a seat
         self.obstacle = "it has not answered yet"  # why it has none
-        self.unanswered = False  # whether that is because no coordinator is there
+        self.unreachable = False  # whether that is because no coordinator is there
         self.last_update: pb.JobUpdate | None = None
-        self.address = line.config.coordinator if address_store is None else None
-        self._line = line
-        self._config = line.config
+        self.address = connection.config.coordinator if address_store is None else None
+        self._connection = connection
+        self._config = connection.config
         self._listen = listen
         self._script = script
         self._address_store = address_store
@@ -64,22 +68,22 @@ class Applicant:
         self._listening = ""
         self._port_taken_since: float | None = None
 
-    def apply(self) -> Admission:
+    def apply(self) -> JoinResult:
         began = time.monotonic()
         while True:
             try:
                 return self._await_start(self._reach())
             except Unavailable as obstacle:
                 self.client, self.obstacle = None, str(obstacle)
-                self.unanswered = isinstance(obstacle, Unreachable)
-                self._line.hang_up()
+                self.unreachable = isinstance(obstacle, Unreachable)
+                self._connection.disconnect()
             except (Refused, UnknownMember) as refusal:
                 raise RendezvousError(str(refusal)) from None
             # The pause grows with the wait, so it never adds much to it.
-            if self._line.closed.wait(min(_FIRST_PAUSE + (time.monotonic() - began) / 20, _LONGEST_PAUSE)):
+            if self._connection.closed.wait(min(_FIRST_PAUSE + (time.monotonic() - began) / 20, _LONGEST_PAUSE)):
                 raise RendezvousError("Joining the job was cancelled.")
 
-    def _await_start(self, client: CoordinatorClient) -> Admission:
+    def _await_start(self, client: CoordinatorClient) -> JoinResult:
         assert self._request is not None
         updates = client.follow(self._request)
         self.client = client
@@ -88,7 +92,7 @@ class Applicant:
             for refusal in update.refusals:
                 _log.warning("%s", refusal)
             if update.HasField("roster"):
-                return Admission(client, update, updates, self._listening)
+                return JoinResult(client, update, updates, self._listening)
             self.last_update = update
 
     def _introduce(self, written: str | None, literal: Address | None) -> pb.JoinRequest:
@@ -97,49 +101,49 @@ class Applicant:
                 self._listening = listening_host(self._config, written, literal and from_here(literal))
             except OSError as error:
                 raise Unavailable(f"there is no route to it ({error.strerror})") from None
-            if self._line.closed.is_set():
+            if self._connection.closed.is_set():
                 raise Unavailable("this worker is leaving")
             try:
                 endpoint = self._listen(self._listening)
             except OSError as error:
                 raise Refused(f"{self._config.name} cannot listen for the other workers: {error}") from error
             endpoint = replace(endpoint, host=self._config.advertised or endpoint.host)
-            self._request = join_request(self._config, self._line.seat, endpoint, self._script)
+            self._request = join_request(self._config, self._connection.seat, endpoint, self._script)
         return self._request
 
     def _reach(self) -> CoordinatorClient:
-        if self._line.server is None:
+        if self._connection.server is None:
             # Rank 0 gets a seat only from a daemon. Another's embedded coordinator says who holds it.
             try:
                 if self._address_store is not None:
-                    return self._follow_post(self._address_store)
+                    return self._connect_to_record(self._address_store)
                 assert self.address is not None
-                return self._dial_any([self.address])
+                return self._connect_any([self.address])
             except Unreachable:
                 if not (self._config.may_embed and self._config.rank == 0):
                     raise
             if self._address_store is not None:
-                self._embed_and_post(self._address_store)
+                self._embed_and_publish(self._address_store)
             elif self.address is not None:
                 self._embed_at(self.address)
-        assert self._line.server is not None
-        return self._line.dial(from_here(self._line.server.address), _PROBE_SECONDS)
+        assert self._connection.server is not None
+        return self._connection.connect(from_here(self._connection.server.address), _PROBE_SECONDS)
 
-    def _follow_post(self, address_store: AddressStore) -> CoordinatorClient:
+    def _connect_to_record(self, address_store: AddressStore) -> CoordinatorClient:
         try:
-            post = Post.decode(address_store.read(), self._config.token)
+            record = AddressRecord.decode(address_store.read(), self._config.token)
         except OSError as error:
             raise Unavailable(f"no address can be read {address_store.description} ({error})") from None
-        if post is None:
+        if record is None:
             raise Unreachable(f"rank 0 has not posted its address {address_store.description}")
         try:
-            return self._dial_any([Address(host, post.port) for host in post.hosts], post)
+            return self._connect_any([Address(host, record.port) for host in record.hosts], record)
         except Unreachable as error:
-            where = Address(post.hosts[0], post.port)
+            where = Address(record.hosts[0], record.port)
             raise Unreachable(f"the address posted {address_store.description} is {where}, and {error}") from None
 
-    def _dial_any(self, addresses: Iterable[Address], post: Post | None = None) -> CoordinatorClient:
-        instance, trusted = (post.instance, post.signed) if post else (None, True)
+    def _connect_any(self, addresses: Iterable[Address], record: AddressRecord | None = None) -> CoordinatorClient:
+        instance, trusted = (record.instance, record.signed) if record else (None, True)
         failures: list[tuple[bool, str]] = []
         for written in addresses:
             try:
@@ -149,7 +153,7 @@ class Applicant:
                 continue
             for literal in literals:
                 try:
-                    client = self._line.dial(from_here(literal), _PROBE_SECONDS, instance, trusted=trusted)
+                    client = self._connection.connect(from_here(literal), _PROBE_SECONDS, instance, trusted=trusted)
                 except Unreachable as error:
                     failures.append((error.held, str(error)))
                     continue
@@ -158,17 +162,19 @@ class Applicant:
                 return client
         raise Unreachable(max(failures, key=lambda failure: failure[0])[1])
 
-    def _embed_and_post(self, address_store: AddressStore) -> None:
+    def _embed_and_publish(self, address_store: AddressStore) -> None:
         near = address_store.near
         request = self._introduce(near.host if near else None, _resolve(near)[0] if near else None)
         try:
-            server = self._line.embed(Address(self._listening, 0), Job(self._config.job, request, embedded=True))
+            server = self._connection.embed(Address(self._listening, 0), Job(self._config.job, request, embedded=True))
         except OSError as error:
             raise Refused(f"Rank 0 cannot start a coordinator on {self._listening} ({error.strerror}).") from None
-        post = Post(hosts_to_post(self._config, self._listening, near), server.address.port, server.instance)
+        record = AddressRecord(
+            hosts_to_publish(self._config, self._listening, near), server.address.port, server.instance
+        )
         try:
-            if take_down := address_store.post(post.encode(self._config.token)):
-                self._line.on_close(take_down)
+            if take_down := address_store.publish(record.encode(self._config.token)):
+                self._connection.on_close(take_down)
         except OSError as error:
             raise Refused(f"Rank 0 cannot post its address {address_store.description} ({error}).") from None
 
@@ -197,14 +203,16 @@ class Applicant:
             if self._config.port_range and bind.port in self._config.port_range:
                 holder.listen()  # or this worker could take the port for itself
             request = self._introduce(written.host, literal)
-        self._line.embed(bind, Job(self._config.job, request, embedded=True), give_port_back=torch_may_want_port())
+        self._connection.embed(
+            bind, Job(self._config.job, request, embedded=True), give_port_back=torch_may_want_port()
+        )
 
     def _bind_failure(self, address: Address, error: OSError) -> Exception:
         if error.errno != errno.EADDRINUSE or "RPCDIST_PORT_RANGE" in str(error):
             return Refused(f"Rank 0 cannot listen on {address} ({error.strerror}). Choose other ports.")
         if self._port_taken_since is None:
             self._port_taken_since = time.monotonic()
-        if time.monotonic() - self._port_taken_since > _PORT_PATIENCE:
+        if time.monotonic() - self._port_taken_since > _PORT_TIMEOUT:
             return ForeignPort(address)
         return Unavailable("the port is held by another program")
 

@@ -32,7 +32,7 @@ def others_come_another_way(config: Config, written: str, literal: str) -> bool:
     return is_loopback(literal) and not is_loopback(written) and not kept_local
 
 
-def hosts_to_post(config: Config, listening: str, near: Address | None) -> tuple[str, ...]:
+def hosts_to_publish(config: Config, listening: str, near: Address | None) -> tuple[str, ...]:
     if config.advertised or not is_wildcard(listening):
         return (config.advertised or listening,)
     # The name may mean nothing on the other hosts, so the addresses follow it.

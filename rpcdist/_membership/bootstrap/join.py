@@ -9,11 +9,11 @@ from rpcdist._base.config import Config
 from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
 from rpcdist._coordinator.protocol.formatting import name_ranks
-from rpcdist._membership.bootstrap.address_stores import AddressStore, FileBoard
-from rpcdist._membership.bootstrap.discovery import Admission, Applicant
-from rpcdist._membership.bootstrap.torch_store import find_torch_board, torch_may_want_port
-from rpcdist._membership.connection import Line
-from rpcdist._membership.proto_convert import new_seat
+from rpcdist._membership.bootstrap.address_stores import AddressStore, FileAddressStore
+from rpcdist._membership.bootstrap.discovery import Joiner, JoinResult
+from rpcdist._membership.bootstrap.torch_store import find_torch_store, torch_may_want_port
+from rpcdist._membership.connection import CoordinatorConnection
+from rpcdist._membership.proto_convert import new_member_id
 from rpcdist._membership.session import Session
 
 _log = logging.getLogger("rpcdist.rendezvous")
@@ -41,15 +41,15 @@ def join(
     if not config.may_embed:
         address_store = None
     elif address_store is None:
-        address_store = FileBoard(config.meeting_file) if config.meeting_file else find_torch_board(config)
-    line = Line(config, new_seat(config))
-    applicant = Applicant(line, listen, script, address_store)
-    outcome: list[Admission | BaseException] = []
+        address_store = FileAddressStore(config.meeting_file) if config.meeting_file else find_torch_store(config)
+    connection = CoordinatorConnection(config, new_member_id(config))
+    joiner = Joiner(connection, listen, script, address_store)
+    outcome: list[JoinResult | BaseException] = []
     done = threading.Event()
 
     def apply() -> None:
         try:
-            outcome.append(applicant.apply())
+            outcome.append(joiner.apply())
         except BaseException as error:
             outcome.append(error)
         done.set()
@@ -58,18 +58,18 @@ def join(
     thread = threading.Thread(target=apply, name="rpcdist-join", daemon=True)
     try:
         thread.start()
-        _wait(config, applicant, done, cancelled)
+        _wait(config, joiner, done, cancelled)
         thread.join()
         if isinstance(outcome[0], BaseException):
             raise outcome[0]
-        return Session(line, outcome[0])
+        return Session(connection, outcome[0])
     except BaseException:
         reason = "it gave up joining"
         try:
             # Hanging up frees the seat too, but a second try could overtake that.
-            line.depart(applicant.client, reason)
+            connection.depart(joiner.client, reason)
         finally:
-            line.close(reason)
+            connection.close(reason)
         if thread.is_alive():
             thread.join(_ABANDON_SECONDS)
         raise
@@ -77,7 +77,7 @@ def join(
         outcome.clear()
 
 
-def _wait(config: Config, applicant: Applicant, done: threading.Event, cancelled: threading.Event) -> None:
+def _wait(config: Config, joiner: Joiner, done: threading.Event, cancelled: threading.Event) -> None:
     began = time.monotonic()
     warn_after = min(_FIRST_WARNING_SECONDS, config.join_timeout / 2)
     while not done.wait(_POLL_SECONDS):
@@ -85,21 +85,21 @@ def _wait(config: Config, applicant: Applicant, done: threading.Event, cancelled
         if cancelled.is_set():
             raise RendezvousError(f"{config.name} stopped joining job {config.job!r}: it was cancelled.")
         if waited >= config.join_timeout:
-            holdup, missing = _holdup(config, applicant)
+            reason, missing = _wait_reason(config, joiner)
             raise RendezvousError(
                 f"{config.name} could not join job {config.job!r} within {config.join_timeout:g} s: "
-                f"{holdup}. Start all {config.world_size} workers with one address, or raise join_timeout.",
+                f"{reason}. Start all {config.world_size} workers with one address, or raise join_timeout.",
                 missing=missing,
             )
         if waited >= warn_after:
             warn_after = waited + _WARNING_SECONDS
-            holdup, _ = _holdup(config, applicant)
-            _log.warning("%s has waited %.0f s to join job %r: %s", config.name, waited, config.job, holdup)
+            reason, _ = _wait_reason(config, joiner)
+            _log.warning("%s has waited %.0f s to join job %r: %s", config.name, waited, config.job, reason)
 
 
-def _holdup(config: Config, applicant: Applicant) -> tuple[str, list[int]]:
+def _wait_reason(config: Config, joiner: Joiner) -> tuple[str, list[int]]:
     """Why the job has not started, and the ranks to blame."""
-    update = applicant.last_update
+    update = joiner.last_update
     causes: list[str] = []
     missing: list[int] = []
     if update is not None:
@@ -108,12 +108,12 @@ def _holdup(config: Config, applicant: Applicant) -> tuple[str, list[int]]:
             causes.append(f"{name_ranks(update.missing)} did not come")
         if update.withdrawn:
             causes.append(f"{name_ranks(update.withdrawn)} came and left")
-    if applicant.client is None or not causes:
+    if joiner.client is None or not causes:
         whose = "the coordinator"
         if config.may_embed and config.rank != 0:
             whose, missing = "the coordinator of rank 0", missing or [0]
-        where = f" at {applicant.address}" if applicant.address else ""
-        causes.append(f"there is no seat at {whose}{where}, as {applicant.obstacle}")
-        if update is None and missing and applicant.unanswered and applicant.address and torch_may_want_port():
+        where = f" at {joiner.address}" if joiner.address else ""
+        causes.append(f"there is no seat at {whose}{where}, as {joiner.obstacle}")
+        if update is None and missing and joiner.unreachable and joiner.address and torch_may_want_port():
             causes.append(f"or the job has started with another rank {config.rank}, and left that port to torch")
     return "; ".join(causes), missing

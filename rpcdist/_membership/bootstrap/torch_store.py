@@ -20,7 +20,7 @@ class TorchAddressStore:
         self._store: Any = None
         self._key = f"rpcdist/{job}/coordinator"
 
-    def post(self, data: bytes) -> None:
+    def publish(self, data: bytes) -> None:
         self._use(lambda store: store.set(self._key, data))
 
     def read(self) -> bytes | None:
@@ -36,7 +36,7 @@ class TorchAddressStore:
             raise OSError(str(error).partition("\n")[0]) from None
 
 
-def find_torch_board(config: Config) -> TorchAddressStore | None:
+def find_torch_store(config: Config) -> TorchAddressStore | None:
     """The store of torchrun's agent, or of the default process group, if it is on the coordinator's port."""
     address = config.coordinator
     if address is None or not (config.torchrun or _process_group_port() == address.port):
