@@ -13,6 +13,7 @@ from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._membership.bootstrap.discovery import JoinResult
 from rpcdist._membership.connection import CoordinatorConnection
 from rpcdist._membership.events import EventQueue, SessionEvents
+from rpcdist._membership.failover import Failover
 from rpcdist._membership.outbox import Outbox
 from rpcdist._membership.proto_convert import as_seen_from, read_roster
 from rpcdist._membership.store_client import StoreClient
@@ -33,13 +34,14 @@ class Session:
         roster = as_seen_from(joined.start.roster, client.address.host)
         self.roster = read_roster(roster)
         self._connection = connection
-        self._view = View(connection.config.rank, connection.config.world_size)
+        self._events = EventQueue()
+        self._view = View(connection.config.rank, connection.config.world_size, self._events.lost)
         self._view.apply(client, joined.start)
         host = self.roster.members[0].info if client.embedded else None
         self.store = StoreClient(self._view, connection.seat, client.instance, host)
-        self._events = EventQueue()
         self._closing = threading.RLock()
-        watcher = Watcher(connection, self._view, self._events, roster, joined.listening)
+        failover = Failover(connection, self._view, self._events, roster, joined.listening)
+        watcher = Watcher(connection, self._view, self._events, failover)
         self._threads = (
             threading.Thread(target=watcher.run, args=(joined,), name="rpcdist-watcher", daemon=True),
             threading.Thread(target=Outbox(self._view, connection.seat).run, name="rpcdist-outbox", daemon=True),
@@ -88,7 +90,7 @@ class Session:
             if news.HasField("successor"):
                 self._view.successors[sender] = news.successor
             elif news.standby:
-                self._view.standing_by.add(sender)
+                self._view.on_standby.add(sender)
             self._view.changed.notify_all()
 
     def begin_shutdown(self, serving: bool) -> None:

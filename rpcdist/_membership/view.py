@@ -2,6 +2,7 @@
 
 import enum
 import threading
+from collections.abc import Callable
 
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -18,9 +19,10 @@ class RoundResult(enum.Enum):
 class View:
     """Shared by all of the session's threads. Hold `changed` to touch it, and notify after a change."""
 
-    def __init__(self, rank: int, world_size: int) -> None:
+    def __init__(self, rank: int, world_size: int, on_lost: Callable[[int, str], None]) -> None:
         self.changed = threading.Condition()
         self.rank = rank
+        self._on_lost = on_lost
 
         # What the coordinator has said.
         self.client: CoordinatorClient | None = None  # None while there is no stream
@@ -38,7 +40,7 @@ class View:
         self.answer: pb.AnswerRollCallRequest | None = None
 
         self.successors: dict[int, pb.Successor] = {}  # by the rank that announced it
-        self.standing_by: set[int] = set()  # the ranks that have said so since this worker came to its coordinator
+        self.on_standby: set[int] = set()  # the ranks that have said so since this worker came to its coordinator
         self.closed = False
 
     @property
@@ -50,20 +52,23 @@ class View:
     def ended(self) -> bool:
         return self.over or self.closed
 
-    def lose(self, rank: int, reason: str) -> bool:
-        """Returns whether this is news."""
-        if rank in self.lost:
-            return False
-        self.lost[rank] = reason
-        self.suspects.pop(rank, None)
-        return True
+    def lose(self, rank: int, reason: str) -> None:
+        """Record a loss and, if it is new, call `on_lost`. Call this without holding `changed`."""
+        with self.changed:
+            # After a close, the loss of this worker only echoes its own departure.
+            is_news = rank not in self.lost and not self.closed
+            self.lost.setdefault(rank, reason)
+            self.suspects.pop(rank, None)
+            self.changed.notify_all()
+        if is_news:
+            self._on_lost(rank, reason)
 
     def apply(self, client: CoordinatorClient, update: pb.JobUpdate) -> None:
         self.client = client
         if client.instance != self._instance:
             # A successor counts rounds afresh, since the last verdict may have reached only some workers.
             self._instance, self.round, self.answer = client.instance, 0, None
-            self.standing_by.clear()
+            self.on_standby.clear()
         if update.round > self.round:
             self.round, self.round_result, self.round_report = update.round, RoundResult(update.verdict), None
         self.leaving = self.leaving.union(update.leaving)

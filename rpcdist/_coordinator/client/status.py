@@ -10,9 +10,8 @@ from rpcdist._base.sockets import from_here, resolve
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.client.port_probe import probe
 from rpcdist._coordinator.protocol.errors import Unreachable
+from rpcdist._coordinator.protocol.member_states import member_states
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
-
-MEMBER_STATES = ("missing", "joined", "running", "serving", "leaving", "lost")
 
 _PROBE_SECONDS = 3.0
 _ANSWER_SECONDS = 10.0
@@ -45,18 +44,6 @@ def fetch_jobs(address: Address, access: Access, job: str | None) -> list[dict[s
         return [
             {"name": found.name, **place, **_describe(found)} for found in client.status(job or "", _STATUS_SECONDS)
         ]
-
-
-def member_states(job: pb.JobStatus) -> dict[int, str]:
-    states = dict.fromkeys(range(job.world_size), "missing")
-    for state, ranks in (
-        ("running" if job.started else "joined", [member.seat.rank for member in job.members]),
-        ("serving", job.serving),
-        ("leaving", job.leaving),
-        ("lost", [loss.rank for loss in job.losses]),
-    ):
-        states.update(dict.fromkeys(ranks, state))
-    return states
 
 
 def _describe(job: pb.JobStatus) -> dict[str, Any]:

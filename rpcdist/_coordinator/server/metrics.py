@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from rpcdist._base.metrics import LATENCY_BUCKETS, Exporter, prometheus
-from rpcdist._coordinator.client.status import MEMBER_STATES, member_states
+from rpcdist._coordinator.protocol.member_states import MEMBER_STATES, member_states
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 
