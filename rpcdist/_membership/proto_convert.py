@@ -6,6 +6,7 @@ import socket
 
 from rpcdist._base.config import Config, is_wildcard
 from rpcdist._base.members import Endpoint, Member, Roster, WorkerInfo
+from rpcdist._base.version import WORKER_PROTOCOL_VERSION
 from rpcdist._coordinator.protocol.formatting import printable
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._membership.events import Standing
@@ -31,6 +32,7 @@ def join_request(config: Config, seat: pb.Seat, endpoint: Endpoint, script: byte
         max_message_bytes=min(config.max_message_bytes, _UINT64_MAX),
         direct_copy=config.direct_copy,
         chunk_bytes=min(config.chunk_bytes, _UINT64_MAX),
+        worker_protocol_version=WORKER_PROTOCOL_VERSION,
     )
     return pb.JoinRequest(member=member, world_size=config.world_size, backend=config.backend)
 

@@ -67,7 +67,7 @@ async def join_as_many(n, port, token, measure):
     """
     import grpc  # not at the top, where the ranks would load it before rpcdist has set its variables
 
-    from rpcdist._base.auth import PROTOCOL_VERSION
+    from rpcdist._base.version import COORDINATOR_PROTOCOL_VERSION
     from rpcdist._coordinator.protocol.auth import CREDENTIAL_KEY, client_mac
     from rpcdist._coordinator.protocol.grpc_options import client_options
     from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -77,9 +77,9 @@ async def join_as_many(n, port, token, measure):
     async def join(rank):
         channel = await channels.enter_async_context(grpc.aio.insecure_channel(f"127.0.0.1:{port}", client_options(30)))
         stub = CoordinatorStub(channel)
-        hello = await stub.Hello(pb.HelloRequest(protocol_version=PROTOCOL_VERSION))
+        hello = await stub.Hello(pb.HelloRequest(protocol_version=COORDINATOR_PROTOCOL_VERSION))
         request = pb.AuthenticateRequest(
-            protocol_version=PROTOCOL_VERSION, job="scale", coordinator_challenge=hello.challenge
+            protocol_version=COORDINATOR_PROTOCOL_VERSION, job="scale", coordinator_challenge=hello.challenge
         )
         request.proof = client_mac(token, hello.instance, request)
         credential = (await stub.Authenticate(request)).credential

@@ -7,9 +7,9 @@ import socket
 import psutil
 import pytest
 
-from rpcdist._base.auth import PROTOCOL_VERSION
 from rpcdist._base.config import Access, Address
 from rpcdist._base.errors import AuthenticationError
+from rpcdist._base.version import COORDINATOR_PROTOCOL_VERSION
 from rpcdist._coordinator.client import client as client_module
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.protocol import auth
@@ -106,12 +106,12 @@ def test_challenges_and_credentials_hold_only_where_they_were_issued(monkeypatch
 
 def test_each_end_refuses_another_protocol_version(connect, monkeypatch):
     client = connect()
-    monkeypatch.setattr(client_module, "PROTOCOL_VERSION", 99)
-    with pytest.raises(Refused, match=f"version {PROTOCOL_VERSION}.*version 99"):
+    monkeypatch.setattr(client_module, "COORDINATOR_PROTOCOL_VERSION", 99)
+    with pytest.raises(Refused, match=f"version {COORDINATOR_PROTOCOL_VERSION}.*version 99"):
         client.authenticate("job", TOKEN)
     monkeypatch.undo()
-    monkeypatch.setattr(membership_service, "PROTOCOL_VERSION", 99)
-    with pytest.raises(Refused, match=f"version 99.*version {PROTOCOL_VERSION}"):
+    monkeypatch.setattr(membership_service, "COORDINATOR_PROTOCOL_VERSION", 99)
+    with pytest.raises(Refused, match=f"version 99.*version {COORDINATOR_PROTOCOL_VERSION}"):
         connect()
 
 

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from rpcdist._base.auth import PROTOCOL_VERSION, TOKEN_ADVICE
+from rpcdist._base.auth import TOKEN_ADVICE
 from rpcdist._base.config import Access, Address
 from rpcdist._base.errors import AuthenticationError
+from rpcdist._base.version import COORDINATOR_PROTOCOL_VERSION
 from rpcdist._coordinator.protocol.auth import CREDENTIAL_KEY, client_mac, coordinator_mac
 from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Unavailable, UnknownMember, Unreachable
 from rpcdist._coordinator.protocol.formatting import printable
@@ -52,13 +53,13 @@ class CoordinatorClient:
     def hello(self, instance: bytes | None = None, timeout: float | None = None) -> None:
         """Given an `instance`, any other coordinator counts as none."""
         with self._translating():
-            hello = self._stub.Hello(pb.HelloRequest(protocol_version=PROTOCOL_VERSION), timeout=timeout)
+            hello = self._stub.Hello(pb.HelloRequest(protocol_version=COORDINATOR_PROTOCOL_VERSION), timeout=timeout)
         if instance not in (None, hello.instance):
             raise Unreachable("another coordinator has taken its address")
-        if hello.protocol_version != PROTOCOL_VERSION:
+        if hello.protocol_version != COORDINATOR_PROTOCOL_VERSION:
             raise Refused(
                 f"The coordinator at {self.address} speaks protocol version {hello.protocol_version}, and "
-                f"this worker version {PROTOCOL_VERSION}. Install the same release of rpcdist on both."
+                f"this worker version {COORDINATOR_PROTOCOL_VERSION}. Install the same release of rpcdist on both."
             )
         if hello.state == pb.COORDINATOR_STATE_CLOSING:
             raise Unavailable("it is closing")
@@ -68,7 +69,7 @@ class CoordinatorClient:
 
     def authenticate(self, job: str, token: bytes, timeout: float | None = None) -> None:
         request = pb.AuthenticateRequest(
-            protocol_version=PROTOCOL_VERSION,
+            protocol_version=COORDINATOR_PROTOCOL_VERSION,
             job=job,
             coordinator_challenge=self._challenge,
             client_challenge=secrets.token_bytes(16),

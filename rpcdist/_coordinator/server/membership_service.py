@@ -8,8 +8,8 @@ from typing import Any
 
 import grpc
 
-from rpcdist._base.auth import PROTOCOL_VERSION
 from rpcdist._base.config import name_problem
+from rpcdist._base.version import COORDINATOR_PROTOCOL_VERSION
 from rpcdist._coordinator.protocol.errors import Refused
 from rpcdist._coordinator.server.authorization import Authorizer
 from rpcdist._coordinator.server.registry import Registry
@@ -32,7 +32,7 @@ class MembershipService:
     async def Hello(self, request: pb.HelloRequest, context: Any) -> pb.HelloResponse:
         registry = self._registry
         return pb.HelloResponse(
-            protocol_version=PROTOCOL_VERSION,
+            protocol_version=COORDINATOR_PROTOCOL_VERSION,
             kind=pb.COORDINATOR_KIND_EMBEDDED if registry.embedded else pb.COORDINATOR_KIND_DAEMON,
             state=pb.COORDINATOR_STATE_CLOSING if registry.closing else pb.COORDINATOR_STATE_SERVING,
             instance=self._issuer.instance,
@@ -42,9 +42,9 @@ class MembershipService:
 
     async def Authenticate(self, request: pb.AuthenticateRequest, context: Any) -> pb.AuthenticateResponse:
         async with self._authorizer.refusing(context):
-            if request.protocol_version != PROTOCOL_VERSION:
+            if request.protocol_version != COORDINATOR_PROTOCOL_VERSION:
                 raise Refused(
-                    f"The coordinator speaks protocol version {PROTOCOL_VERSION}, "
+                    f"The coordinator speaks protocol version {COORDINATOR_PROTOCOL_VERSION}, "
                     f"not version {request.protocol_version}."
                 )
             if problem := name_problem(request.job):

@@ -173,6 +173,8 @@ class Job:
         member, first = request.member, next(iter(self.members.values()), None)
         if first is None:
             return None
+        if conflict := version_conflict(member, first):
+            return conflict
         if request.world_size != self.world_size:
             return (
                 f"it has WORLD_SIZE {request.world_size}, but {name_process(first)} has {self.world_size}. "
@@ -192,6 +194,17 @@ class Job:
             holder = self.members[self._ranks_by_name[member.name]]
             return f"its name is taken by {name_process(holder)}. Give each worker its own name."
         return None
+
+
+def version_conflict(member: pb.Member, other: pb.Member) -> str | None:
+    """Return why `member` cannot be in a job with `other`, if their worker protocols differ."""
+    mine, theirs = member.worker_protocol_version or 1, other.worker_protocol_version or 1
+    if mine == theirs:
+        return None
+    return (
+        f"it speaks worker protocol version {mine}, but {name_process(other)} speaks version {theirs}. "
+        "Install the same release of rpcdist for every worker."
+    )
 
 
 def _check(request: pb.JoinRequest) -> None:

@@ -100,7 +100,7 @@ class Endpoint(_message.Message):
     def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., unix_name: _Optional[str] = ..., machine: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("seat", "name", "endpoint", "hostname", "pid", "script", "max_message_bytes", "chunk_bytes", "direct_copy")
+    __slots__ = ("seat", "name", "endpoint", "hostname", "pid", "script", "max_message_bytes", "chunk_bytes", "direct_copy", "worker_protocol_version")
     SEAT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +110,7 @@ class Member(_message.Message):
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
     DIRECT_COPY_FIELD_NUMBER: _ClassVar[int]
+    WORKER_PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     seat: Seat
     name: str
     endpoint: Endpoint
@@ -119,7 +120,8 @@ class Member(_message.Message):
     max_message_bytes: int
     chunk_bytes: int
     direct_copy: bool
-    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., name: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., hostname: _Optional[str] = ..., pid: _Optional[int] = ..., script: _Optional[bytes] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., direct_copy: bool = ...) -> None: ...
+    worker_protocol_version: int
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., name: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., hostname: _Optional[str] = ..., pid: _Optional[int] = ..., script: _Optional[bytes] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., direct_copy: bool = ..., worker_protocol_version: _Optional[int] = ...) -> None: ...
 
 class Roster(_message.Message):
     __slots__ = ("generation", "members")

@@ -12,7 +12,7 @@ from rpcdist._base.members import Endpoint
 from rpcdist._base.sockets import bind_to, from_here, resolve
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Unavailable, UnknownMember, Unreachable
-from rpcdist._coordinator.state.job import Job
+from rpcdist._coordinator.state.job import Job, version_conflict
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._membership.bootstrap.address_stores import AddressRecord, AddressStore
 from rpcdist._membership.bootstrap.interfaces import (
@@ -92,6 +92,11 @@ class Joiner:
             for refusal in update.refusals:
                 _log.warning("%s", refusal)
             if update.HasField("roster"):
+                # A coordinator that predates the version field admits any worker, but passes the field on.
+                for other in update.roster.members:
+                    if conflict := version_conflict(self._request.member, other):
+                        self._connection.depart(client, conflict)
+                        raise Refused(f"{self._config.name} cannot join job {self._config.job!r}: {conflict}")
                 return JoinResult(client, update, updates, self._listening)
             self.last_update = update
 
