@@ -1,22 +1,35 @@
-"""Finds the member who will never come: it sits in `shutdown` with no call in flight while others wait for it.
+"""Finds out, through the coordinator, who is missing from an operation that this worker waits in.
 
-A worker in shutdown still serves, and a handler may yet join the operation. So it counts as absent only when
-two probes in a row find it idle, with no call in between.
+A collective that has waited 30 s logs who has not arrived. A wait for a member that sits idle in `shutdown` fails.
+
+A worker in shutdown still serves, and a handler may yet enter the operation. So it counts as absent only when two
+queries in a row find it idle with the same count of calls. The coordinator's answer can overtake a call to that worker
+or a message from it, so the control channel to it is flushed in both directions between the two queries.
 """
 
 import logging
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from rpcdist._collectives.comm.argument_check import some
+from rpcdist._membership.events import CollectiveStatus, Key, Stragglers
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 
-_TICK_SECONDS = 0.5
+if TYPE_CHECKING:
+    from rpcdist._membership.session import Session
 
-Key = tuple[bytes, int]  # a team's or group's id, and a number that tells its waits apart
+__all__ = ["CollectiveStatus", "Key", "Wait", "Watchdog"]
+
+logger = logging.getLogger("rpcdist")
+
+WARN_SECONDS = 30.0
+_TICK_SECONDS = 0.5
+_ANSWER_SECONDS = 5.0
+_MAX_OPERATIONS = 10_000  # in one query, which must fit in a gRPC message
 
 
 class Wait(NamedTuple):
@@ -25,31 +38,30 @@ class Wait(NamedTuple):
     give_up: Callable[[str], object]
 
 
-class Waiting(Protocol):
+class WaitSource(Protocol):
     def watched(self) -> Iterable[Wait]:
-        """What this worker waits for now."""
+        """Return what this worker waits for now."""
 
     def is_engaged(self, key: Key) -> bool:
-        """Whether this worker has joined in what a peer waits for."""
+        """Return whether this worker has entered the operation that a peer waits in. Any thread may call it."""
 
 
 class Watchdog:
-    """Any thread may call `notice`; the rest is for the I/O thread. It ticks only while something waits.
-
-    `leaving` gives the ranks that are in shutdown. `idle_mark` gives None unless this worker is, with no call
-    in flight; then it gives a value that every call changes.
-    """
+    """Any thread may call `notice`; the rest is for the I/O thread. It ticks only while something waits."""
 
     def __init__(
-        self, transport: Transport, leaving: Callable[[], Collection[int]], idle_mark: Callable[[], Any]
+        self, transport: Transport, session: "Session", collectives: Callable[[], Iterable[CollectiveStatus]]
     ) -> None:
-        self.sources: list[Waiting] = []
-        self.on_tick: list[Callable[[], object]] = []
+        self.sources: list[WaitSource] = []
         self._transport = transport
-        self._leaving = leaving
-        self._idle_mark = idle_mark
+        self._peers = transport.peers
+        self._session = session
+        self._collectives = collectives
         self._ticking = False
-        self._marks: dict[tuple[int, Key], Any] = {}
+        self._asking = False
+        self._seen: set[Key] = set()  # the waits at the previous tick
+        self._warned: set[Key] = set()
+        self._flushed: set[tuple[Key, int, int]] = set()  # (wait, idle rank, its calls), since the last query
 
     def notice(self) -> None:
         """Call after a wait has begun."""
@@ -58,109 +70,73 @@ class Watchdog:
             loop = self._transport.loop
             call_on(loop, loop.call_later, _TICK_SECONDS, self._tick)
 
+    def on_flush(self, peer: int, frame: Any) -> None:
+        _, is_echo, label = frame
+        if is_echo:
+            self._flushed.add(label)
+        else:
+            self._transport.post(peer, (frame_types.FLUSH, True, label))
+
     def _waits(self) -> list[Wait]:
         return [wait for source in self.sources for wait in source.watched()]
+
+    def _overdue(self) -> dict[Key, CollectiveStatus]:
+        overdue = {(s.group, s.number): s for s in self._collectives() if s.operation and s.seconds >= WARN_SECONDS}
+        return {key: status for key, status in overdue.items() if key not in self._warned}
 
     def _tick(self) -> None:
         self._ticking = False
         waits = self._waits()
-        leaving = set(self._leaving()) - {self._transport.peers.rank}
-        asked = {(rank, wait.key) for wait in waits for rank in leaving.intersection(wait.ranks)}
-        self._marks = {question: self._marks.get(question) for question in asked}
-        for rank, key in asked:
-            self._transport.post(rank, (frame_types.PROBE, key))
         if waits:
             self.notice()
-        for listener in self.on_tick:
-            listener()
+        lasting = [wait for wait in waits if wait.key in self._seen]  # a healthy job's short waits cost no query
+        self._seen = {wait.key for wait in waits}
+        self._warned &= self._seen
+        if self._asking:
+            return
+        flushed, self._flushed = self._flushed, set()
+        leaving = self._session.leaving - {self._peers.rank}
+        suspect = ((wait.key, ranks) for wait in lasting if (ranks := leaving.intersection(wait.ranks)))
+        overdue = {key: frozenset(status.ranks) - {self._peers.rank} for key, status in self._overdue().items()}
+        if asked := dict(islice(suspect, _MAX_OPERATIONS)) | overdue:
+            self._asking = True
+            done = partial(call_on, self._transport.loop, self._on_answer, overdue.keys(), flushed)
+            # The query may wait out a round and a pause before its own round, and each grows with the job.
+            self._session.find_stragglers(asked, _ANSWER_SECONDS + len(self._peers.infos) / 250, done)
 
-    def on_probe(self, peer: int, frame: Any) -> None:
-        key = frame[1]
-        engaged = any(source.is_engaged(key) for source in self.sources)
-        self._transport.post(peer, (frame_types.PROBE_REPLY, key, None if engaged else self._idle_mark()))
+    def _on_answer(self, overdue: Collection[Key], flushed: set[tuple[Key, int, int]], found: Stragglers | str) -> None:
+        self._asking = False
+        for key, status in self._overdue().items():
+            # A query that failed is repeated for a while, since a failover may be under way.
+            if key in overdue and (isinstance(found, Stragglers) or status.seconds >= WARN_SECONDS + _ANSWER_SECONDS):
+                self._warn(key, status, found)
+        if isinstance(found, str):
+            return
+        for wait in self._waits():
+            for rank in found.absent.get(wait.key, ()):
+                if rank == self._peers.rank or rank not in found.idle_calls or rank not in wait.ranks:
+                    continue
+                if (label := (wait.key, rank, found.idle_calls[rank])) in flushed:
+                    wait.give_up(f"{self._peers.infos[rank]} is in shutdown(), and will not take part")
+                    break
+                self._transport.post(rank, (frame_types.FLUSH, False, label))
 
-    def on_probe_reply(self, peer: int, frame: Any) -> None:
-        _, key, mark = frame
-        earlier, self._marks[peer, key] = self._marks.get((peer, key)), mark
-        if mark is not None and mark == earlier:
-            for wait in self._waits():
-                if wait.key == key:
-                    wait.give_up(f"{self._transport.peers.infos[peer]} is in shutdown(), and will not take part")
-
-
-logger = logging.getLogger("rpcdist")
-
-PATIENCE_SECONDS = 30.0
-_ANSWER_SECONDS = 5.0
-
-
-class CollectiveStatus(NamedTuple):
-    """How far one worker has come in one group. A member has reached collective `n` if its `begun` exceeds `n`."""
-
-    group: bytes  # the same on every member
-    ranks: tuple[int, ...]  # the members' world ranks, sorted
-    begun: int  # how many collectives this worker has called
-    operation: str | None = None  # the one that it is in now, if any
-    number: int = 0  # that one's place in the group's order, from 0
-    seconds: float = 0.0  # since that one was called
-
-
-@dataclass
-class _Roll:
-    asked_at: float
-    arrived: dict[int, bool] = field(default_factory=dict)
-    is_over: bool = False
-
-
-class RollCall:
-    """Only the I/O thread may touch it. `has_begun` takes a group and the number of a collective."""
-
-    def __init__(
-        self,
-        transport: Transport,
-        standings: Callable[[], Iterable[CollectiveStatus]],
-        has_begun: Callable[[tuple[bytes, int]], bool],
-    ) -> None:
-        self._transport = transport
-        self._standings = standings
-        self._has_begun = has_begun
-        self._rolls: dict[tuple[bytes, int], _Roll] = {}
-
-    def tick(self) -> None:
-        overdue = {(s.group, s.number): s for s in self._standings() if s.operation and s.seconds >= PATIENCE_SECONDS}
-        self._rolls = {key: roll for key, roll in self._rolls.items() if key in overdue}
-        for key, standing in overdue.items():
-            others = [rank for rank in standing.ranks if rank != self._transport.peers.rank]
-            if (roll := self._rolls.get(key)) is None:
-                self._rolls[key] = _Roll(standing.seconds)
-                for rank in others:
-                    self._transport.post(rank, (frame_types.ROLL_CALL, key))
-            elif not roll.is_over:
-                roll.is_over = len(roll.arrived) == len(others) or standing.seconds > roll.asked_at + _ANSWER_SECONDS
-                if roll.is_over:
-                    self._report(standing, {rank: roll.arrived.get(rank) for rank in others})
-
-    def _report(self, standing: CollectiveStatus, arrived: dict[int, bool | None]) -> None:
-        infos = self._transport.peers.infos
-        findings = [
-            f"{what}: {some(who)}."
-            for answer, what in ((False, "Not arrived"), (None, "Not answering"))
-            if (who := [str(infos[rank]) for rank in arrived if arrived[rank] is answer])
-        ]
-        if findings:  # else it is just a long transfer
+    def _warn(self, key: Key, status: CollectiveStatus, found: Stragglers | str) -> None:
+        self._warned.add(key)
+        infos = self._peers.infos
+        if isinstance(found, Stragglers):
+            found = " ".join(
+                f"{what}: {some(who)}."
+                for what, ranks in (("Not arrived", found.absent[key]), ("Not answering", found.silent))
+                if (who := [str(infos[rank]) for rank in status.ranks if rank in ranks])
+            )
+        if found:  # otherwise it is just a long transfer
             logger.warning(
                 "%s has waited %.0f s in %s, collective %d of world ranks %s. %s",
-                infos[self._transport.peers.rank],
-                standing.seconds,
-                standing.operation,
-                standing.number,
-                some([str(rank) for rank in standing.ranks]),
-                " ".join(findings),
+                infos[self._peers.rank],
+                status.seconds,
+                status.operation,
+                status.number,
+                some([str(rank) for rank in status.ranks]),
+                found,
             )
-
-    def on_roll_call(self, peer: int, frame: Any) -> None:
-        self._transport.post(peer, (frame_types.ROLL_CALL_REPLY, frame[1], self._has_begun(frame[1])))
-
-    def on_roll_call_reply(self, peer: int, frame: Any) -> None:
-        if roll := self._rolls.get(frame[1]):
-            roll.arrived[peer] = frame[2]

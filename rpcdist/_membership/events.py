@@ -1,25 +1,37 @@
-"""What a session needs from the worker around it."""
+"""What a session and the worker around it tell each other. Importing this module does not load gRPC."""
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+Key = tuple[bytes, int]  # names an operation: a communicator's or group's id, and a number within it
 
 
-class Standing(Protocol):
-    """How far this worker has come in one group. The fields are those of the message in coordinator.proto."""
+class CollectiveStatus(NamedTuple):
+    """How far one worker has come in one group. A member has reached collective `n` if its `begun` exceeds `n`."""
 
-    @property
-    def group(self) -> bytes: ...
-    @property
-    def ranks(self) -> Sequence[int]: ...
-    @property
-    def begun(self) -> int: ...
-    @property
-    def operation(self) -> str | None: ...
-    @property
-    def number(self) -> int: ...
-    @property
-    def seconds(self) -> float: ...
+    group: bytes  # the same on every member
+    ranks: tuple[int, ...]  # the members' world ranks, sorted
+    begun: int  # how many collectives this worker has called
+    operation: str | None = None  # the one that it is in now, if any
+    number: int = 0  # that one's place in the group's order, from 0
+    seconds: float = 0.0  # since that one was called
+
+
+class WorkerStatus(NamedTuple):
+    """This worker's answer to a straggler query."""
+
+    collectives: Sequence[CollectiveStatus] = ()  # one for each open group
+    entered: Collection[Key] = ()  # of the operations that it was asked about
+    idle_calls: int | None = None  # all the calls that it made or served, if it is in shutdown with none in flight
+
+
+class Stragglers(NamedTuple):
+    """The other workers' answers to a straggler query."""
+
+    absent: Mapping[Key, Collection[int]]  # the ranks that have not entered each operation
+    silent: Collection[int]
+    idle_calls: Mapping[int, int]  # by rank, as in WorkerStatus
 
 
 class SessionEvents(Protocol):
@@ -37,8 +49,8 @@ class SessionEvents(Protocol):
     def watch(self, rank: int) -> None:
         """Open a link to the rank, so that its death leads to `Session.report_suspect`."""
 
-    def collective_statuses(self) -> Sequence[Standing]:
-        """One for each open group."""
+    def status(self, operations: Sequence[Key]) -> WorkerStatus:
+        """Answer a straggler query about these operations."""
 
 
 class EventQueue:
@@ -68,9 +80,9 @@ class EventQueue:
     def watch(self, rank: int) -> None:
         self._emit(lambda listener: listener.watch(rank))
 
-    def collective_statuses(self) -> Sequence[Standing]:
+    def status(self, operations: Sequence[Key]) -> WorkerStatus:
         with self._lock:
-            return [] if self._listener is None else self._listener.collective_statuses()
+            return WorkerStatus() if self._listener is None else self._listener.status(operations)
 
     def _emit(self, event: Callable[[SessionEvents], None]) -> None:
         with self._lock:

@@ -9,7 +9,7 @@ from rpcdist._base.members import Endpoint, Member, Roster, WorkerInfo
 from rpcdist._base.version import WORKER_PROTOCOL_VERSION
 from rpcdist._coordinator.protocol.formatting import printable
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
-from rpcdist._membership.events import Standing
+from rpcdist._membership.events import CollectiveStatus
 
 _UINT64_MAX = 2**64 - 1
 _NOTABLE_SECONDS = 1.0  # a healthy job is always in some shorter wait
@@ -37,11 +37,11 @@ def join_request(config: Config, seat: pb.Seat, endpoint: Endpoint, script: byte
     return pb.JoinRequest(member=member, world_size=config.world_size, backend=config.backend)
 
 
-def write_status(standing: Standing) -> pb.Standing:
-    written = pb.Standing(group=standing.group, begun=standing.begun)
-    if standing.operation is not None and standing.seconds >= _NOTABLE_SECONDS:
-        written.operation, written.number, written.seconds = standing.operation, standing.number, standing.seconds
-        written.ranks.extend(standing.ranks)
+def write_status(status: CollectiveStatus) -> pb.Standing:
+    written = pb.Standing(group=status.group, begun=status.begun)
+    if status.operation is not None and status.seconds >= _NOTABLE_SECONDS:
+        written.operation, written.number, written.seconds = status.operation, status.number, status.seconds
+        written.ranks.extend(status.ranks)
     return written
 
 

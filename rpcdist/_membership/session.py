@@ -3,16 +3,18 @@
 import logging
 import threading
 import time
+from collections.abc import Callable, Collection, Mapping
 
 from google.protobuf.message import DecodeError
 
 from rpcdist._base.config import Address
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
+from rpcdist._coordinator.protocol.errors import Unavailable
 from rpcdist._coordinator.protocol.formatting import printable
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._membership.bootstrap.discovery import JoinResult
 from rpcdist._membership.connection import CoordinatorConnection
-from rpcdist._membership.events import EventQueue, SessionEvents
+from rpcdist._membership.events import EventQueue, Key, SessionEvents, Stragglers
 from rpcdist._membership.failover import Failover
 from rpcdist._membership.outbox import Outbox
 from rpcdist._membership.proto_convert import as_seen_from, read_roster
@@ -24,6 +26,10 @@ _log = logging.getLogger("rpcdist.rendezvous")
 
 _POLL_SECONDS = 0.1
 _MOST_NAMES = 20
+_OLD_COORDINATOR = (
+    "The coordinator is of an older release, and cannot tell who is missing, so a wait for a worker that is in "
+    "shutdown() will not raise. Restart it with this release."
+)
 
 
 class Session:
@@ -48,6 +54,8 @@ class Session:
         )
         for thread in self._threads:
             thread.start()
+        if not client.finds_stragglers and connection.config.rank == 0:
+            _log.warning("Job %r has joined at %s. %s", connection.config.job, client.address, _OLD_COORDINATOR)
 
     @property
     def leaving(self) -> frozenset[int]:
@@ -92,6 +100,32 @@ class Session:
             elif news.standby:
                 self._view.on_standby.add(sender)
             self._view.changed.notify_all()
+
+    def find_stragglers(
+        self, operations: Mapping[Key, Collection[int]], seconds: float, done: Callable[[Stragglers | str], object]
+    ) -> None:
+        """Ask whether the ranks have entered each operation. `done` gets the answers, or a sentence on why not."""
+
+        def read(response: pb.FindStragglersResponse | Exception) -> None:
+            if isinstance(response, Exception):
+                rank = self._view.embedder
+                done(f"Not answering: {'the coordinator' if rank is None else self.roster.members[rank].info}.")
+            else:
+                absent = {(op.group, op.number): set(op.ranks) for op in response.operations}
+                done(Stragglers(absent, set(response.silent), dict(response.idle_calls)))
+
+        request = pb.FindStragglersRequest(seat=self._connection.seat)
+        for (group, number), ranks in operations.items():
+            request.operations.add(group=group, number=number, ranks=ranks)
+        try:
+            if (client := self._view.client) is None:
+                raise Unavailable
+            if client.finds_stragglers:
+                client.call_async(request, seconds, read)
+            else:
+                done(_OLD_COORDINATOR)
+        except Unavailable as error:
+            read(error)
 
     def begin_shutdown(self, serving: bool) -> None:
         with self._view.changed:

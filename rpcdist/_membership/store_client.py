@@ -96,7 +96,7 @@ class StoreClient:
         try:
             if client is None or client.instance != self._instance or self._view.ended:
                 raise Unavailable
-            cancel = client.ask_store(request, None if seconds > _ENDLESS_SECONDS else seconds + _ANSWER_SECONDS, done)
+            cancel = client.call_async(request, None if seconds > _ENDLESS_SECONDS else seconds + _ANSWER_SECONDS, done)
             promise.on_cancel(future, abandon)
         except Unavailable as error:
             done(error)

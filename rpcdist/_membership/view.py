@@ -26,6 +26,7 @@ class View:
 
         # What the coordinator has said.
         self.client: CoordinatorClient | None = None  # None while there is no stream
+        self.embedder: int | None = None  # the rank that runs the coordinator, or None for a daemon
         self.lost: dict[int, str] = {}
         self.leaving: frozenset[int] = frozenset()
         self.awaited = list(range(world_size))

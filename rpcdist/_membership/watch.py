@@ -60,10 +60,11 @@ class Watcher:
                     self._view.lose(loss.rank, loss.reason)
                 with view.changed:
                     view.apply(client, update)
+                    view.embedder = embedder
                     view.changed.notify_all()
                     if view.over or embedder in view.lost:
                         break
-                self._answer_roll_call(client, update.roll_call)
+                self._answer_query(client, update)
         except UnknownMember:
             self._view.lose(self._config.rank, "its job ended while it was out of touch with the coordinator")
         except CALL_FAILURES as error:
@@ -76,12 +77,19 @@ class Watcher:
         self._connection.disconnect()
         return heard
 
-    def _answer_roll_call(self, client: CoordinatorClient, number: int) -> None:
-        if not number or self._answered == (client.instance, number):
+    def _answer_query(self, client: CoordinatorClient, update: pb.JobUpdate) -> None:
+        if not update.roll_call or self._answered == (client.instance, update.roll_call):
             return
-        self._answered = client.instance, number
-        collective_statuses = map(write_status, self._events.collective_statuses())
-        answer = pb.AnswerRollCallRequest(seat=self._connection.seat, roll_call=number, standings=collective_statuses)
+        self._answered = client.instance, update.roll_call
+        asked = {(op.group, op.number): i for i, op in enumerate(update.operations) if self._config.rank in op.ranks}
+        status = self._events.status(list(asked))
+        answer = pb.AnswerRollCallRequest(
+            seat=self._connection.seat,
+            roll_call=update.roll_call,
+            standings=map(write_status, status.collectives),
+            not_entered=[index for key, index in asked.items() if key not in status.entered],
+            idle_calls=status.idle_calls,
+        )
         with self._view.changed:
             self._view.answer = answer
             self._view.changed.notify_all()

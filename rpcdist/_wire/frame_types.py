@@ -17,10 +17,7 @@ REVOKE = 9  # team id, the first operation number that cannot finish, reason, wh
 GROUP_FORKS = 10  # team id, operation number, tokens
 GROUP_ADDRESS = 11  # team id, what a backend needs to reach the sender in that team
 GROUP_MESSAGE = 12  # group id, tag, array description or None, body, tokens
-PROBE = 13  # what the sender waits for
-PROBE_REPLY = 14  # the same; the counts of calls, if the answerer sits idle in shutdown, else None
-ROLL_CALL = 15  # (team id, operation number)
-ROLL_CALL_REPLY = 16  # the same; whether the answerer has called that operation
+FLUSH = 13  # whether this is the echo, a label; the echo shows that all earlier frames arrived, both ways
 RETRACT = 17  # group id, tag, the id of a large message whose `send` gave up
 
 # On a lane. Where the body is None, a layout follows in the frame and the payload's pieces after it.

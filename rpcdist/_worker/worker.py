@@ -6,7 +6,7 @@ import hashlib
 import logging
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +23,8 @@ from rpcdist._collectives.point_to_point import PointToPoint
 from rpcdist._collectives.transports.base import OpenTransport
 from rpcdist._collectives.transports.mpi import MpiTransport
 from rpcdist._collectives.transports.sockets import SocketTransport
-from rpcdist._collectives.watchdog import CollectiveStatus, RollCall, Watchdog
+from rpcdist._collectives.watchdog import Watchdog
+from rpcdist._membership.events import Key, WorkerStatus
 from rpcdist._membership.peer_table import PeerTable
 from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.rref.table import RRefTable
@@ -102,16 +103,14 @@ class Worker:
         self.rrefs = rrefs = RRefTable(transport)
         self.client = client = RpcClient(transport, large_messages, rrefs, config.rpc_timeout)
         self.server = server = RpcServer(transport, large_messages, rrefs, loop, config.max_threads)
-        watchdog = Watchdog(transport, lambda: session.leaving, self._idle_mark)
+        self._watchdog = watchdog = Watchdog(transport, session, lambda: self._registry.waits())
         open_transport: OpenTransport = partial(SocketTransport, transport)
         if self._mpi is not None:
             open_transport = partial(MpiTransport, self._mpi, transport)
         deps = Dependencies(transport, large_messages, rrefs, watchdog, open_transport)
         self._registry = registry = CommunicatorRegistry(deps)
         point_to_point = PointToPoint(deps)
-        roll_call = RollCall(transport, registry.waits, registry.is_engaged)
         watchdog.sources += [registry, point_to_point]
-        watchdog.on_tick.append(roll_call.tick)
         handlers = Handlers(
             control={
                 frame_types.CALL: server.on_call,
@@ -127,10 +126,7 @@ class Worker:
                 frame_types.GROUP_ADDRESS: registry.on_address,
                 frame_types.GROUP_MESSAGE: point_to_point.on_message,
                 frame_types.RETRACT: point_to_point.on_retract,
-                frame_types.PROBE: watchdog.on_probe,
-                frame_types.PROBE_REPLY: watchdog.on_probe_reply,
-                frame_types.ROLL_CALL: roll_call.on_roll_call,
-                frame_types.ROLL_CALL_REPLY: roll_call.on_roll_call_reply,
+                frame_types.FLUSH: watchdog.on_flush,
             },
             data={frame_types.BLOCKING_CALL: server.on_blocking_call, frame_types.FETCH: large_messages.on_fetch},
             group_channel=registry.on_channel,
@@ -155,7 +151,7 @@ class Worker:
         if self._metrics is not None:
             self._metrics.time_calls(self.client)
             self._metrics.watch(self.peers, self.stats, lambda: self.server.received)
-        self._session.start(_SessionEvents(self._transport, self._registry))
+        self._session.start(_SessionEvents(self._transport, self._status))
         self._transport.start()
 
     def stats(self) -> dict[str, int]:
@@ -211,17 +207,19 @@ class Worker:
             served.append(self._metrics.exporter.address.port)
         self._transport.after_fork(served, [(address.host, address.port)] if address else [])
 
-    def _idle_mark(self) -> Any:
-        if self._leaving and not self.client.in_flight and not self.server.incoming:
-            return self.client.started, self.server.received
-        return None
+    def _status(self, operations: Sequence[Key]) -> WorkerStatus:
+        entered = {key for key in operations if any(source.is_engaged(key) for source in self._watchdog.sources)}
+        idle = self._leaving and not self.client.in_flight and not self.server.incoming
+        return WorkerStatus(
+            self._registry.waits(), entered, self.client.started + self.server.received if idle else None
+        )
 
 
 class _SessionEvents:
     """Passes the coordinator's news to the transport, and carries notes when there is no coordinator."""
 
-    def __init__(self, transport: Transport, registry: CommunicatorRegistry) -> None:
-        self._registry = registry
+    def __init__(self, transport: Transport, status: Callable[[Sequence[Key]], WorkerStatus]) -> None:
+        self._status = status
         self._transport = transport
 
     def lost(self, rank: int, reason: str) -> None:
@@ -236,8 +234,8 @@ class _SessionEvents:
     def watch(self, rank: int) -> None:
         self._transport.control(rank)
 
-    def collective_statuses(self) -> list[CollectiveStatus]:
-        return self._registry.waits()
+    def status(self, operations: Sequence[Key]) -> WorkerStatus:
+        return self._status(operations)
 
 
 def _script_digest() -> bytes:

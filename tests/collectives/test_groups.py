@@ -245,9 +245,9 @@ def test_a_long_wait_logs_who_has_not_arrived(run):
         def standing():
             return next(each for each in current.get()._registry.waits() if each.group == g._state.comm.id)
 
-        assert watchdog.PATIENCE_SECONDS == 30
+        assert watchdog.WARN_SECONDS == 30
         g.barrier()
-        with mock.patch.object(watchdog, "PATIENCE_SECONDS", 0.2), log_records() as records:
+        with mock.patch.object(watchdog, "WARN_SECONDS", 0.2), log_records() as records:
             if g.rank == 1:
                 rpcdist.world().barrier()
                 rpcdist.world().barrier()

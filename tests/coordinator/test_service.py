@@ -67,6 +67,7 @@ def test_every_other_method_needs_the_credential(connect):
         pb.ReportRoundRequest,
         pb.DepartRequest,
         pb.AnswerRollCallRequest,
+        pb.FindStragglersRequest,
     ):
         with pytest.raises(AuthenticationError):
             unauthenticated.send(report(seat=seat))
@@ -75,7 +76,7 @@ def test_every_other_method_needs_the_credential(connect):
     answers = queue.SimpleQueue()
     for method in pb.DESCRIPTOR.services_by_name["Store"].methods:
         for client, refusal in ((unauthenticated, AuthenticationError), (connect("another job"), UnknownMember)):
-            client.ask_store(getattr(pb, method.input_type.name)(seat=seat), 30, answers.put)
+            client.call_async(getattr(pb, method.input_type.name)(seat=seat), 30, answers.put)
             assert isinstance(answers.get(), refusal)
     with pytest.raises(UnknownMember):
         connect("another job").send(pb.DepartRequest(seat=seat))

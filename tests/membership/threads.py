@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from rpcdist._base.config import load_config
+from rpcdist._membership.events import WorkerStatus
 
 from .processes import TIMEOUT, TOKEN, Inbox
 from .worker import join_job, shut_down
@@ -25,8 +26,8 @@ class Listener(Inbox):
     def watch(self, rank):
         pass
 
-    def collective_statuses(self):
-        return []
+    def status(self, operations):
+        return WorkerStatus()
 
 
 class Threads:

@@ -15,6 +15,7 @@ from rpcdist._base.config import load_config
 from rpcdist._base.errors import RpcdistError
 from rpcdist._base.members import Endpoint
 from rpcdist._membership.bootstrap.join import join
+from rpcdist._membership.events import WorkerStatus
 from rpcdist._membership.view import RoundResult
 
 
@@ -49,8 +50,8 @@ class Worker(logging.Handler):
     def watch(self, rank):
         emit("watch", rank)
 
-    def collective_statuses(self):
-        return []
+    def status(self, operations):
+        return WorkerStatus()
 
     def run(self, command, *arguments):
         try:

@@ -37,6 +37,7 @@ class CoordinatorClient:
         self.instance = b""
         self.embedded = False
         self.lasting_port = 0
+        self.finds_stragglers = False
         self._challenge = b""
         self._metadata: tuple[tuple[str, bytes], ...] = ()
         # The address is literal, so skip gRPC's resolver.
@@ -65,7 +66,7 @@ class CoordinatorClient:
             raise Unavailable("it is closing")
         self.instance, self._challenge = hello.instance, hello.challenge
         self.embedded = hello.kind == pb.COORDINATOR_KIND_EMBEDDED
-        self.lasting_port = hello.lasting_port
+        self.lasting_port, self.finds_stragglers = hello.lasting_port, hello.finds_stragglers
 
     def authenticate(self, job: str, token: bytes, timeout: float | None = None) -> None:
         request = pb.AuthenticateRequest(
@@ -85,21 +86,19 @@ class CoordinatorClient:
 
     def follow(self, request: pb.JoinRequest | pb.ResumeRequest) -> Iterator[pb.JobUpdate]:
         """The job's updates. They end only by an exception."""
-        method = self._stub.Join if isinstance(request, pb.JoinRequest) else self._stub.Resume
         with self._translating():
-            yield from method(request, metadata=self._metadata)
+            yield from self._method(request)(request, metadata=self._metadata)
         raise Unavailable("it closed")
 
     def send(self, request: Request, timeout: float | None = None) -> None:
-        method = getattr(self._stub, request.DESCRIPTOR.name.removesuffix("Request"))
         with self._translating():
-            method(request, metadata=self._metadata, timeout=timeout)
+            self._method(request)(request, metadata=self._metadata, timeout=timeout)
 
     def status(self, job: str, timeout: float) -> list[pb.JobStatus]:
         with self._translating():
             return list(self._stub.Status(pb.StatusRequest(job=job), metadata=self._metadata, timeout=timeout).jobs)
 
-    def ask_store(self, request: Any, timeout: float | None, done: Callable[[Any], None]) -> Callable[[], object]:
+    def call_async(self, request: Any, timeout: float | None, done: Callable[[Any], None]) -> Callable[[], object]:
         """Pass the response, or the failure, to `done` on a thread of gRPC's. Returns the way to cancel."""
 
         def finish(call: Any) -> None:
@@ -110,14 +109,17 @@ class CoordinatorClient:
             else:
                 done(self._translate(call.code(), printable(call.details() or "")))
 
-        method = getattr(self._store, request.DESCRIPTOR.name.removesuffix("Request"))
         with self._translating():
-            call = method.future(request, metadata=self._metadata, timeout=timeout)
+            call = self._method(request).future(request, metadata=self._metadata, timeout=timeout)
         call.add_done_callback(finish)
         return call.cancel  # type: ignore[no-any-return]
 
     def close(self) -> None:
         self._channel.close()
+
+    def _method(self, request: Any) -> Any:
+        name = request.DESCRIPTOR.name.removesuffix("Request")
+        return getattr(self._stub, name, None) or getattr(self._store, name)
 
     @contextlib.contextmanager
     def _translating(self) -> Iterator[None]:

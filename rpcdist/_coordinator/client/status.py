@@ -15,7 +15,7 @@ from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 _PROBE_SECONDS = 3.0
 _ANSWER_SECONDS = 10.0
-_STATUS_SECONDS = 90.0  # the roll call of the largest job takes over a minute if a member is silent
+_STATUS_SECONDS = 240.0  # with a silent member, two straggler queries of the largest job take minutes
 
 
 @contextlib.contextmanager

@@ -38,6 +38,7 @@ class MembershipService:
             instance=self._issuer.instance,
             challenge=self._issuer.challenge(),
             lasting_port=self._lasting_port,
+            finds_stragglers=True,
         )
 
     async def Authenticate(self, request: pb.AuthenticateRequest, context: Any) -> pb.AuthenticateResponse:
@@ -62,8 +63,7 @@ class MembershipService:
         await self._serve_stream(stream, request.member.seat, context, with_roster=True)
 
     async def Resume(self, request: pb.ResumeRequest, context: Any) -> None:
-        async with self._authorizer.refusing(context):
-            stream = self._registry.find(self._authorizer.job_name(context), request.seat)
+        stream = await self._find(request.seat, context)
         stream.resume(request.seat.rank, request.losses)
         self._changed(stream)
         await self._serve_stream(stream, request.seat, context, with_roster=False)
@@ -95,10 +95,23 @@ class MembershipService:
         return pb.StatusResponse(jobs=await asyncio.gather(*(stream.status() for stream in streams)))
 
     async def AnswerRollCall(self, request: pb.AnswerRollCallRequest, context: Any) -> pb.AnswerRollCallResponse:
-        async with self._authorizer.refusing(context):
-            stream = self._registry.find(self._authorizer.job_name(context), request.seat)
+        stream = await self._find(request.seat, context)
         stream.stragglers.answer(request)
         return pb.AnswerRollCallResponse()
+
+    async def FindStragglers(self, request: pb.FindStragglersRequest, context: Any) -> pb.FindStragglersResponse:
+        stream = await self._find(request.seat, context)
+        answers = await stream.stragglers.ask(request.operations, stream.publish)
+        response = pb.FindStragglersResponse(silent=answers.silent, idle_calls=answers.idle_calls)
+        for asked in request.operations:
+            response.operations.add(
+                group=asked.group, number=asked.number, ranks=answers.absent[asked.group, asked.number]
+            )
+        return response
+
+    async def _find(self, seat: pb.Seat, context: Any) -> UpdateStream:
+        async with self._authorizer.refusing(context):
+            return self._registry.find(self._authorizer.job_name(context), seat)
 
     async def _serve_stream(self, stream: UpdateStream, seat: pb.Seat, context: Any, *, with_roster: bool) -> None:
         try:
@@ -114,8 +127,7 @@ class MembershipService:
 
     @contextlib.asynccontextmanager
     async def _changing(self, seat: pb.Seat, context: Any) -> AsyncIterator[Job]:
-        async with self._authorizer.refusing(context):
-            stream = self._registry.find(self._authorizer.job_name(context), seat)
+        stream = await self._find(seat, context)
         stream.read_notices()
         yield stream.job
         self._changed(stream)

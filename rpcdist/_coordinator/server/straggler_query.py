@@ -1,62 +1,102 @@
-"""Asking a job's members how far they have come in their groups, to tell who waits for whom."""
+"""Asks a job's members how far they have come, for `rpcdist status` and for members that wait.
+
+The question goes out on the update streams. One round (a roll call, in the proto) runs at a time, and all requests
+that arrive before the next one begins share it.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from rpcdist._coordinator.protocol.formatting import printable
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
+# Both grow by a millisecond for each rank.
 _ANSWER_SECONDS = 1.0
+_PAUSE_SECONDS = 0.25  # between rounds, so that many waiters cannot keep the job busy answering
+
+
+class Answers(NamedTuple):
+    statuses: dict[int, Sequence[pb.Standing]]  # by rank
+    silent: list[int]
+    absent: dict[tuple[bytes, int], list[int]]  # by operation
+    idle_calls: dict[int, int]
 
 
 class StragglerQuery:
-    """One job's roll calls. Belongs to the coordinator's loop."""
+    """The rounds of one job. Belongs to the coordinator's loop."""
 
     def __init__(self, job: Job) -> None:
-        self.number = 0
+        self.number = 0  # of the latest round
+        self.operations: list[pb.Operation] = []  # what the open round asks about
         self._job = job
-        self._answers: dict[int, pb.AnswerRollCallRequest] = {}  # each rank's latest
+        self._answers: dict[int, pb.AnswerRollCallRequest] = {}
         self._answered = asyncio.Event()
+        self._one_round = asyncio.Lock()
+        self._next_round: asyncio.Task[Answers] | None = None
+        self._next_operations: defaultdict[tuple[bytes, int], set[int]] = defaultdict(set)
+        self._pause_end = 0.0
+
+    async def ask(self, operations: Iterable[pb.Operation], publish: Callable[[], None]) -> Answers:
+        """Return the answers of a round that begins after this call. `publish` sends the members an update."""
+        for operation in operations:
+            self._next_operations[operation.group, operation.number].update(operation.ranks)
+        if self._next_round is None:
+            self._next_round = asyncio.create_task(self._run_round(publish))
+        return await asyncio.shield(self._next_round)
 
     def answer(self, request: pb.AnswerRollCallRequest) -> None:
-        self._answers[request.seat.rank] = request
-        self._answered.set()
+        if request.roll_call == self.number:
+            self._answers[request.seat.rank] = request
+            self._answered.set()
 
-    async def fill_in(self, status: pb.JobStatus) -> None:
-        """Wait a moment for the answers to the latest call, and add what they show."""
-        number, job = self.number, self._job
-        live = [rank for rank in sorted(job.members) if job.is_live(rank)]
+    async def _run_round(self, publish: Callable[[], None]) -> Answers:
+        job, slack = self._job, self._job.world_size / 1000
+        async with self._one_round:
+            await asyncio.sleep(self._pause_end - time.monotonic())
+            asked, self._next_operations, self._next_round = self._next_operations, defaultdict(set), None
+            self.operations = [pb.Operation(group=key[0], number=key[1], ranks=asked[key]) for key in asked]
+            self.number += 1
+            self._answers = {}
+            publish()
+            live = [rank for rank in sorted(job.members) if job.is_live(rank)]
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_ANSWER_SECONDS + slack):
+                    for rank in live:
+                        while rank not in self._answers:
+                            self._answered.clear()
+                            await self._answered.wait()
+            self.operations = []
+            self._pause_end = time.monotonic() + _PAUSE_SECONDS + slack
+        answers = {rank: self._answers[rank] for rank in live if rank in self._answers}
+        not_entered = {(rank, index) for rank in answers for index in answers[rank].not_entered}
+        return Answers(
+            statuses={rank: answer.standings for rank, answer in answers.items()},
+            silent=[rank for rank in live if rank not in answers],
+            absent={key: [r for r in asked[key] if (r, index) in not_entered] for index, key in enumerate(asked)},
+            idle_calls={rank: answer.idle_calls for rank, answer in answers.items() if answer.HasField("idle_calls")},
+        )
 
-        def has_answered(rank: int) -> bool:
-            return rank in self._answers and self._answers[rank].roll_call >= number
 
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_ANSWER_SECONDS + job.world_size / 1000):
-                for rank in live:
-                    while not has_answered(rank):
-                        self._answered.clear()
-                        await self._answered.wait()
-        status.silent.extend(rank for rank in live if not has_answered(rank))
-        status.waits.extend(find_waits({rank: self._answers[rank].standings for rank in live if has_answered(rank)}))
-
-
-def find_waits(standings: Mapping[int, Sequence[pb.Standing]]) -> Iterable[pb.CollectiveWait]:
-    """A member that gave no standing in a group has not arrived at any of its collectives."""
-    begun = {(rank, standing.group): standing.begun for rank in standings for standing in standings[rank]}
+def find_waits(statuses: Mapping[int, Sequence[pb.Standing]]) -> Iterable[pb.CollectiveWait]:
+    """List who waits for whom. A member that gave no status for a group counts as absent from its collectives."""
+    begun = {(rank, status.group): status.begun for rank in statuses for status in statuses[rank]}
     waits: dict[tuple[bytes, int, str], pb.CollectiveWait] = {}
-    for rank in sorted(standings):
-        for standing in standings[rank]:
-            if not standing.operation:
+    for rank in sorted(statuses):
+        for status in statuses[rank]:
+            if not status.operation:
                 continue
-            key = standing.group, standing.number, standing.operation
+            key = status.group, status.number, status.operation
             if key not in waits:
                 waits[key] = pb.CollectiveWait(
-                    operation=printable(standing.operation, 100),
-                    group=standing.ranks,
-                    absent=[m for m in standing.ranks if begun.get((m, standing.group), 0) <= standing.number],
+                    operation=printable(status.operation, 100),
+                    group=status.ranks,
+                    absent=[m for m in status.ranks if begun.get((m, status.group), 0) <= status.number],
                 )
             waits[key].waiting.append(rank)
-            waits[key].seconds = max(waits[key].seconds, standing.seconds)
+            waits[key].seconds = max(waits[key].seconds, status.seconds)
     return waits.values()

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 
 from rpcdist._coordinator.protocol.formatting import name_process
-from rpcdist._coordinator.server.straggler_query import StragglerQuery
+from rpcdist._coordinator.server.straggler_query import StragglerQuery, find_waits
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
@@ -37,13 +37,8 @@ class UpdateStream:
             _log.info("Job %r lost %s: %s", job.name, name_process(job.members[loss.rank]), loss.reason)
         self._logged_losses = len(job.losses)
 
-        milestones = (
-            job.roster is None,
-            len(job.losses),
-            len(job.refusals),
-            job.termination.number,
-            self.stragglers.number,
-        )
+        rounds = job.termination.number, self.stragglers.number
+        milestones = job.roster is None, len(job.losses), len(job.refusals), rounds
         if milestones != self._milestones:
             self._milestones = milestones
             self._wake()
@@ -84,9 +79,9 @@ class UpdateStream:
     async def status(self) -> pb.JobStatus:
         status = self.job.status()
         if status.started:
-            self.stragglers.number += 1
-            self.publish()
-            await self.stragglers.fill_in(status)
+            answers = await self.stragglers.ask((), self.publish)
+            status.silent.extend(answers.silent)
+            status.waits.extend(find_waits(answers.statuses))
         return status
 
     def read_notices(self) -> None:
@@ -121,6 +116,7 @@ class UpdateStream:
         if key not in self._updates:
             update = self._updates[key] = job.state()
             update.roll_call = self.stragglers.number
+            update.operations.extend(self.stragglers.operations)
             update.losses.extend(job.losses[losses:])
             update.refusals.extend(job.refusals[refusals:])
             if starts and job.roster is not None:

@@ -42,20 +42,22 @@ class HelloRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class HelloResponse(_message.Message):
-    __slots__ = ("protocol_version", "kind", "state", "instance", "challenge", "lasting_port")
+    __slots__ = ("protocol_version", "kind", "state", "instance", "challenge", "lasting_port", "finds_stragglers")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     CHALLENGE_FIELD_NUMBER: _ClassVar[int]
     LASTING_PORT_FIELD_NUMBER: _ClassVar[int]
+    FINDS_STRAGGLERS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     kind: CoordinatorKind
     state: CoordinatorState
     instance: bytes
     challenge: bytes
     lasting_port: int
-    def __init__(self, protocol_version: _Optional[int] = ..., kind: _Optional[_Union[CoordinatorKind, str]] = ..., state: _Optional[_Union[CoordinatorState, str]] = ..., instance: _Optional[bytes] = ..., challenge: _Optional[bytes] = ..., lasting_port: _Optional[int] = ...) -> None: ...
+    finds_stragglers: bool
+    def __init__(self, protocol_version: _Optional[int] = ..., kind: _Optional[_Union[CoordinatorKind, str]] = ..., state: _Optional[_Union[CoordinatorState, str]] = ..., instance: _Optional[bytes] = ..., challenge: _Optional[bytes] = ..., lasting_port: _Optional[int] = ..., finds_stragglers: bool = ...) -> None: ...
 
 class AuthenticateRequest(_message.Message):
     __slots__ = ("protocol_version", "job", "coordinator_challenge", "client_challenge", "proof")
@@ -158,7 +160,7 @@ class ResumeRequest(_message.Message):
     def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ...) -> None: ...
 
 class JobUpdate(_message.Message):
-    __slots__ = ("roster", "losses", "refusals", "missing", "withdrawn", "leaving", "awaited", "round", "verdict", "roll_call")
+    __slots__ = ("roster", "losses", "refusals", "missing", "withdrawn", "leaving", "awaited", "round", "verdict", "roll_call", "operations")
     ROSTER_FIELD_NUMBER: _ClassVar[int]
     LOSSES_FIELD_NUMBER: _ClassVar[int]
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
@@ -169,6 +171,7 @@ class JobUpdate(_message.Message):
     ROUND_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     ROLL_CALL_FIELD_NUMBER: _ClassVar[int]
+    OPERATIONS_FIELD_NUMBER: _ClassVar[int]
     roster: Roster
     losses: _containers.RepeatedCompositeFieldContainer[Loss]
     refusals: _containers.RepeatedScalarFieldContainer[str]
@@ -179,7 +182,8 @@ class JobUpdate(_message.Message):
     round: int
     verdict: Verdict
     roll_call: int
-    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., refusals: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[int]] = ..., withdrawn: _Optional[_Iterable[int]] = ..., leaving: _Optional[_Iterable[int]] = ..., awaited: _Optional[_Iterable[int]] = ..., round: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ..., roll_call: _Optional[int] = ...) -> None: ...
+    operations: _containers.RepeatedCompositeFieldContainer[Operation]
+    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., refusals: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[int]] = ..., withdrawn: _Optional[_Iterable[int]] = ..., leaving: _Optional[_Iterable[int]] = ..., awaited: _Optional[_Iterable[int]] = ..., round: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ..., roll_call: _Optional[int] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ...) -> None: ...
 
 class AccuseRequest(_message.Message):
     __slots__ = ("seat", "loss")
@@ -310,18 +314,57 @@ class Standing(_message.Message):
     def __init__(self, group: _Optional[bytes] = ..., begun: _Optional[int] = ..., operation: _Optional[str] = ..., number: _Optional[int] = ..., seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AnswerRollCallRequest(_message.Message):
-    __slots__ = ("seat", "roll_call", "standings")
+    __slots__ = ("seat", "roll_call", "standings", "not_entered", "idle_calls")
     SEAT_FIELD_NUMBER: _ClassVar[int]
     ROLL_CALL_FIELD_NUMBER: _ClassVar[int]
     STANDINGS_FIELD_NUMBER: _ClassVar[int]
+    NOT_ENTERED_FIELD_NUMBER: _ClassVar[int]
+    IDLE_CALLS_FIELD_NUMBER: _ClassVar[int]
     seat: Seat
     roll_call: int
     standings: _containers.RepeatedCompositeFieldContainer[Standing]
-    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., roll_call: _Optional[int] = ..., standings: _Optional[_Iterable[_Union[Standing, _Mapping]]] = ...) -> None: ...
+    not_entered: _containers.RepeatedScalarFieldContainer[int]
+    idle_calls: int
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., roll_call: _Optional[int] = ..., standings: _Optional[_Iterable[_Union[Standing, _Mapping]]] = ..., not_entered: _Optional[_Iterable[int]] = ..., idle_calls: _Optional[int] = ...) -> None: ...
 
 class AnswerRollCallResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Operation(_message.Message):
+    __slots__ = ("group", "number", "ranks")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    group: bytes
+    number: int
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[bytes] = ..., number: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class FindStragglersRequest(_message.Message):
+    __slots__ = ("seat", "operations")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    OPERATIONS_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    operations: _containers.RepeatedCompositeFieldContainer[Operation]
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ...) -> None: ...
+
+class FindStragglersResponse(_message.Message):
+    __slots__ = ("operations", "silent", "idle_calls")
+    class IdleCallsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    OPERATIONS_FIELD_NUMBER: _ClassVar[int]
+    SILENT_FIELD_NUMBER: _ClassVar[int]
+    IDLE_CALLS_FIELD_NUMBER: _ClassVar[int]
+    operations: _containers.RepeatedCompositeFieldContainer[Operation]
+    silent: _containers.RepeatedScalarFieldContainer[int]
+    idle_calls: _containers.ScalarMap[int, int]
+    def __init__(self, operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., silent: _Optional[_Iterable[int]] = ..., idle_calls: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class SetRequest(_message.Message):
     __slots__ = ("seat", "key", "value")

@@ -91,6 +91,11 @@ class CoordinatorStub(object):
                 request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AnswerRollCallRequest.SerializeToString,
                 response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AnswerRollCallResponse.FromString,
                 _registered_method=True)
+        self.FindStragglers = channel.unary_unary(
+                '/rpcdist.v1.Coordinator/FindStragglers',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.FindStragglersRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.FindStragglersResponse.FromString,
+                _registered_method=True)
 
 
 class CoordinatorServicer(object):
@@ -170,6 +175,14 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindStragglers(self, request, context):
+        """Tells a member who has not entered the operations that it waits in. Requests that arrive together, those of
+        Status too, share one roll call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -222,6 +235,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.AnswerRollCall,
                     request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AnswerRollCallRequest.FromString,
                     response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AnswerRollCallResponse.SerializeToString,
+            ),
+            'FindStragglers': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindStragglers,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.FindStragglersRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.FindStragglersResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -501,6 +519,33 @@ class Coordinator(object):
             '/rpcdist.v1.Coordinator/AnswerRollCall',
             rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AnswerRollCallRequest.SerializeToString,
             rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AnswerRollCallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindStragglers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Coordinator/FindStragglers',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.FindStragglersRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.FindStragglersResponse.FromString,
             options,
             channel_credentials,
             insecure,
