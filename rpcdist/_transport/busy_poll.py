@@ -14,11 +14,11 @@ from time import monotonic
 from rpcdist._runtime.blocking import blocked_threads
 
 _SPIN_SECONDS = 150e-6
-_LINGER_SECONDS = 600e-6
-_MOST_SKIPS = 64
+_LOOP_SPIN_SECONDS = 600e-6
+_MAX_SKIPS = 64
 
-_OVERTIME_SECONDS = 1e-3  # for one poll
-_OVERTIME_SHARE = 0.1  # of all time, saved up for at most a second
+_MAX_EXTENSION_SECONDS = 1e-3  # for one poll
+_SPIN_BUDGET = 0.1  # of all time, saved up for at most a second
 _STEP_SECONDS = 100e-6
 
 # Before Python 3.12, os.sched_yield keeps the GIL, so the thread that it yields to cannot run.
@@ -36,9 +36,9 @@ class _Backoff:
         self._spinning = False
         self._skips = 0
         self._penalty = 0
-        self._step_ends = self._overtime_earned_at = 0.0
+        self._step_ends = self._budget_refills_at = 0.0
 
-    def _may_run_over(self, end: float) -> bool:
+    def _may_extend(self, end: float) -> bool:
         """Whether a poll may go on past its end.
 
         Where waking takes longer than a poll, two ends that both slept once would miss each other for good.
@@ -46,14 +46,14 @@ class _Backoff:
         now = monotonic()
         if now < self._step_ends:
             return True
-        if now > end + _OVERTIME_SECONDS or now < self._overtime_earned_at:
+        if now > end + _MAX_EXTENSION_SECONDS or now < self._budget_refills_at:
             return False
         self._step_ends = now + _STEP_SECONDS
-        self._overtime_earned_at = max(self._overtime_earned_at, now - 1.0) + _STEP_SECONDS / _OVERTIME_SHARE
+        self._budget_refills_at = max(self._budget_refills_at, now - 1.0) + _STEP_SECONDS / _SPIN_BUDGET
         return True
 
     def _missed(self) -> None:
-        self._skips = self._penalty = min(2 * self._penalty + 1, _MOST_SKIPS)
+        self._skips = self._penalty = min(2 * self._penalty + 1, _MAX_SKIPS)
 
 
 class SpinWaiter(_Backoff):
@@ -68,7 +68,7 @@ class SpinWaiter(_Backoff):
             try:
                 end = monotonic() + _SPIN_SECONDS
                 while not poller.poll(0):
-                    if monotonic() > end and not self._may_run_over(end):
+                    if monotonic() > end and not self._may_extend(end):
                         self._missed()
                         break
                     _yield_core()
@@ -100,13 +100,13 @@ class LoopSpinner(_Backoff):
             return
         elif self._may_spin:
             self._spinning, self._hits = True, 0
-            self._loop.call_soon(self._turn)
-        self._end = monotonic() + _LINGER_SECONDS
+            self._loop.call_soon(self._spin_once)
+        self._end = monotonic() + _LOOP_SPIN_SECONDS
 
-    def _turn(self) -> None:
-        if monotonic() < self._end or self._may_run_over(self._end):
+    def _spin_once(self) -> None:
+        if monotonic() < self._end or self._may_extend(self._end):
             _yield_core()
-            self._loop.call_soon(self._turn)
+            self._loop.call_soon(self._spin_once)
             return
         self._spinning = False
         if self._hits > 2:  # a call brings up to three frames, so fewer prove no conversation

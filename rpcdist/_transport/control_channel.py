@@ -39,10 +39,10 @@ class ControlChannel:
         self._splitters: dict[Connection, Any] = {}
         self._lock = threading.Lock()
         self._sock: Connection | None = None
-        self._outbox: deque[bytes | memoryview] = deque()
+        self._send_queue: deque[bytes | memoryview] = deque()
         self._raw_send: Callable[[bytes], int] | None = None  # not with TLS, whose sends have several steps
-        self._attempt: list[Any] | None = None  # a frame ahead of the outbox, and how much of it went, if any
-        self._due = True  # the I/O thread will flush without being asked: on attach, when writable, or soon
+        self._attempt: list[Any] | None = None  # a frame ahead of the queue, and how much of it went, if any
+        self._flush_due = True  # the I/O thread will flush without being asked: on attach, when writable, or soon
         self._closed = False
 
     def post(self, data: bytes, send_now: bool = False) -> None:
@@ -51,14 +51,14 @@ class ControlChannel:
         if self._closed:
             return
         try:
-            if not send_now or self._due or self._raw_send is None:
-                # No lock, on which a flood of calls would queue up: `_flush` looks again after it clears `_due`.
-                self._outbox.append(data)
-                if self._due:
+            if not send_now or self._flush_due or self._raw_send is None:
+                # No lock, on which a flood of calls would queue up: `_flush` looks again after it clears `_flush_due`.
+                self._send_queue.append(data)
+                if self._flush_due:
                     return
             elif self._send_at_once(data, self._raw_send):
                 return
-            self._due = True
+            self._flush_due = True
             call_on(self._loop, self._flush)
         except BaseException:  # Ctrl-C must not leave a frame, or a part of one, with nobody to send it
             call_on(self._loop, self._flush)
@@ -67,8 +67,8 @@ class ControlChannel:
     def _send_at_once(self, data: bytes, send: Callable[[bytes], int]) -> bool:
         """False if the frame, or the rest of it, is left for `_flush`."""
         with self._lock:
-            if self._attempt or self._outbox or self._closed:
-                self._outbox.append(data)
+            if self._attempt or self._send_queue or self._closed:
+                self._send_queue.append(data)
                 return False
             # Ctrl-C can strike between any two steps, but not inside `extend`, so the count is never lost.
             attempt = self._attempt = [data]
@@ -107,7 +107,7 @@ class ControlChannel:
             if self._sock and not self._closed:
                 self._send()
             self._closed = True
-            self._outbox.clear()
+            self._send_queue.clear()
         while self._splitters:
             sock, _ = self._splitters.popitem()
             self._loop.remove_reader(sock.fileno())
@@ -117,30 +117,30 @@ class ControlChannel:
     def _send(self) -> bool:
         """With the lock held, send what is queued by now. False if that does not fit."""
         assert self._sock
-        outbox = self._outbox
+        queue = self._send_queue
         if self._attempt:
             data, *counts = self._attempt
-            outbox.appendleft(data[sum(counts) :])
+            queue.appendleft(data[sum(counts) :])
             self.bytes_sent += sum(counts)
             self._attempt = None
-        left = len(outbox)
+        left = len(queue)
         while left:
-            if left > 1 and len(outbox[0]) < _READ_BYTES:  # not the rest of a batch: that would grow
+            if left > 1 and len(queue[0]) < _READ_BYTES:  # not the rest of a batch: that would grow
                 count = min(left, _BATCH_FRAMES)
-                outbox.appendleft(b"".join([outbox.popleft() for _ in range(count)]))
+                queue.appendleft(b"".join([queue.popleft() for _ in range(count)]))
                 left -= count - 1
             try:
-                sent = self._sock.send(outbox[0])
+                sent = self._sock.send(queue[0])
             except BlockingIOError:
                 return False
             except OSError:  # the reading side notices too, after what the peer sent last
-                outbox.clear()
+                queue.clear()
                 break
             self.bytes_sent += sent
-            if sent < len(outbox[0]):
-                outbox[0] = memoryview(outbox[0])[sent:]  # a batch can be 16 MiB, and leave in a hundred sends
+            if sent < len(queue[0]):
+                queue[0] = memoryview(queue[0])[sent:]  # a batch can be 16 MiB, and leave in a hundred sends
                 return False
-            outbox.popleft()
+            queue.popleft()
             left -= 1
         return True
 
@@ -148,14 +148,14 @@ class ControlChannel:
         with self._lock:
             if self._closed or self._sock is None:
                 return
-            blocked = self._due = not self._send()
+            blocked = self._flush_due = not self._send()
         if blocked:
             self._loop.add_writer(self._sock.fileno(), self._flush, True)
             return
         if waited:
             self._loop.remove_writer(self._sock.fileno())
-        if self._outbox:
-            self._due = True
+        if self._send_queue:
+            self._flush_due = True
             self._loop.call_soon(self._flush)
 
     def _read(self, sock: Connection) -> bool:

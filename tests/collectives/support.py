@@ -27,12 +27,12 @@ UFUNCS = {
 }
 
 
-def ranks_over(carrier, n, **env):
-    if carrier == "mpi":
+def ranks_over(transport, n, **env):
+    if transport == "mpi":
         return Ranks(n, env=env, backend="mpi")
-    if carrier == "rings":
+    if transport == "rings":
         env["RPCDIST_DIRECT_COPY"] = "off"
-    return Ranks(n, env={"RPCDIST_TRANSPORT": "tcp" if carrier == "tcp" else "auto", **env})
+    return Ranks(n, env={"RPCDIST_TRANSPORT": "tcp" if transport == "tcp" else "auto", **env})
 
 
 class ThroughAio:

@@ -76,7 +76,7 @@ def reuse_after_cancelling_a_held_up_thread():
         return
     held_up, go_on, poll = threading.Event(), threading.Event(), MpiTransport._poll
 
-    def poll_late(carrier, peer, ready):
+    def poll_late(transport, peer, ready):
         def look():
             held_up.set()
             go_on.wait()
@@ -84,7 +84,7 @@ def reuse_after_cancelling_a_held_up_thread():
                 pass
             return True
 
-        poll(carrier, peer, look if sent.called else ready)
+        poll(transport, peer, look if sent.called else ready)
 
     store.get("deaf")
     with (

@@ -37,7 +37,7 @@ def worker1_without_threads():
     rpc_sync(1, kit.take_log, ("no more threads",))
 
 
-def is_pulling():
+def is_fetching():
     stacks = [traceback.extract_stack(frame) for frame in sys._current_frames().values()]
     return any(frame.name in ("fetch", "_complete") for stack in stacks for frame in stack)
 
@@ -73,9 +73,9 @@ def test_it_refuses_blocking_calls_and_is_not_lost():
 def test_a_cancelled_call_stops_waiting_for_its_payload(func):
     with worker1_without_threads():
         call = rpc_async(1, func)
-        kit.eventually(is_pulling)
+        kit.eventually(is_fetching)
         assert call.cancel()
-        kit.eventually(lambda: not is_pulling())
+        kit.eventually(lambda: not is_fetching())
     kit.eventually(lambda: rpc_sync(1, lambda: not current.get().client._large_messages._offers))
     assert "ran" not in kit.notes
 
@@ -85,7 +85,7 @@ def test_a_recv_from_it_can_give_up_and_consumes_nothing():
     with worker1_without_threads():
         sent = rpc_async(1, send_large)
         patient = g.aio.recv(1)
-        kit.eventually(is_pulling)
+        kit.eventually(is_fetching)
         kit.eventually(patient.cancel)  # refused during a dial, after which the message might arrive
         with pytest.raises(RpcTimeoutError):
             g.recv(1, timeout=0.2)
@@ -97,7 +97,7 @@ def test_a_send_that_it_gives_up_does_not_hold_up_the_next():
     with worker1_without_threads():
         received = rpcdist.world().aio.recv(1)
         sent = rpc_async(1, send_large)
-        kit.eventually(is_pulling)
+        kit.eventually(is_fetching)
         assert sent.cancel()
         rpc_sync(1, send_small)
         assert received.wait(kit.PATIENCE) == "small"

@@ -102,7 +102,7 @@ def open_files():
     return found
 
 
-def keep_no_ring_open():
+def keep_no_ack_socket_open():
     use_everything()
     worker = current.get()
     rings = [channel._rings for channel in worker._transport.channels._open.copy()]
@@ -113,7 +113,7 @@ def keep_no_ring_open():
 
 
 def test_a_child_does_not_hide_from_a_writer_that_its_reader_gave_up(ranks):
-    ranks.run(keep_no_ring_open)
+    ranks.run(keep_no_ack_socket_open)
 
 
 def fork_under_load():

@@ -9,25 +9,25 @@ from rpcdist._transport import busy_poll
 from rpcdist._transport.busy_poll import LoopSpinner, SpinWaiter
 
 
-def test_lingering_ends_and_grows_rare_unless_frames_keep_coming(monkeypatch):
+def test_the_loops_spinning_ends_and_grows_rare_unless_frames_keep_coming(monkeypatch):
     now, turns = 0.0, []
     monkeypatch.setattr(busy_poll, "monotonic", lambda: now)
     spinner = LoopSpinner(mock.Mock(call_soon=turns.append), may_spin=True)
 
-    def lingers_after(frames):
+    def spins_after(frames):
         nonlocal now
         for _ in range(frames):
             spinner.renew()
-        lingered = bool(turns)
-        if lingered:
+        spun = bool(turns)
+        if spun:
             turns.pop()()
             now += 0.002
             turns.pop()()
         assert not turns
-        return lingered
+        return spun
 
-    assert all(lingers_after(10) for _ in range(10))
-    assert [frame for frame in range(20) if lingers_after(1)] == [0, 2, 6, 14]
+    assert all(spins_after(10) for _ in range(10))
+    assert [frame for frame in range(20) if spins_after(1)] == [0, 2, 6, 14]
 
 
 class Conversation:

@@ -74,20 +74,20 @@ def move(near, far, data, place):
 
 @pytest.mark.parametrize("spare_core", [False, True])
 @pytest.mark.parametrize("nbytes", [LEAST - 1, LEAST, LEAST + 1, (4 << 20) - 1, 4 << 20, (33 << 20) + 1])
-def test_a_long_run_passes_through_no_ring(pair, nbytes, spare_core):
+def test_a_long_batch_bypasses_shm(pair, nbytes, spare_core):
     data = noise(nbytes)
     data.flags.writeable = False
     assert move(*pair(spare_core=spare_core), data, in_page(nbytes)) == (nbytes >= LEAST)
 
 
-@pytest.mark.parametrize("place", [lambda n: in_page(2 * n)[::2], lambda n: in_page(n, 4)], ids=["strided", "awkward"])
-def test_a_run_that_does_not_suit_its_place_goes_through_the_ring(pair, place):
+@pytest.mark.parametrize("place", [lambda n: in_page(2 * n)[::2], lambda n: in_page(n, 4)], ids=["strided", "aliased"])
+def test_a_batch_that_does_not_suit_its_place_goes_through_shm(pair, place):
     near, far = pair()
     assert not move(near, far, noise(9 * CHUNK), place(9 * CHUNK))
     assert near.backlog.lends and far.backlog.lends
 
 
-def test_a_receiver_that_takes_no_loans_is_not_asked_again(pair):
+def test_a_receiver_that_refuses_cma_is_not_asked_again(pair):
     near, far = pair(direct_copy=False)
     assert not move(near, far, noise(9 * CHUNK), in_page(9 * CHUNK))
     assert not near.backlog.lends and not far.backlog.lends
@@ -95,7 +95,7 @@ def test_a_receiver_that_takes_no_loans_is_not_asked_again(pair):
 
 @pytest.mark.parametrize("spare_core", [False, True])
 @pytest.mark.parametrize("failing", [0, 2, 3])
-def test_a_run_that_cannot_all_be_read_goes_through_the_ring(pair, monkeypatch, spare_core, failing):
+def test_a_batch_that_cannot_all_be_read_goes_through_shm(pair, monkeypatch, spare_core, failing):
     data, read = noise(8 << 20), cma._read
     hole = data.ctypes.data + failing * (2 << 20)
 
@@ -191,7 +191,7 @@ def with_a_sender_that_forbids_reading():
 
 
 @pytest.mark.parametrize("program", [with_the_wrong_process_named, with_a_sender_that_forbids_reading])
-def test_the_ring_takes_over_where_the_system_does_not_show_the_sender(program):
+def test_shm_takes_over_where_the_system_does_not_show_the_sender(program):
     code = f"from {__name__} import *; {program.__name__}()"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr

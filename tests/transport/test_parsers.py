@@ -46,24 +46,24 @@ def dialing(credentials=DIALER, peer=0):
 def test_two_holders_of_the_token_accept_each_other_without_sending_it():
     listening, dialer = Listening(LISTENER), dialing()
     hello = dialer.hello(listening.greeting())
-    peer, purpose, verdict = listening.judge(hello)
-    dialer.check(verdict)
+    peer, purpose, auth_result = listening.authenticate(hello)
+    dialer.check(auth_result)
     assert (peer, purpose) == (1, DATA)
-    assert b"secret" not in listening.greeting() + hello + verdict
+    assert b"secret" not in listening.greeting() + hello + auth_result
     assert "secret" not in repr(LISTENER)
 
 
 @pytest.mark.parametrize("change", [{"token": b"other"}, {"job": "other"}, {"generation": b"other"}, {"rank": 2}])
 def test_a_listener_that_differs_in_any_fact_refuses(change):
     listening, dialer = Listening(replace(LISTENER, **change)), dialing()
-    assert listening.judge(dialer.hello(listening.greeting())) is None
+    assert listening.authenticate(dialer.hello(listening.greeting())) is None
     with pytest.raises(AuthenticationError, match="RPCDIST_TOKEN"):
         dialer.check(Listening.REFUSAL)
 
 
 def test_a_recorded_hello_is_worth_nothing_later():
     hello = dialing().hello(Listening(LISTENER).greeting())
-    assert Listening(LISTENER).judge(hello) is None
+    assert Listening(LISTENER).authenticate(hello) is None
 
 
 def test_another_protocol_version_is_refused_naming_both():
@@ -75,7 +75,7 @@ def test_another_protocol_version_is_refused_naming_both():
 def test_a_handshake_refuses_garbage(data):
     data = data[:MAX_HANDSHAKE_BYTES]
     with in_bounded_memory():
-        assert Listening(LISTENER).judge(data) is None
+        assert Listening(LISTENER).authenticate(data) is None
         with pytest.raises(RpcdistError, match="not an rpcdist worker"):
             dialing().hello(data)
         dialer = dialing()
@@ -89,12 +89,12 @@ def test_a_hello_with_any_bit_changed_is_refused(data):
     listening = Listening(LISTENER)
     hello = bytearray(dialing().hello(listening.greeting()))
     hello[data.draw(st.integers(0, len(hello) - 1))] ^= 1 << data.draw(st.integers(0, 7))
-    assert listening.judge(bytes(hello)) is None
+    assert listening.authenticate(bytes(hello)) is None
 
 
 @given(st.lists(st.binary(max_size=40), max_size=4), garbage)
 @example([], b"\xff" * 8)
-def test_a_channel_gives_the_whole_frames_and_then_closes(frames, rest):
+def test_a_data_channel_gives_the_whole_frames_and_then_closes(frames, rest):
     near, far = socket.socketpair()
     with near, far, in_bounded_memory():
         far.sendall(b"".join(map(with_length, frames)) + rest)
@@ -108,7 +108,7 @@ def test_a_channel_gives_the_whole_frames_and_then_closes(frames, rest):
 
 
 @given(st.lists(values, max_size=4), garbage | garbage.map(with_bin_header))
-def test_a_link_gives_the_whole_frames_and_then_breaks(frames, rest):
+def test_a_control_channel_gives_the_whole_frames_and_then_breaks(frames, rest):
     near, far = socket.socketpair()
     near.setblocking(False)
     seen, breaks = [], []

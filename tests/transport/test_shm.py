@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import rpcdist
 from rpcdist._api import current
 from rpcdist._transport.data.paths import shm
-from rpcdist._transport.data.paths.shm import MOST_OWED, SLOTS, ShmBudget, ShmBuffers
+from rpcdist._transport.data.paths.shm import MAX_DEFERRED_ACKS, SLOTS, ShmBudget, ShmBuffers
 from rpcdist.testing import Ranks, requires
 
 pytestmark = requires("shm")
@@ -64,9 +64,11 @@ def test_no_chunk_is_overwritten_and_each_end_can_always_send_some(steps):
                 if not sending:
                     if other.unread:
                         end.receive_from(other)
-                elif len(end.unread) < SLOTS - MOST_OWED:
+                elif len(end.unread) < SLOTS - MAX_DEFERRED_ACKS:
                     end.send()
-                elif len(end.unread) < SLOTS + MOST_OWED:  # it depends on the answers that either end has put off
+                elif (
+                    len(end.unread) < SLOTS + MAX_DEFERRED_ACKS
+                ):  # it depends on the answers that either end has put off
                     with contextlib.suppress(BlockingIOError):
                         end.send()
                 else:

@@ -111,12 +111,12 @@ def test_garbage_is_dropped_and_nothing_is_unpickled(either, tmp_path):
 
 def test_only_the_right_token_is_let_in(plain):
     right = Credentials(*plain.run(lambda: tuple(vars(current.get()._transport._credentials).values()), on=[0])[0])
-    verdicts = []
+    results = []
     for credentials in (right, replace(right, token=b"a guess")):
         with connect(plain) as sock:
             sock.sendall(with_length(Dialing(credentials, 1, DATA, "worker1").hello(sock.recv(512)[8:])))
-            verdicts.append(sock.recv(512)[8:])
-    assert [verdict == Listening.REFUSAL for verdict in verdicts] == [False, True]
+            results.append(sock.recv(512)[8:])
+    assert [result == Listening.REFUSAL for result in results] == [False, True]
     plain.run(job_works)
 
 

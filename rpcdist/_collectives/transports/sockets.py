@@ -20,13 +20,13 @@ class SocketTransport:
     def __init__(
         self, transport: Transport, comm_id: bytes, members: tuple[int, ...], await_arrival: AwaitArrival
     ) -> None:
-        self._source = transport.channels
+        self._pool = transport.channels
         self._rank = transport.peers.rank
         self._comm_id = comm_id
         self._await_arrival = await_arrival
         self._channels: dict[int, DataChannel] = {}
         self._busy: set[DataChannel] = set()
-        self._borrowed: list[DataChannel] = []
+        self._unreleased: list[DataChannel] = []
         self._pipe: PagePipe | None = None
         self._aborted = False
         self._all_local = all(map(transport.peers.is_local, members))
@@ -45,7 +45,7 @@ class SocketTransport:
         # Dial first: that needs only the peer's I/O thread, so no two members wait for each other.
         for peer in sorted(set(peers) - self._channels.keys(), reverse=True):
             if peer > self._rank:
-                channel = self._source.dial(peer, self._comm_id, deadline)
+                channel = self._pool.dial(peer, self._comm_id, deadline)
             else:
                 channel = self._await_arrival(peer, deadline)
             channel.busy = self._busy
@@ -78,12 +78,12 @@ class SocketTransport:
         channel = self._channels[peer]
         chunk = channel.receive_view(scratch)
         if chunk is not scratch:
-            self._borrowed.append(channel)
+            self._unreleased.append(channel)
         return chunk
 
     def release_views(self) -> None:
-        while self._borrowed:
-            self._borrowed.pop().release_view()
+        while self._unreleased:
+            self._unreleased.pop().release_view()
 
     def flush(self, keep: int = 0) -> None:
         if self._busy:
@@ -105,4 +105,4 @@ class SocketTransport:
     def close(self) -> None:
         self._close_pipe()
         while self._channels:
-            self._source.discard(self._channels.popitem()[1])
+            self._pool.discard(self._channels.popitem()[1])

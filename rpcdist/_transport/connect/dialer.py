@@ -17,18 +17,18 @@ from rpcdist._transport.connect.tls import TlsContexts, TlsSocket, is_refusal
 from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout, DataChannel
 
 _RETRY_SECONDS = 0.005
-_MOST_HANG_UPS = 200
+_MAX_HANG_UPS = 200
 
 
 class Dialer:
     """Any thread may touch it. `wrap` and `discard` make and end the lanes, so that a loss aborts a dial too."""
 
-    def __init__(self, peers: PeerTable, credentials: Credentials, tls: TlsContexts | None, patience: float) -> None:
+    def __init__(self, peers: PeerTable, credentials: Credentials, tls: TlsContexts | None, timeout: float) -> None:
         self.dialed: set[Any] = set()  # every address so far
         self._peers = peers
         self._credentials = credentials
         self._tls = tls
-        self._patience = patience
+        self._timeout = timeout
 
     def dial(
         self,
@@ -57,7 +57,7 @@ class Dialer:
                         discard(channel)
                 # A busy listener drops slow handshakes, and a dead one refuses the next connection.
                 hang_ups += 1
-                if hang_ups >= _MOST_HANG_UPS and time.monotonic() - began > self._patience:
+                if hang_ups >= _MAX_HANG_UPS and time.monotonic() - began > self._timeout:
                     raise ConnectionAbortedError("it hangs up on every handshake")
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE):  # our trouble, not the peer's
@@ -79,7 +79,7 @@ class Dialer:
 
     def _connect(self, channel: DataChannel, sock: socket.socket, address: Any) -> None:
         self.dialed.add(address)
-        limit = time.monotonic() + self._patience
+        limit = time.monotonic() + self._timeout
         while (code := sock.connect_ex(address)) == errno.EAGAIN:  # a Unix socket's backlog is full
             if time.monotonic() > channel.deadline:
                 raise ChannelTimeout

@@ -1,10 +1,10 @@
 """How two workers prove to each other that they hold the token, before either reads a message.
 
     listener: GREETING (magic, protocol version, challenge)
-    dialer:   HELLO    (rank, purpose, challenge, proof)
-    listener: VERDICT  (proof, or None if refused; or proof and "busy" if it has no thread for a lane)
+    dialer:   HELLO    (rank, purpose, challenge, mac)
+    listener: VERDICT  (mac, or None if refused; or mac and "busy" if it has no thread for a lane)
 
-The dialer proves first, so a stranger who connects gets nothing to guess the token from. A proof covers both
+The dialer proves first, so a stranger who connects gets nothing to guess the token from. A mac covers both
 challenges, the job, its generation, both ranks, the purpose and who gives it. Touches no socket.
 """
 
@@ -34,7 +34,7 @@ class Credentials:
     generation: bytes
     rank: int
 
-    def proof(self, role: bytes, challenges: bytes, dialer: int, listener: int, purpose: bytes) -> bytes:
+    def mac(self, role: bytes, challenges: bytes, dialer: int, listener: int, purpose: bytes) -> bytes:
         ranks = b"%d>%d" % (dialer, listener)
         return auth_mac(self.token, role, challenges, self.job.encode(), self.generation, ranks, purpose)
 
@@ -59,16 +59,16 @@ class Listening:
     def greeting(self) -> bytes:
         return pack((_MAGIC, PROTOCOL_VERSION, self._challenge))
 
-    def judge(self, hello: bytes) -> tuple[int, bytes, bytes] | None:
-        """The dialer's rank, its purpose and the verdict to send; None if it is a stranger."""
+    def authenticate(self, hello: bytes) -> tuple[int, bytes, bytes] | None:
+        """The dialer's rank, its purpose and the auth_result to send; None if it is a stranger."""
         fields = _fields(hello, int, bytes, bytes, bytes)
         if fields is None:
             return None
-        peer, purpose, challenge, proof = fields
+        peer, purpose, challenge, mac = fields
         facts = self._challenge + challenge, peer, self._credentials.rank, purpose
-        if not hmac.compare_digest(proof, self._credentials.proof(b"dialer", *facts)):
+        if not hmac.compare_digest(mac, self._credentials.mac(b"dialer", *facts)):
             return None
-        return peer, purpose, pack((self._credentials.proof(b"listener", *facts),))
+        return peer, purpose, pack((self._credentials.mac(b"listener", *facts),))
 
     @staticmethod
     def busy(auth_result: bytes) -> bytes:
@@ -97,8 +97,8 @@ class Dialing:
         challenge = secrets.token_bytes(_CHALLENGE_BYTES)
         rank = self._credentials.rank
         facts = fields[2] + challenge, rank, self._peer, self._purpose
-        self._expected = self._credentials.proof(b"listener", *facts)
-        return pack((rank, self._purpose, challenge, self._credentials.proof(b"dialer", *facts)))
+        self._expected = self._credentials.mac(b"listener", *facts)
+        return pack((rank, self._purpose, challenge, self._credentials.mac(b"dialer", *facts)))
 
     def check(self, auth_result: bytes | memoryview) -> None:
         fields = _fields(auth_result, bytes) or _fields(auth_result, bytes, str)

@@ -26,7 +26,7 @@ logger = logging.getLogger("rpcdist")
 _BACKLOG = 4096
 # A worker that is dropped for either of these dials again.
 _HANDSHAKE_SECONDS = 10.0
-_MOST_HANDSHAKES = 512
+_MAX_HANDSHAKES = 512
 
 
 def _machine() -> str:
@@ -118,7 +118,7 @@ class Listener:
         except OSError:  # it has hung up already
             plain.close()
             return
-        if len(self._handshakes) >= _MOST_HANDSHAKES:
+        if len(self._handshakes) >= _MAX_HANDSHAKES:
             self._drop(next(iter(self._handshakes)))
         state = Listening(self._credentials)
         self._handshakes[sock] = _Handshake(state, self._loop.call_later(_HANDSHAKE_SECONDS, self._drop, sock))
@@ -137,7 +137,7 @@ class Listener:
             if is_refusal(error):
                 self._warn_once(f"Refused a connection whose TLS handshake failed: {error}")
         else:
-            handshake.greeted = _say(sock, handshake.state.greeting())
+            handshake.greeted = _send_frame(sock, handshake.state.greeting())
         if not handshake.greeted:
             self._drop(sock)
 
@@ -155,16 +155,16 @@ class Listener:
         length = LENGTH.unpack_from(received)[0] if len(received) >= 8 else 0
         if length <= MAX_HANDSHAKE_BYTES and len(received) < 8 + length:
             return
-        accepted = handshake.state.judge(received[8:])
+        accepted = handshake.state.authenticate(received[8:])
         self._end_handshake(sock)
         if accepted is None:
             self._warn_once("Refused a connection that did not prove that it holds this job's token")
-            _say(sock, Listening.REFUSAL)
+            _send_frame(sock, Listening.REFUSAL)
             sock.close()
         elif accepted[1] == DATA and not self._prepare_thread():
-            _say(sock, Listening.busy(accepted[2]))
+            _send_frame(sock, Listening.busy(accepted[2]))
             sock.close()
-        elif _say(sock, accepted[2]):
+        elif _send_frame(sock, accepted[2]):
             self._admit(sock, accepted[0], accepted[1])
         else:
             sock.close()
@@ -199,7 +199,7 @@ def _listen_on_tcp(host: str, ports: range | None) -> socket.socket:
     )
 
 
-def _say(sock: Connection, frame: bytes) -> bool:
+def _send_frame(sock: Connection, frame: bytes) -> bool:
     data = with_length(frame)
     try:
         return sock.send(data) == len(data)  # a new socket's buffer always has room

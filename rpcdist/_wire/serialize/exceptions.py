@@ -100,9 +100,9 @@ def _add_code(frame: re.Match[str]) -> str:
     return f"{frame[0]}\n    {code}" if code else frame[0]
 
 
-def deserialize_exception(error: object, report: RemoteTraceback, worker: WorkerInfo) -> Exception:
+def deserialize_exception(error: object, remote: RemoteTraceback, worker: WorkerInfo) -> Exception:
     """The exception to raise for one that `worker` raised. `error` is its unpickled form, or None."""
-    type_name, message, text = report
+    type_name, message, text = remote
     text = _FRAME_WITHOUT_CODE.sub(_add_code, text)
     if not isinstance(error, Exception):
         error = RemoteError(f"{type_name}: {message}", type_name=type_name, worker=worker, remote_traceback=text)

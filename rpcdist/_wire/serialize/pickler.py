@@ -38,7 +38,7 @@ class _Parts:
         self.stream: list[Any] = []
         self.buffers: list[BufferView | None] = []
         self.handles: list[Any] = []
-        self._stand_in: PickleBuffer | None = None
+        self._placeholder: PickleBuffer | None = None
 
     def write(self, part: Any) -> None:
         # Large bytes and bytearrays arrive here as they are. The view stops a bytearray from being resized.
@@ -47,11 +47,11 @@ class _Parts:
     def reserve(self, view: BufferView | None) -> PickleBuffer:
         """An object to pickle next, in whose place the receiver gets this buffer or the next reference."""
         self.buffers.append(view)
-        self._stand_in = PickleBuffer(bytearray())
-        return self._stand_in
+        self._placeholder = PickleBuffer(bytearray())
+        return self._placeholder
 
     def take_buffer(self, buffer: PickleBuffer) -> None:
-        if buffer is not self._stand_in:
+        if buffer is not self._placeholder:
             self.buffers.append(BufferView.over(buffer.raw()))
 
 
@@ -61,7 +61,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
         self.parts = _Parts()
         self.same_script = False
-        self.escort: TensorHook | None = None
+        self.hook: TensorHook | None = None
         super().__init__(self.parts, protocol=5, buffer_callback=self.parts.take_buffer)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -79,9 +79,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is CellType:
             return reduce_cell(obj)
         if is_tensor(obj):
-            return _tensor_reducer()(obj, self.escort, self.parts.reserve, _OUT_OF_BAND_BYTES)
+            return _tensor_reducer()(obj, self.hook, self.parts.reserve, _OUT_OF_BAND_BYTES)
         if issubclass(kind, TensorHook):
-            self.escort = obj
+            self.hook = obj
         return NotImplemented
 
     def _reduce_array(self, array: Array) -> Any:
@@ -140,7 +140,7 @@ def dumps(obj: Any, same_script: bool) -> Payload:
     if payload.nbytes < 4096:  # the memo never shrinks, and clearing a large one would slow every later call
         pickler.clear_memo()
         pickler.globals_ref.clear()
-        pickler.escort = None
+        pickler.hook = None
         parts.stream, parts.buffers, parts.handles = [], [], []
         _picklers.append(pickler)
     return payload

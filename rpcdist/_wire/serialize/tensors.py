@@ -33,16 +33,16 @@ _SPARSE_PARTS = {
 Reserve = Callable[[BufferView], Any]
 
 
-def reduce_tensor(tensor: Any, escort: TensorHook | None, reserve: Reserve, small: int) -> Any:
+def reduce_tensor(tensor: Any, hook: TensorHook | None, reserve: Reserve, small: int) -> Any:
     """Elements that take under `small` bytes go into the stream. NotImplemented leaves the tensor to torch."""
     kind: Any = type(tensor)
     make: Callable[..., Any]
     dense = is_dense(tensor)
     if kind is not _Tensor and kind is not _Parameter and not _adds_only_attributes(kind):
-        return _leave_to_torch(tensor, escort)
+        return _leave_to_torch(tensor, hook)
     if tensor.is_meta or not (dense or tensor.layout in _SPARSE_PARTS):
-        return _leave_to_torch(tensor, escort)
-    device = tensor.device if escort is None else escort.device_for(tensor.device)
+        return _leave_to_torch(tensor, hook)
+    device = tensor.device if hook is None else hook.device_for(tensor.device)
     requires_grad = tensor.requires_grad
     state = vars(tensor)
     bare = tensor if kind is _Tensor else tensor.as_subclass(_Tensor) if dense else tensor.detach()
@@ -52,7 +52,7 @@ def reduce_tensor(tensor: Any, escort: TensorHook | None, reserve: Reserve, smal
             return make, parts
     else:
         make, parts = _make_sparse, _sparse_parts(bare.detach())
-    tracking = escort.track(tensor) if requires_grad and escort is not None and escort.is_tracking() else None
+    tracking = hook.track(tensor) if requires_grad and hook is not None and hook.is_tracking() else None
     finish = (None if kind is _Tensor else kind, None if device == _CPU else str(device), requires_grad, tracking)
     return _make_tensor, (make, parts, *finish), state or None, None, None, _fill_attributes
 
@@ -65,8 +65,8 @@ def _adds_only_attributes(kind: type) -> bool:
     return not has_slots and all(getattr(kind, name) is getattr(base, name) for name in own)
 
 
-def _leave_to_torch(tensor: Any, escort: TensorHook | None) -> Any:
-    if escort is not None and escort.is_tracking() and tensor.requires_grad and not isinstance(tensor, _Parameter):
+def _leave_to_torch(tensor: Any, hook: TensorHook | None) -> Any:
+    if hook is not None and hook.is_tracking() and tensor.requires_grad and not isinstance(tensor, _Parameter):
         raise RpcdistError(
             f"Gradients cannot flow back to this {type(tensor).__name__}, which is nested, meta or pickles itself. "
             "Send the plain tensors in it, or send tensor.detach()."

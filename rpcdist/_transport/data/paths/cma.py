@@ -19,14 +19,14 @@ from rpcdist._wire.buffers.view import BufferView
 
 MIN_BATCH_CHUNKS = 8  # fewer are faster through the ring, in the caches of two cores
 MAX_BATCH_CHUNKS = 64
-_MOST_BYTES = 32 << 20  # worth a round trip between the two ends, and short enough not to hold up a cancellation
+_MAX_BATCH_BYTES = 32 << 20  # worth a round trip between the two ends, and short enough not to hold up a cancellation
 
 TAKEN, DECLINED, NEVER = b"tdx"
 
 # The run's address and size, then the address and value of a random seal.
 TERMS = struct.Struct("<QQQ16s")
 
-_SHARE_BYTES = 2 << 20
+_PART_BYTES = 2 << 20
 _PEER_CREDENTIALS = struct.Struct("iII")
 
 _process_vm_readv = getattr(ctypes.CDLL(None), "process_vm_readv", None)
@@ -36,7 +36,7 @@ if _process_vm_readv:
 
 
 def chunks_per_batch(chunk_bytes: int) -> int:
-    return min(MAX_BATCH_CHUNKS, _MOST_BYTES // chunk_bytes)
+    return min(MAX_BATCH_CHUNKS, _MAX_BATCH_BYTES // chunk_bytes)
 
 
 class Loan:
@@ -54,10 +54,10 @@ class Loan:
         )
 
 
-def borrow(channel: socket.socket, terms: memoryview, room: memoryview | None, with_help: bool) -> tuple[int, int]:
-    """Copy a loan to the start of `room`. Returns the verdict, and the number of bytes that it covers."""
+def borrow(channel: socket.socket, terms: memoryview, place: memoryview | None, with_help: bool) -> tuple[int, int]:
+    """Copy a loan to the start of `place`. Returns the verdict, and the number of bytes that it covers."""
     source, nbytes, seal_at, seal = TERMS.unpack(terms)
-    if room is None or len(room) < nbytes or has_4k_aliasing(target := address_of(room), source):
+    if place is None or len(place) < nbytes or has_4k_aliasing(target := address_of(place), source):
         return DECLINED, 0
     credentials = channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
     pid, _, _ = _PEER_CREDENTIALS.unpack(credentials)
@@ -65,8 +65,8 @@ def borrow(channel: socket.socket, terms: memoryview, room: memoryview | None, w
     # A sandbox may give the number of another process.
     if not _read(pid, ctypes.addressof(found), seal_at, len(seal)) or found.raw != seal:
         return NEVER, 0
-    if with_help and nbytes >= 2 * _SHARE_BYTES:
-        whole = _SharedRead(pid, room, source, nbytes).run()
+    if with_help and nbytes >= 2 * _PART_BYTES:
+        whole = _SharedRead(pid, place, source, nbytes).run()
     else:
         whole = _read(pid, target, source, nbytes)
     return (TAKEN, nbytes) if whole else (DECLINED, 0)  # memory that a driver maps cannot be read, for one
@@ -76,17 +76,17 @@ class _SharedRead:
     """A read on two threads: the sender only waits, so its core is free. They start at opposite ends, so that they
     fault different pages."""
 
-    def __init__(self, pid: int, room: memoryview, source: int, nbytes: int) -> None:
-        self._pid, self._target, self._source, self._nbytes = pid, address_of(room), source, nbytes
-        self._room: memoryview | None = room  # alive while the helper may write to it, and no longer
-        self._shares = deque(range(0, nbytes, _SHARE_BYTES))
-        self._missing = set(self._shares)
+    def __init__(self, pid: int, place: memoryview, source: int, nbytes: int) -> None:
+        self._pid, self._target, self._source, self._nbytes = pid, address_of(place), source, nbytes
+        self._place: memoryview | None = place  # alive while the helper may write to it, and no longer
+        self._parts = deque(range(0, nbytes, _PART_BYTES))
+        self._missing = set(self._parts)
         self._helping = threading.Lock()
 
     def run(self) -> bool:
         try:
             transfer_pool.submit(self._help)
-            self._work(self._shares.popleft)
+            self._work(self._parts.popleft)
             self._end()
         except BaseException:  # not `finally`, since Ctrl-C is likeliest to strike in `_end` itself
             self._end()
@@ -95,7 +95,7 @@ class _SharedRead:
 
     def _help(self) -> None:
         with self._helping:
-            self._work(self._shares.pop)
+            self._work(self._parts.pop)
 
     def _work(self, take: Callable[[], int]) -> None:
         while True:
@@ -103,13 +103,13 @@ class _SharedRead:
                 start = take()
             except IndexError:
                 return
-            if _read(self._pid, self._target + start, self._source + start, min(_SHARE_BYTES, self._nbytes - start)):
+            if _read(self._pid, self._target + start, self._source + start, min(_PART_BYTES, self._nbytes - start)):
                 self._missing.remove(start)
 
     def _end(self) -> None:
-        self._shares.clear()
+        self._parts.clear()
         with self._helping:  # a helper that comes later finds nothing to do
-            self._room = None
+            self._place = None
 
 
 def _read(pid: int, target: int, source: int, nbytes: int) -> bool:

@@ -17,7 +17,7 @@ from collections import deque
 
 FORMAT = 2  # of all that only a Unix socket carries. Workers that differ in it talk over TCP.
 SLOTS = 4
-MOST_OWED = 2  # answers that a reader may put off for want of another slot
+MAX_DEFERRED_ACKS = 2  # answers that a reader may put off for want of another slot
 MAX_SLOT_BYTES = 4 << 20
 _BUDGET_BYTES = 24 << 20
 
@@ -25,7 +25,7 @@ _BUDGET_BYTES = 24 << 20
 _FIRST_SLOT_AT = 2048 + 16
 
 # Each end numbers its own ring's slots first, and then the other's. This is a slot's number at the other end.
-_ACROSS = [bytes([(slot + SLOTS) % (2 * SLOTS)]) for slot in range(2 * SLOTS)]
+_AT_PEER = [bytes([(slot + SLOTS) % (2 * SLOTS)]) for slot in range(2 * SLOTS)]
 
 
 class ShmBudget:
@@ -58,9 +58,9 @@ class ShmBuffers:
         self._budget = budget
         self._slots = [memoryview(b"")] * (2 * SLOTS)
         self._free: deque[int] = deque()  # the most recently used last
-        self._handover: list[int] = []  # the descriptors for the other end, until it has them
-        self._answered = False  # so the other end has this end's ring
-        self._taken = self._owed = 0
+        self._unsent_fds: list[int] = []  # the descriptors for the other end, until it has them
+        self._acked = False  # so the other end has this end's ring
+        self._taken = self._deferred = 0
 
     def _map(self, memfd: int, first: int) -> None:
         # The mapping goes with its last view, so one that a traceback still holds stays valid.
@@ -76,9 +76,9 @@ class ShmBuffers:
         """
         if not self.own and not self._make():
             return False
-        if self._handover:
-            socket.send_fds(channel, [marker], self._handover)
-            self._close_handover()
+        if self._unsent_fds:
+            socket.send_fds(channel, [marker], self._unsent_fds)
+            self._close_unsent_fds()
         return True
 
     def _make(self) -> bool:
@@ -86,39 +86,39 @@ class ShmBuffers:
         if not self._budget.take(nbytes):
             return False
         try:
-            self._handover.append(memfd := os.memfd_create("rpcdist-ring"))
+            self._unsent_fds.append(memfd := os.memfd_create("rpcdist-shm"))
             os.ftruncate(memfd, _FIRST_SLOT_AT + nbytes)
             self._map(memfd, 0)
             self.own, far_end = socket.socketpair()
         except OSError:
-            self._close_handover()
+            self._close_unsent_fds()
             self._budget.give_back(nbytes)
             return False
-        self._handover.append(far_end.detach())
+        self._unsent_fds.append(far_end.detach())
         self.own.setblocking(False)
         self._free.extend(range(SLOTS))
         return True
 
     def claim(self, nbytes: int) -> tuple[bytes, memoryview]:
-        """A free slot: its marker for the lane, and its memory. Raises as `_hear` does if there is none."""
+        """A free slot: its marker for the lane, and its memory. Raises as `_read_acks` does if there is none."""
         while not self._free:
-            self._hear()
+            self._read_acks()
         slot = self._free.pop()
-        return _ACROSS[slot], self._slots[slot][:nbytes]
+        return _AT_PEER[slot], self._slots[slot][:nbytes]
 
     def ack(self) -> int:
-        """The next answer that is no slot's number. Raises as `_hear` does if there is none."""
+        """The next answer that is no slot's number. Raises as `_read_acks` does if there is none."""
         while self._ack is None:
-            self._hear()
+            self._read_acks()
         ack, self._ack = self._ack, None
         return ack
 
-    def _hear(self) -> None:
+    def _read_acks(self) -> None:
         """Read the answers. Raises BlockingIOError if there is none, and another OSError if the reader is gone."""
         assert self.own
         if not (answers := self.own.recv(2 * SLOTS)):
             raise ConnectionResetError
-        self._answered = True
+        self._acked = True
         for answer in answers:
             if answer < 2 * SLOTS:
                 self._free.appendleft(answer)
@@ -144,20 +144,20 @@ class ShmBuffers:
         """This may read answers, so whoever waits for one must look again."""
         assert self.other
         free = self._free
-        if self.own and len(free) <= self._owed:
+        if self.own and len(free) <= self._deferred:
             try:
-                self._hear()
+                self._read_acks()
             except (BlockingIOError, ConnectionError):
                 pass
-        if self._answered:
+        if self._acked:
             free.append(self._taken)
-            self._owed += 1
+            self._deferred += 1
             answers = b""
-            while self._owed and (len(free) > 1 or self._owed > MOST_OWED):
-                answers += _ACROSS[free.popleft()]
-                self._owed -= 1
+            while self._deferred and (len(free) > 1 or self._deferred > MAX_DEFERRED_ACKS):
+                answers += _AT_PEER[free.popleft()]
+                self._deferred -= 1
         else:
-            answers = _ACROSS[self._taken]
+            answers = _AT_PEER[self._taken]
         try:
             if answers:
                 self.other.send(answers)
@@ -174,7 +174,7 @@ class ShmBuffers:
 
     def close(self) -> None:
         self.abort()
-        self._close_handover()
+        self._close_unsent_fds()
         if self.own:
             self.own.close()
             self._budget.give_back(SLOTS * self.slot_bytes)
@@ -183,6 +183,6 @@ class ShmBuffers:
         self.own = self.other = None
         self._slots = []
 
-    def _close_handover(self) -> None:
-        while self._handover:
-            os.close(self._handover.pop())
+    def _close_unsent_fds(self) -> None:
+        while self._unsent_fds:
+            os.close(self._unsent_fds.pop())
