@@ -105,8 +105,8 @@ def open_files():
 def keep_no_ack_socket_open():
     use_everything()
     worker = current.get()
-    rings = [channel._rings for channel in worker._transport.channels._open.copy()]
-    sockets = {os.fstat(sock.fileno())[1:3] for ring in rings for sock in (ring.own, ring.other) if sock}
+    channels = worker._transport.channels._open.copy()
+    sockets = {os.fstat(sock.fileno())[1:3] for channel in channels for sock in channel._path_sockets()}
     assert bool(sockets & open_files()) == worker.peers.is_local(0)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert not sockets & pool.apply(open_files)

@@ -1,4 +1,4 @@
-"""Runs that the receiver copies out of the sender's memory. Any system lets a process read its own."""
+"""Chunk batches that the receiver copies out of the sender's memory. Any system lets a process read its own."""
 
 import itertools
 import os
@@ -16,6 +16,7 @@ from rpcdist._runtime.pools import transfer_pool
 from rpcdist._transport.busy_poll import SpinWaiter
 from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings, DataChannel
 from rpcdist._transport.data.paths import cma
+from rpcdist._transport.data.paths.shm import ShmPath
 from rpcdist._wire.buffers.view import BufferView
 from rpcdist.testing import requires
 from tests.interrupts import is_interrupted
@@ -31,6 +32,10 @@ def channel_on(sock, **options):
     channel = DataChannel(sock, 0, ChannelSettings(CHUNK, SpinWaiter(False), **options))
     channel.deadline = time.monotonic() + 60
     return channel
+
+
+def uses_cma(channel):
+    return channel.paths[cma.CmaPath].enabled
 
 
 @pytest.fixture
@@ -59,7 +64,7 @@ def noise(nbytes):
 
 
 def move(near, far, data, place):
-    """Returns whether the data was on loan: then the receiver needs nothing more from the sender."""
+    """Returns whether the data went by CMA: then the receiver needs nothing more from the sender."""
     near.send_view(BufferView(data), 0, len(data))
     near.send_frame(b"end")
     with ThreadPoolExecutor(1) as pool:
@@ -69,7 +74,7 @@ def move(near, far, data, place):
         flushing.result()
     assert np.array_equal(place, data)
     assert near.bytes_sent == far.bytes_received
-    return not any(np.any(slot) for slot in far._rings._slots)
+    return not any(np.any(slot) for slot in far.paths[ShmPath]._slots)
 
 
 @pytest.mark.parametrize("spare_core", [False, True])
@@ -84,13 +89,13 @@ def test_a_long_batch_bypasses_shm(pair, nbytes, spare_core):
 def test_a_batch_that_does_not_suit_its_place_goes_through_shm(pair, place):
     near, far = pair()
     assert not move(near, far, noise(9 * CHUNK), place(9 * CHUNK))
-    assert near.backlog.lends and far.backlog.lends
+    assert uses_cma(near) and uses_cma(far)
 
 
 def test_a_receiver_that_refuses_cma_is_not_asked_again(pair):
     near, far = pair(direct_copy=False)
     assert not move(near, far, noise(9 * CHUNK), in_page(9 * CHUNK))
-    assert not near.backlog.lends and not far.backlog.lends
+    assert not uses_cma(near) and not uses_cma(far)
 
 
 @pytest.mark.parametrize("spare_core", [False, True])
@@ -112,7 +117,7 @@ def test_memory_that_the_sender_took_back_is_never_accepted(pair, monkeypatch, g
     near, far = pair()
     data, read = noise(LEAST), cma._read
     near.send_view(BufferView(data), 0, LEAST)
-    loan, inherited = near.backlog[0], near._rings.own.dup()  # as a child has it between fork and exec
+    inherited = near.paths[ShmPath].acks_in.dup()  # as a child has it between fork and exec
 
     def take_back():
         give_up(near)
@@ -129,7 +134,7 @@ def test_memory_that_the_sender_took_back_is_never_accepted(pair, monkeypatch, g
         take_back()
     with inherited, pytest.raises(ChannelClosed):
         far.receive_into(BufferView(in_page(LEAST)), 0, LEAST)
-    assert loan.offered
+    assert near.paths[cma.CmaPath]._cookie is not None
 
 
 def test_nothing_is_written_after_ctrl_c_at_any_step(monkeypatch):
@@ -158,7 +163,7 @@ def send_from_a_child(sock):
     channel = channel_on(sock)
     channel.send_view(BufferView(noise(9 * CHUNK)), 0, 9 * CHUNK)
     channel.flush()
-    os._exit(channel.backlog.lends)
+    os._exit(uses_cma(channel))
 
 
 def receive_from_a_child(far, denied):
@@ -167,7 +172,7 @@ def receive_from_a_child(far, denied):
         os.seteuid(65534)  # root may read any process
     channel.receive_into(BufferView(place), 0, len(place))
     assert np.array_equal(place, noise(len(place)))
-    assert not channel.backlog.lends and os.wait()[1] == 0
+    assert not uses_cma(channel) and os.wait()[1] == 0
 
 
 def with_the_wrong_process_named():

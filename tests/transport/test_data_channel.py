@@ -1,4 +1,4 @@
-"""One contract for lanes over shared memory, TCP and TLS."""
+"""One contract for data channels over shared memory, TCP and TLS."""
 
 import socket
 import time
@@ -13,6 +13,7 @@ from rpcdist._base.config import Tls
 from rpcdist._transport.busy_poll import SpinWaiter
 from rpcdist._transport.connect.tls import TlsContexts
 from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings, ChannelTimeout, DataChannel
+from rpcdist._transport.data.paths import shm
 from rpcdist._wire.buffers.view import BufferView
 from tests.transport.certificates import issue
 
@@ -33,11 +34,11 @@ def connected(kind, directory):
     return near, far
 
 
-@pytest.fixture(params=["shm", "shm without ring memory", "tcp", "tls"])
-def channels(request, tmp_path):
+@pytest.fixture(params=["shm", "shm without budget", "tcp", "tls"])
+def channels(request, tmp_path, monkeypatch):
     settings = ChannelSettings(CHUNK, SpinWaiter(True))
-    while "without" in request.param and settings.rings.take(CHUNK):
-        pass
+    if "without" in request.param:
+        monkeypatch.setattr(shm, "_BUDGET_BYTES", 0)
     pair = [DataChannel(sock, 1 - end, settings) for end, sock in enumerate(connected(request.param, tmp_path))]
     for channel in pair:
         channel.deadline = time.monotonic() + 60
@@ -71,23 +72,23 @@ def test_both_ends_may_send_everything_before_they_receive(channels):
 
 def test_a_frame_that_arrived_with_the_end_of_a_chunk_is_read_without_more_traffic(channels):
     near, far = channels
-    near.sock.send(b"piece" + (3).to_bytes(8, "little") + b"end")
+    near.sock.send(b"chunk" + (3).to_bytes(8, "little") + b"end")
     place = bytearray(5)
     far.receive_into(BufferView.over(place), 0, 5)
     far.deadline = time.monotonic() + 5
-    assert (place, bytes(far.receive_frame())) == (b"piece", b"end")
+    assert (place, bytes(far.receive_frame())) == (b"chunk", b"end")
 
 
 @pytest.mark.parametrize("aborted", [0, 1])
 def test_an_abort_at_either_end_wakes_a_blocked_sender(channels, aborted):
     near, _ = channels
     near.send_view(BufferView(np.broadcast_to(np.uint8(1), 2**30)), 0, 2**30)
-    assert near.backlog
+    assert near.send_queue
     with ThreadPoolExecutor(1) as pool:
         flushing = pool.submit(near.flush)
         channels[aborted].abort()
         if aborted:
-            channels[aborted].close()  # as its driver does on LaneClosed
+            channels[aborted].close()  # as its driver does on ChannelClosed
         with pytest.raises(ChannelClosed):
             flushing.result()
 

@@ -1,4 +1,4 @@
-"""The two ends of a lane trade the slots of their rings."""
+"""The two ends of a data channel trade the slots of their shm buffers."""
 
 import contextlib
 import os
@@ -12,35 +12,36 @@ from hypothesis import strategies as st
 
 import rpcdist
 from rpcdist._api import current
+from rpcdist._transport.busy_poll import SpinWaiter
+from rpcdist._transport.data.channel import ChannelSettings, DataChannel
 from rpcdist._transport.data.paths import shm
-from rpcdist._transport.data.paths.shm import MAX_DEFERRED_ACKS, SLOTS, ShmBudget, ShmBuffers
+from rpcdist._transport.data.paths.shm import MAX_DEFERRED_ACKS, SLOTS, ShmPath
+from rpcdist._wire.buffers.view import BufferView
 from rpcdist.testing import Ranks, requires
 
 pytestmark = requires("shm")
 
 
 class End:
-    """Sends numbered pieces, and checks those that it gets."""
+    """Sends numbered chunks, and checks those that it gets."""
 
     def __init__(self, sock):
-        self.sock, self.rings = sock, ShmBuffers(64, ShmBudget())
+        self.channel = DataChannel(sock, 0, ChannelSettings(8, SpinWaiter(False)))
+        self.path = self.channel.paths[ShmPath]
         self.unread, self.sent = deque(), 0
 
     def send(self):
-        assert self.rings.open(self.sock, b"n")
-        marker, slot = self.rings.claim(8)
         self.sent += 1
-        slot[:] = chunk = (id(self) + self.sent).to_bytes(8)
-        self.unread.append((marker[0], chunk))
-        return slot
+        chunk = (id(self) + self.sent).to_bytes(8)
+        _, [marker] = self.path.send(BufferView.over(chunk), 0, 8)
+        self.channel.sock.send(marker)
+        self.unread.append(chunk)
+        return self.path._slots[shm._AT_PEER[marker[0]][0]][:8]
 
     def receive_from(self, other):
-        if not self.rings.other:
-            self.rings.adopt(*socket.recv_fds(self.sock, 1, 2)[1])
-        marker, chunk = other.unread.popleft()
-        slot = self.rings.take(marker, 8)
-        assert slot == chunk
-        self.rings.release()
+        slot = self.channel.receive_view(memoryview(bytearray(8)))
+        assert slot == other.unread.popleft()
+        self.channel.release_view()
         return slot
 
 
@@ -51,8 +52,7 @@ def two_ends():
         yield ends
     finally:
         for end in ends:
-            end.rings.close()
-            end.sock.close()
+            end.channel.close()
 
 
 @given(st.lists(st.tuples(st.integers(0, 1), st.booleans(), st.integers(1, SLOTS + 1)), max_size=40))
@@ -66,9 +66,7 @@ def test_no_chunk_is_overwritten_and_each_end_can_always_send_some(steps):
                         end.receive_from(other)
                 elif len(end.unread) < SLOTS - MAX_DEFERRED_ACKS:
                     end.send()
-                elif (
-                    len(end.unread) < SLOTS + MAX_DEFERRED_ACKS
-                ):  # it depends on the answers that either end has put off
+                elif len(end.unread) < SLOTS + MAX_DEFERRED_ACKS:  # it depends on the acks that either end has put off
                     with contextlib.suppress(BlockingIOError):
                         end.send()
                 else:
@@ -84,7 +82,7 @@ def test_an_end_writes_where_it_has_just_read(ahead):
         for turn in range(5 * SLOTS):
             for end, other in (ends, ends[::-1]):
                 read = end.receive_from(other)
-                assert end.send() == read or turn < SLOTS  # at first it cannot know that the other has its ring
+                assert end.send() == read or turn < SLOTS  # at first it cannot know that the other has its buffer
 
 
 def join_with_another_format():

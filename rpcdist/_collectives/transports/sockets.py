@@ -1,11 +1,10 @@
-"""The native backend: a team has a lane of its own to each member that it talks to."""
+"""The native backend: a communicator has its own data channel to each member that it talks to."""
 
 from collections.abc import Collection
+from typing import Any
 
 from rpcdist._collectives.transports.base import AwaitArrival
 from rpcdist._transport.data.channel import ChannelClosed, DataChannel
-from rpcdist._transport.data.paths import cma
-from rpcdist._transport.data.paths.splice import PagePipe
 from rpcdist._transport.transport import Transport
 from rpcdist._wire.buffers.view import BufferView
 
@@ -27,10 +26,10 @@ class SocketTransport:
         self._channels: dict[int, DataChannel] = {}
         self._busy: set[DataChannel] = set()
         self._unreleased: list[DataChannel] = []
-        self._pipe: PagePipe | None = None
+        self._resources: dict[type, Any] = {}
         self._aborted = False
         self._all_local = all(map(transport.peers.is_local, members))
-        self.window = 1 if self._all_local else 4  # in rings, a deep window would only push pieces out of the cache
+        self.window = 1 if self._all_local else 4  # over shm, a deep window would only push chunks out of the cache
         can_zero_copy = not self._all_local and transport.peers.allow_zero_copy(members)
         self.zero_copy_from = _ZERO_COPY_FROM_CHUNKS * transport.chunk_bytes if can_zero_copy else None
 
@@ -48,15 +47,14 @@ class SocketTransport:
                 channel = self._pool.dial(peer, self._comm_id, deadline)
             else:
                 channel = self._await_arrival(peer, deadline)
-            channel.busy = self._busy
+            channel.busy, channel.resources = self._busy, self._resources
             self._channels[peer] = channel
             if self._aborted:
                 raise ChannelClosed(peer)
 
     def chunks_per_batch(self, peer: int) -> int:
-        # Loans want long runs. Rings want the two ends in step, and a network must not be left idle for a run.
-        channel = self._channels[peer]
-        return cma.chunks_per_batch(channel.chunk_bytes) if self._all_local and channel.backlog.lends else 1
+        # A network must not sit idle while a long batch is prepared.
+        return max([path.batch_chunks for path in self._channels[peer].paths.values()]) if self._all_local else 1
 
     def send_frame(self, peer: int, data: bytes) -> None:
         self._channels[peer].send_frame(data)
@@ -65,11 +63,7 @@ class SocketTransport:
         return self._channels[peer].receive_frame()
 
     def send(self, peer: int, view: BufferView, start: int, stop: int, zero_copy: bool = False) -> None:
-        if zero_copy:
-            self._pipe = self._pipe or PagePipe()
-            self._channels[peer].send_zero_copy(view, start, stop, self._pipe)
-        else:
-            self._channels[peer].send_view(view, start, stop)
+        self._channels[peer].send_view(view, start, stop, zero_copy)
 
     def receive(self, peer: int, view: BufferView, start: int, stop: int) -> None:
         self._channels[peer].receive_into(view, start, stop)
@@ -87,15 +81,10 @@ class SocketTransport:
 
     def flush(self, keep: int = 0) -> None:
         if self._busy:
-            # A piece that is partly sent takes up to two entries of a backlog.
+            # A chunk that is partly sent takes up to two entries of a send queue.
             next(iter(self._busy)).flush(keep and keep + 1)
-        if self._pipe and not keep:
-            self._close_pipe()
-
-    def _close_pipe(self) -> None:
-        pipe, self._pipe = self._pipe, None
-        if pipe:
-            pipe.close()
+        while self._resources and not keep:
+            self._resources.popitem()[1].close()
 
     def abort(self) -> None:
         self._aborted = True
@@ -103,6 +92,7 @@ class SocketTransport:
             channel.abort()
 
     def close(self) -> None:
-        self._close_pipe()
+        while self._resources:
+            self._resources.popitem()[1].close()
         while self._channels:
             self._pool.discard(self._channels.popitem()[1])

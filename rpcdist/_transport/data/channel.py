@@ -1,10 +1,11 @@
-"""A lane: a socket that one thread drives directly, with no hand-off to the I/O thread.
+"""A data channel: a socket that one thread drives directly, with no hand-off to the I/O thread.
 
-It carries *frames* (small, each after its length) and *pieces* (at most a chunk of a span's bytes). Both ends
-know each piece's size. `backlog.py` has the ways that pieces travel.
+It carries *frames* (small, each after its length) and *chunks* (parts of a buffer view, whose sizes both ends know).
+On a Unix socket, a *marker* byte before each large chunk says which copy path (see `paths/`) brings it.
 """
 
 import array
+import contextlib
 import math
 import os
 import select
@@ -12,52 +13,52 @@ import socket
 import threading
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from rpcdist._transport.busy_poll import SpinWaiter
 from rpcdist._transport.connect.tls import Connection, TlsContexts, TlsSocket
-from rpcdist._transport.data.paths import cma
-from rpcdist._transport.data.paths.shm import ShmBudget, ShmBuffers
-from rpcdist._transport.data.paths.splice import PagePipe
-from rpcdist._transport.data.send_queue import IN_SOCKET, NEW_RING, ON_LOAN, SendQueue
+from rpcdist._transport.data.paths import PATHS
+from rpcdist._transport.data.paths.base import IN_SOCKET, CopyPath
+from rpcdist._transport.data.send_queue import SendQueue
 from rpcdist._wire.buffers.view import BufferView, whole_chunk_bytes
 from rpcdist._wire.frames import LENGTH, MAX_FRAME_BYTES
 
 _READ_BYTES = 32 * 1024
+_MARKED_FROM_BYTES = 16 * 1024  # a smaller chunk is fastest on the socket
 _ANCILLARY_BYTES = socket.CMSG_SPACE(2 * array.array("i").itemsize)
 _NOTHING = memoryview(b"")
 
 
 class ChannelClosed(Exception):
-    """The other end closed the lane, or another thread aborted it."""
+    """The other end closed the channel, or another thread aborted it."""
 
     def __init__(self, peer: int) -> None:
         self.peer = peer
 
 
 class ChannelTimeout(Exception):
-    """The lane's deadline passed."""
+    """The channel's deadline passed."""
 
 
 @dataclass(frozen=True)
 class ChannelSettings:
-    """What all of a worker's lanes share."""
+    """What all of a worker's data channels share."""
 
     chunk_bytes: int
     waiter: SpinWaiter
-    direct_copy: bool = True  # whether loans are taken
+    direct_copy: bool = True  # whether this worker may read a sender's memory
     spare_core: bool = False  # whether a sender that waits leaves a core idle
-    rings: ShmBudget = field(default_factory=ShmBudget)
+    path_state: dict[type, Any] = field(default_factory=dict)  # what a copy path shares across the worker
 
 
 class DataChannel:
-    """One thread at a time drives a lane; only `abort` is for others.
+    """One thread at a time drives a channel. Other threads may only call `abort`.
 
-    Sending never blocks: what does not fit waits in a backlog, which moves on whenever the thread waits on
-    this lane or on one that shares its `busy` set. So two ends that both send before they receive cannot
-    deadlock. After ChannelClosed or ChannelTimeout the stream is out of step, and the lane must be closed.
+    Sending never blocks: what does not fit waits in the send queue, which advances whenever the thread waits on
+    this channel or on one that shares its `busy` set. So two ends that both send before they receive cannot
+    deadlock. After ChannelClosed or ChannelTimeout the stream is out of step, and the channel must be closed.
     """
 
     def __init__(self, sock: Connection, peer: int, settings: ChannelSettings) -> None:
@@ -65,20 +66,30 @@ class DataChannel:
         self.sock = sock
         self.peer = peer
         self.deadline = math.inf
-        self.busy: set[DataChannel] = set()
+        self.busy: set[DataChannel] = set()  # the driving thread's channels that have something left to send
+        self.resources: dict[type, Any] = {}  # what paths open for zero-copy sends; the caller shares and closes them
         self.bytes_sent = self.bytes_received = 0
         self.unread = _NOTHING
         self.chunk_bytes = settings.chunk_bytes
-        self._settings = settings
+        self.settings = settings
         self._wait = settings.waiter.wait
         self._unix = sock if isinstance(sock, socket.socket) and sock.family == socket.AF_UNIX else None
         self._tls = sock if isinstance(sock, TlsSocket) else None
-        self._rings = ShmBuffers(max(settings.chunk_bytes, 64), settings.rings)
-        self.backlog = SendQueue(self._unix, self._rings, settings.chunk_bytes)
+        self.marked_from = min(self.chunk_bytes // 2, _MARKED_FROM_BYTES) if self._unix else math.inf
+        self.send_queue = SendQueue()
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
-        self._descriptors = array.array("i")
+        self.received_fds = array.array("i")  # for the path whose marker came with them
         self._closing = threading.Lock()  # so that abort never hits a descriptor that was closed and reused
+        kind = "unix" if self._unix else "tls" if self._tls else "tcp"
+        self.paths: dict[type, Any] = {}
+        for path_class in reversed(PATHS):  # a path may build on those after it
+            if kind in path_class.socket_kinds:
+                self.paths[path_class] = path_class(self)
+        self._all_paths: tuple[CopyPath, ...] = tuple(reversed(self.paths.values()))
+        self._copying_paths = tuple(path for path in self._all_paths if not path.zero_copy)
+        self._by_marker = {marker: path for path in self._all_paths for marker in path.markers}
+        self._viewed = self._by_marker[IN_SOCKET]  # the path of the last `receive_view`
 
     def secure(self, tls: TlsContexts) -> None:
         """For the end that dialed, once it is connected."""
@@ -92,51 +103,42 @@ class DataChannel:
         data = LENGTH.pack(len(data)) + data
         self.bytes_sent += len(data)
         sent = 0
-        if not self.backlog:
+        if not self.send_queue:
             try:
                 sent = self.sock.send(data)
             except BlockingIOError:
                 pass
             except OSError as error:
-                self._fail(error)
+                self.fail(error)
             if sent == len(data):
                 return
-        self.backlog.append(memoryview(data)[sent:])
+        self.send_queue.append(memoryview(data)[sent:])
         self.pump()
 
-    def send_view(self, view: BufferView, start: int, stop: int) -> None:
-        """The bytes are read in place, until they leave the backlog."""
+    def send_view(self, view: BufferView, start: int, stop: int, zero_copy: bool = False) -> None:
+        """The bytes are read in place until they leave the send queue or, with `zero_copy`, until they are received."""
         if start < stop:
             self.bytes_sent += stop - start
-            self.backlog.add_run(view, start, stop)
-            self.pump()
-
-    def send_zero_copy(self, view: BufferView, start: int, stop: int, pipe: PagePipe) -> None:
-        """Like `send_view`, but the bytes may be read in place until the other end has received them."""
-        if self._unix or self._tls or view.direct is None or stop - start < self.chunk_bytes // 8:
-            self.send_view(view, start, stop)
-        else:
-            self.bytes_sent += stop - start
-            self.backlog.add_pinned(view.direct[start:stop], pipe)
+            self.send_queue.append((self._all_paths if zero_copy else self._copying_paths, view, start, stop))
             self.pump()
 
     def flush(self, keep: int = 0) -> None:
-        """Wait until no lane of the `busy` set has more than `keep` entries in its backlog."""
-        while any(len(channel.backlog) > keep for channel in self.busy):
+        """Wait until no channel of the `busy` set has more than `keep` entries in its send queue."""
+        while any(len(channel.send_queue) > keep for channel in self.busy):
             self._wait_for(0)
 
     def pump(self) -> None:
-        """Send as much of the backlog as fits now."""
-        backlog = self.backlog
+        """Send as much of the send queue as fits now."""
+        queue = self.send_queue
         try:
-            while backlog:
-                if type(backlog[0]) is not memoryview and monotonic() > self.deadline:
+            while queue:
+                if type(queue[0]) is not memoryview and monotonic() > self.deadline:
                     raise ChannelTimeout
-                backlog.step(self.sock)
+                queue.step(self.sock)
         except BlockingIOError:
             self.busy.add(self)
         except OSError as error:
-            self._fail(error)
+            self.fail(error)
         else:
             self.busy.discard(self)
 
@@ -150,79 +152,41 @@ class DataChannel:
             self.unread = _NOTHING
             self.bytes_received += len(data)
             return data[8:]
-        (length,) = LENGTH.unpack(self._read(8))
+        (length,) = LENGTH.unpack(self.read(8))
         if length > limit:
             raise ChannelClosed(self.peer)
         self.bytes_received += 8 + length
-        return self._read(length)
+        return self.read(length)
 
     def receive_into(self, view: BufferView, start: int, stop: int) -> None:
         step = whole_chunk_bytes(self.chunk_bytes, view.itemsize)
-        direct = view.direct
-        scratch = _NOTHING if direct is not None else memoryview(bytearray(min(step, stop - start)))
         while start < stop:
             end = min(start + step, stop)
             marker = self._next_marker(end - start)
-            if marker == ON_LOAN:
-                start += self._take_loan(None if direct is None else direct[start:stop])
-                continue
-            place = scratch[: end - start] if direct is None else direct[start:end]
-            chunk = self._chunk(marker, place)
-            if chunk is not place or direct is None:
-                view.write(start, chunk)
-            if chunk is not place:
-                self.release_view()
-            start = end
+            reached = self._by_marker[marker].receive(marker, view, start, end, stop)
+            self.bytes_received += reached - start
+            start = reached
 
     def receive_view(self, place: memoryview) -> memoryview:
-        """The next piece: read into `place`, or else where it lies in the ring until `release_view`."""
-        return self._chunk(self._next_marker(len(place)), place)
+        """Return the next chunk: in `place`, or else in a path's memory, which is valid until `release_view`."""
+        while True:
+            marker = self._next_marker(len(place))
+            self._viewed = self._by_marker[marker]
+            if (chunk := self._viewed.receive_view(marker, place)) is not None:
+                self.bytes_received += len(place)
+                return chunk
 
     def release_view(self) -> None:
-        self._rings.release()
-        if self.backlog.awaits_answer:
-            self.pump()
+        self._viewed.release()
 
-    def _next_marker(self, nbytes: int) -> bytes:
+    def _next_marker(self, nbytes: int) -> int:
         if monotonic() > self.deadline:
             raise ChannelTimeout
-        if nbytes < self.backlog.marked_from:
-            return IN_SOCKET
-        while (marker := bytes(self._read(1))) == NEW_RING:
-            self._adopt_ring()
-        return marker
+        return IN_SOCKET if nbytes < self.marked_from else self.read(1)[0]
 
-    def _chunk(self, marker: bytes, place: memoryview) -> memoryview:
-        self.bytes_received += len(place)
-        if marker != IN_SOCKET:
-            return self._rings.take(marker[0], len(place))
-        self._read_into(place)
-        return place
+    # The socket itself, for the methods above and for the copy paths
 
-    def _take_loan(self, room: memoryview | None) -> int:
-        """Returns how many bytes arrived. If none did, they follow as pieces."""
-        assert self._unix and self._rings.other
-        terms, settings = self._read(cma.TERMS.size), self._settings
-        ack, nbytes = cma.NEVER, 0
-        self._pump_all()  # so that others can copy meanwhile
-        if settings.direct_copy:
-            ack, nbytes = cma.borrow(self._unix, terms, room, settings.spare_core and not self.busy)
-        try:
-            self._rings.other.send(bytes([ack]))
-        except OSError as error:  # the sender gave up, and its memory may have changed since
-            self._fail(error)
-        self.backlog.lends &= ack != cma.NEVER
-        self.bytes_received += nbytes
-        return nbytes
-
-    def _adopt_ring(self) -> None:
-        if len(self._descriptors) != 2:
-            raise ChannelClosed(self.peer) from OSError("out of file descriptors")
-        memfd, answers = self._descriptors
-        del self._descriptors[:]
-        self._rings.adopt(memfd, answers)
-
-    def _read(self, nbytes: int) -> memoryview:
+    def read(self, nbytes: int) -> memoryview:
         if nbytes and not self.unread:
             self._fill()
         data = self.unread
@@ -230,10 +194,9 @@ class DataChannel:
             self.unread = data[nbytes:]
             return data[:nbytes]
         whole = np.empty(nbytes, np.uint8).data  # takes memory only as the bytes arrive
-        self._read_into(whole)
-        return whole
+        return self.read_into(whole)
 
-    def _read_into(self, place: memoryview) -> None:
+    def read_into(self, place: memoryview) -> memoryview:
         done = min(len(self.unread), len(place))
         if done:
             place[:done] = self.unread[:done]
@@ -245,10 +208,11 @@ class DataChannel:
                 self._wait_for(select.POLLIN)
                 continue
             except OSError as error:
-                self._fail(error)
+                self.fail(error)
             if not count:
                 raise ChannelClosed(self.peer)
             done += count
+        return place
 
     def _fill(self) -> None:
         while True:
@@ -259,27 +223,27 @@ class DataChannel:
             elif not self._wait(self._readable, self.deadline):
                 raise ChannelTimeout
             try:
-                if self._unix:  # a plain recv would discard the descriptors of a ring
+                if self._unix:  # a plain recv would discard the descriptors that a path sends
                     data, extras, _, _ = self._unix.recvmsg(_READ_BYTES, _ANCILLARY_BYTES, socket.MSG_CMSG_CLOEXEC)
                     if extras:
-                        self._descriptors.frombytes(extras[0][2])
+                        self.received_fds.frombytes(extras[0][2])
                 else:
                     data = self.sock.recv(_READ_BYTES)
             except BlockingIOError:
                 continue
             except OSError as error:
-                self._fail(error)
+                self.fail(error)
             if not data:
                 raise ChannelClosed(self.peer)
             self.unread = memoryview(data)
             return
 
     def _wait_for(self, events: int) -> None:
-        """Wait until this socket has `events` or a backlog can move, and move the backlogs."""
+        """Wait until this socket has `events` or a send queue can advance, and advance the queues."""
         wanted: dict[Connection, int] = {self.sock: events} if events else {}
         for channel in self.busy:
-            if channel.backlog.awaits_answer and channel._rings.own:
-                wanted[channel._rings.own] = select.POLLIN
+            if awaited := channel.send_queue.awaited:
+                wanted[awaited] = select.POLLIN
             else:
                 wanted[channel.sock] = wanted.get(channel.sock, 0) | select.POLLOUT
         poller = select.poll()
@@ -287,15 +251,15 @@ class DataChannel:
             poller.register(sock, mask)
         if not self._wait(poller, self.deadline):
             raise ChannelTimeout
-        self._pump_all()
+        self.pump_all()
 
-    def _pump_all(self) -> None:
+    def pump_all(self) -> None:
         for channel in tuple(self.busy):
             channel.pump()
 
     # Ending
 
-    def _fail(self, error: OSError) -> NoReturn:
+    def fail(self, error: OSError) -> NoReturn:
         if isinstance(error, TimeoutError) and error.errno is None:  # from the user's signal handler, not the socket
             raise error
         raise ChannelClosed(self.peer) from error
@@ -303,23 +267,31 @@ class DataChannel:
     def abort(self) -> None:
         """Make the driving thread, and the other end, raise ChannelClosed. Nothing more gets sent."""
         with self._closing:
-            try:
-                self.sock.shutdown(socket.SHUT_RDWR)
-            except OSError:
-                pass
-            self._rings.abort()
+            _shut_down(self.sock, *self._path_sockets())
 
     def after_fork(self) -> None:
-        """In a forked child. The rings' sockets have no address to find them by, and must end with the parent."""
-        for sock in (self._rings.own, self._rings.other):
-            if sock:
-                sock.close()
+        """In a forked child, close the paths' sockets: they have no address by which `cut_sockets` could find them."""
+        for sock in self._path_sockets():
+            sock.close()
 
     def close(self) -> None:
         with self._closing:
             self.sock.close()
-            self._rings.close()
-        while self._descriptors:
-            os.close(self._descriptors.pop())
-        self.backlog.clear()
+            for sock in self._path_sockets():
+                _shut_down(sock)  # no ack may get through, even while a forked child still has the socket
+                sock.close()
+            for path in self._all_paths:
+                path.close()
+        while self.received_fds:
+            os.close(self.received_fds.pop())
+        self.send_queue.clear()
         self.busy.discard(self)
+
+    def _path_sockets(self) -> list[socket.socket]:
+        return [sock for path in self._all_paths for sock in path.sockets()]
+
+
+def _shut_down(*socks: Connection) -> None:
+    for sock in socks:
+        with contextlib.suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)

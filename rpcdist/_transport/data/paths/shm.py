@@ -1,150 +1,161 @@
-"""Shared memory for the bulk bytes of a lane.
+"""The shm copy path: chunks pass through shared memory.
 
-Each end that sends makes a ring of slots. It copies a piece into a slot, and names the slot on the lane. The reader
-answers on the ring's own socket with a slot that the writer may use next. The system calls order the memory accesses
-on every CPU. A memfd, unlike a file in /dev/shm, has no name to leak and no small mount to fill.
+Each end that sends makes a buffer of slots. It copies a chunk into a slot, and sends the slot's number as the marker.
+The reader acks on a separate socket with a slot that the writer may use next. The system calls order the memory
+accesses on every CPU. A memfd, unlike a file in /dev/shm, has no name to leak and no small mount to fill.
 
-A reader that sends too keeps the slot that it just read for its own next piece, and answers with another. Between
+A reader that also sends keeps the slot that it just read for its own next chunk, and acks with another. Between
 cores that share no cache, writing over what the other core has read is several times slower than that.
 """
 
-import contextlib
 import mmap
 import os
 import socket
-import threading
 from collections import deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast
+
+from rpcdist._transport.data.paths.base import CopyPath, Sent
+from rpcdist._wire.buffers.view import BufferView, whole_chunk_bytes
+
+if TYPE_CHECKING:
+    from rpcdist._transport.data.channel import DataChannel
 
 FORMAT = 2  # of all that only a Unix socket carries. Workers that differ in it talk over TCP.
 SLOTS = 4
-MAX_DEFERRED_ACKS = 2  # answers that a reader may put off for want of another slot
+MAX_DEFERRED_ACKS = 2  # how many acks a reader may put off while it has no other slot to give
 MAX_SLOT_BYTES = 4 << 20
-_BUDGET_BYTES = 24 << 20
+_BUDGET_BYTES = 24 << 20  # for all the buffers that one worker makes
+_NEW_BUFFER = ord("n")  # the marker that comes with a buffer's memfd and its ack socket
 
-# Large arrays start just past a page's start, most at 16 bytes. Copies are fastest well away from there, and in step.
+# Large arrays start just past a page boundary, most by 16 bytes. Copies are fastest far from that offset, and aligned.
 _FIRST_SLOT_AT = 2048 + 16
 
-# Each end numbers its own ring's slots first, and then the other's. This is a slot's number at the other end.
+# Each end numbers its own slots first, and then the peer's. This gives a slot's number at the other end.
 _AT_PEER = [bytes([(slot + SLOTS) % (2 * SLOTS)]) for slot in range(2 * SLOTS)]
 
 
-class ShmBudget:
-    """The ring memory that one worker may make. Any thread may touch it."""
+class ShmPath(CopyPath):
+    """Other paths may use its ack sockets, for bytes that are no slot's number: see `open` and `next_ack`."""
 
-    def __init__(self) -> None:
-        self._left = _BUDGET_BYTES
-        self._lock = threading.Lock()
+    socket_kinds = ("unix",)
+    markers = bytes([*range(2 * SLOTS), _NEW_BUFFER])
 
-    def take(self, nbytes: int) -> bool:
-        with self._lock:
-            if nbytes > self._left:
-                return False
-            self._left -= nbytes
-            return True
-
-    def give_back(self, nbytes: int) -> None:
-        with self._lock:
-            self._left += nbytes
-
-
-class ShmBuffers:
-    """One end of a lane's two rings. Only the thread that drives the lane may touch it, but for `abort`."""
-
-    def __init__(self, slot_bytes: int, budget: ShmBudget) -> None:
-        self.slot_bytes = slot_bytes
-        self.own: socket.socket | None = None  # brings the answers to what this end sends
-        self.other: socket.socket | None = None  # takes this end's answers
+    def __init__(self, channel: "DataChannel") -> None:
+        super().__init__(channel)
+        self.acks_in: socket.socket | None = None  # brings the acks for what this end sends
+        self.acks_out: socket.socket | None = None
+        self._slot_bytes = max(channel.chunk_bytes, 64)
+        self._holders: set[ShmPath] = channel.settings.path_state.setdefault(ShmPath, set())  # those with a buffer
         self._ack: int | None = None
-        self._budget = budget
         self._slots = [memoryview(b"")] * (2 * SLOTS)
         self._free: deque[int] = deque()  # the most recently used last
-        self._unsent_fds: list[int] = []  # the descriptors for the other end, until it has them
-        self._acked = False  # so the other end has this end's ring
+        self._unsent_fds: list[int] = []
+        self._acked = False  # whether any ack has come, which shows that the peer has mapped this end's buffer
         self._taken = self._deferred = 0
 
     def _map(self, memfd: int, first: int) -> None:
-        # The mapping goes with its last view, so one that a traceback still holds stays valid.
-        memory, size = memoryview(mmap.mmap(memfd, 0))[_FIRST_SLOT_AT:], self.slot_bytes
+        # The mapping ends with its last view, so a view that a traceback still holds stays valid.
+        memory, size = memoryview(mmap.mmap(memfd, 0))[_FIRST_SLOT_AT:], self._slot_bytes
         self._slots[first : first + SLOTS] = [memory[slot * size : (slot + 1) * size] for slot in range(SLOTS)]
 
     # Sending
 
-    def open(self, channel: socket.socket, marker: bytes) -> bool:
-        """Make this end's ring, and send it after `marker`, unless that is done. May raise BlockingIOError.
+    def send(self, view: BufferView, start: int, stop: int) -> Sent | None:
+        nbytes = min(whole_chunk_bytes(self._channel.chunk_bytes, view.itemsize), stop - start)
+        if not self._channel.marked_from <= nbytes <= self._slot_bytes or not self.open():
+            return None
+        while not self._free:
+            self._await_acks()
+        slot = self._free.pop()
+        view.read_into(start, self._slots[slot][:nbytes])
+        return start + nbytes, (memoryview(_AT_PEER[slot]),)
 
-        False if memory or descriptors are short; the lane's socket then carries the bytes.
-        """
-        if not self.own and not self._make():
+    def open(self) -> bool:
+        """Make and send this end's buffer, once. Returns False if memory or descriptors are short. Raises as `send`."""
+        if not self.acks_in and not self._make():
             return False
         if self._unsent_fds:
-            socket.send_fds(channel, [marker], self._unsent_fds)
+            socket.send_fds(cast(socket.socket, self._channel.sock), [bytes([_NEW_BUFFER])], self._unsent_fds)
             self._close_unsent_fds()
         return True
 
     def _make(self) -> bool:
-        nbytes = SLOTS * self.slot_bytes
-        if not self._budget.take(nbytes):
-            return False
+        self._holders.add(self)  # before the check, so that two threads cannot both take the last of the budget
         try:
+            if len(self._holders) * SLOTS * self._slot_bytes > _BUDGET_BYTES:
+                raise OSError("over the budget")
             self._unsent_fds.append(memfd := os.memfd_create("rpcdist-shm"))
-            os.ftruncate(memfd, _FIRST_SLOT_AT + nbytes)
+            os.ftruncate(memfd, _FIRST_SLOT_AT + SLOTS * self._slot_bytes)
             self._map(memfd, 0)
-            self.own, far_end = socket.socketpair()
+            self.acks_in, far_end = socket.socketpair()
         except OSError:
             self._close_unsent_fds()
-            self._budget.give_back(nbytes)
+            self._holders.discard(self)
             return False
         self._unsent_fds.append(far_end.detach())
-        self.own.setblocking(False)
+        self.acks_in.setblocking(False)
         self._free.extend(range(SLOTS))
         return True
 
-    def claim(self, nbytes: int) -> tuple[bytes, memoryview]:
-        """A free slot: its marker for the lane, and its memory. Raises as `_read_acks` does if there is none."""
-        while not self._free:
-            self._read_acks()
-        slot = self._free.pop()
-        return _AT_PEER[slot], self._slots[slot][:nbytes]
-
-    def ack(self) -> int:
-        """The next answer that is no slot's number. Raises as `_read_acks` does if there is none."""
+    def next_ack(self) -> int:
+        """Return the next ack that is no slot's number. Raises as `send` does if there is none."""
         while self._ack is None:
-            self._read_acks()
+            self._await_acks()
         ack, self._ack = self._ack, None
         return ack
 
+    def _await_acks(self) -> None:
+        self._channel.send_queue.awaited = self.acks_in
+        self._read_acks()
+        self._channel.send_queue.awaited = None
+
     def _read_acks(self) -> None:
-        """Read the answers. Raises BlockingIOError if there is none, and another OSError if the reader is gone."""
-        assert self.own
-        if not (answers := self.own.recv(2 * SLOTS)):
+        assert self.acks_in
+        if not (acks := self.acks_in.recv(2 * SLOTS)):
             raise ConnectionResetError
         self._acked = True
-        for answer in answers:
-            if answer < 2 * SLOTS:
-                self._free.appendleft(answer)
+        for ack in acks:
+            if ack < 2 * SLOTS:
+                self._free.appendleft(ack)
             else:
-                self._ack = answer
+                self._ack = ack
 
     # Receiving
 
-    def adopt(self, memfd: int, answers: int) -> None:
+    def receive(self, marker: int, view: BufferView, start: int, end: int, stop: int) -> int:
+        if marker == _NEW_BUFFER:
+            self._adopt()
+            return start
+        self._taken = marker
+        view.write(start, self._slots[marker][: end - start])
+        self.release()
+        return end
+
+    def receive_view(self, marker: int, place: memoryview) -> memoryview | None:
+        if marker == _NEW_BUFFER:
+            self._adopt()
+            return None
+        self._taken = marker
+        return self._slots[marker][: len(place)]
+
+    def _adopt(self) -> None:
+        fds = self._channel.received_fds
+        if len(fds) != 2:
+            self._channel.fail(OSError("out of file descriptors"))
+        memfd, acks = fds
+        del fds[:]
         try:
-            self.other = socket.socket(fileno=answers)
-            self.other.setblocking(False)
+            self.acks_out = socket.socket(fileno=acks)
+            self.acks_out.setblocking(False)
             self._map(memfd, SLOTS)
         finally:
             os.close(memfd)
 
-    def take(self, slot: int, nbytes: int) -> memoryview:
-        """A piece where it lies, until `release`."""
-        self._taken = slot
-        return self._slots[slot][:nbytes]
-
     def release(self) -> None:
-        """This may read answers, so whoever waits for one must look again."""
-        assert self.other
+        assert self.acks_out
         free = self._free
-        if self.own and len(free) <= self._deferred:
+        if self.acks_in and len(free) <= self._deferred:
             try:
                 self._read_acks()
             except (BlockingIOError, ConnectionError):
@@ -152,35 +163,29 @@ class ShmBuffers:
         if self._acked:
             free.append(self._taken)
             self._deferred += 1
-            answers = b""
+            acks = b""
             while self._deferred and (len(free) > 1 or self._deferred > MAX_DEFERRED_ACKS):
-                answers += _AT_PEER[free.popleft()]
+                acks += _AT_PEER[free.popleft()]
                 self._deferred -= 1
         else:
-            answers = _AT_PEER[self._taken]
+            acks = _AT_PEER[self._taken]
         try:
-            if answers:
-                self.other.send(answers)
+            if acks:
+                self.acks_out.send(acks)
         except ConnectionError:
-            pass  # the writer may have finished and gone; if it had more to send, the lane will say so
+            pass  # the writer may have finished and gone; if it had more to send, the channel will say so
+        if self._channel.send_queue.awaited:  # the ack that a send waits for may have been read above
+            self._channel.pump()
 
     # Ending
 
-    def abort(self) -> None:
-        """From now on no answer can be sent to this end or by it, even while a forked child still has the sockets."""
-        for sock in filter(None, (self.own, self.other)):
-            with contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
+    def sockets(self) -> Iterable[socket.socket]:
+        return filter(None, (self.acks_in, self.acks_out))
 
     def close(self) -> None:
-        self.abort()
         self._close_unsent_fds()
-        if self.own:
-            self.own.close()
-            self._budget.give_back(SLOTS * self.slot_bytes)
-        if self.other:
-            self.other.close()
-        self.own = self.other = None
+        self._holders.discard(self)
+        self.acks_in = self.acks_out = None
         self._slots = []
 
     def _close_unsent_fds(self) -> None:

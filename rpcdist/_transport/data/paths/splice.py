@@ -1,7 +1,7 @@
-"""Sending over TCP with no copy: the socket gets references to the sender's pages, by way of a pipe.
+"""The splice copy path: a TCP socket gets references to the sender's pages through a pipe, so nothing is copied.
 
-The kernel reads a pinned page as late as when the receiver reads the socket, and closing the socket does not stop
-that. So whoever pins must learn that the bytes arrived, and then tell the receiver that they had not changed.
+The kernel may read a page as late as when the receiver reads the socket, even if the sender has closed it. So the
+caller must learn that the bytes arrived, and then tell the receiver that they had not changed.
 """
 
 import ctypes
@@ -9,13 +9,31 @@ import errno
 import fcntl
 import os
 import socket
+from typing import cast
 
+from rpcdist._transport.data.paths.base import CopyPath, Sent
 from rpcdist._wire.buffers.memcpy import address_of
+from rpcdist._wire.buffers.view import BufferView
 
 _PIPE_BYTES = 1 << 20  # the most that any user may ask for
 _REFUSALS = errno.EINVAL, errno.ENOSYS, errno.EPERM
 
 _vmsplice = getattr(ctypes.CDLL(None), "vmsplice", None)
+
+
+class SplicePath(CopyPath):
+    """It has no receiving half, since the peer sees plain bytes."""
+
+    socket_kinds = ("tcp",)
+    zero_copy = True
+
+    def send(self, view: BufferView, start: int, stop: int) -> Sent | None:
+        channel = self._channel
+        if view.direct is None or stop - start < channel.chunk_bytes // 8:
+            return None
+        if PagePipe not in channel.resources:
+            channel.resources[PagePipe] = PagePipe()
+        return start + channel.resources[PagePipe].send(cast(socket.socket, channel.sock), view.direct[start:stop]), ()
 
 
 class PagePipe:
@@ -36,7 +54,7 @@ class PagePipe:
                 raise
 
     def send(self, sock: socket.socket, data: memoryview) -> int:
-        """Like `sock.send`, which takes over where the system or the memory allows no pinning."""
+        """Like `sock.send`, which takes over where the system or the memory allows no splicing."""
         try:
             sent = self._splice(sock, data) if self._descriptors else None
         except BlockingIOError:
