@@ -82,7 +82,7 @@ class ControlChannel:
             self.bytes_sent += len(data)
             return True
 
-    def attach(self, sock: Connection, unread: bytes) -> None:
+    def attach(self, sock: Connection) -> None:
         if self._closed:
             sock.close()
             return
@@ -92,8 +92,6 @@ class ControlChannel:
             self._sock = sock
             self._raw_send = None if isinstance(sock, TlsSocket) else sock.send
             self._flush()
-        if not self._feed(sock, unread):
-            self._broken()
 
     def read_rest(self) -> None:
         """Deliver what has arrived already: the last words of a worker that is about to be marked lost."""

@@ -55,22 +55,21 @@ class Transport:
         settings = ChannelSettings(self.chunk_bytes, SpinWaiter(may_spin), direct_copy, spare_core=may_spin)
         self._dialer = Dialer(peers, credentials, listener.tls, peer_timeout)
         self.channels = ChannelPool(self.loop, peers, self._dialer, settings)
+        self._server = self.channels.server
         self._controls: dict[int, ControlChannel] = {}
         self._lock = threading.Lock()
 
     def register(self, handlers: Handlers) -> None:
         self._handlers = handlers
         self._peer_listeners += handlers.peer_listeners
-        self.channels.handlers = handlers.data
+        self._server.handlers = handlers.data
 
     def add_peer_listener(self, listener: Callable[[int], None]) -> None:
         """Add a listener after those in the table, for a layer that starts later than the worker."""
         self._peer_listeners.append(listener)
 
     def start(self) -> None:
-        call_on(
-            self.loop, self._listener.start, self.loop, self._credentials, self._admit, self.channels.prepare_thread
-        )
+        call_on(self.loop, self._listener.start, self.loop, self._credentials, self._admit, self._server.prepare_thread)
 
     def post(self, peer: int, frame: tuple[Any, ...], send_now: bool = False) -> None:
         """Send a frame on the link, after those posted before it. Never blocks; dropped if the peer is lost."""
@@ -126,7 +125,7 @@ class Transport:
         live = self.peers.live()
         self.peers.close()
         self._listener.stop()
-        self.channels.serve(None)
+        self._server.serve(None)
         for rank in live:
             self._disconnect(rank)
 
@@ -145,25 +144,24 @@ class Transport:
 
     def _dial(self, peer: int, control: ControlChannel) -> None:
         try:
-            channel = self.channels.dial(peer, CONTROL, math.inf)
+            sock = self._dialer.dial(peer, CONTROL, math.inf)
         except ChannelClosed:
-            return  # the peer is accused already, or lost
+            return  # the peer is lost, or has been reported as suspect
         except RpcdistError as error:
             self.peers.report_suspect(peer, str(error))
             return
-        self.channels.forget(channel)
-        if not call_on(self.loop, control.attach, channel.sock, bytes(channel.unread)):
-            channel.close()
+        if not call_on(self.loop, control.attach, sock):
+            sock.close()
 
     def _admit(self, sock: Connection, peer: int, purpose: bytes) -> None:
+        if purpose == CONTROL:
+            self.control(peer, dial=False).attach(sock)
+            return
         try:
             channel = self.channels.wrap(sock, peer)
         except ChannelClosed:
             return
-        if purpose == CONTROL:
-            self.channels.forget(channel)
-            self.control(peer, dial=False).attach(sock, b"")
-        elif purpose == DATA:
-            self.channels.serve(channel)
+        if purpose == DATA:
+            self._server.serve(channel)
         else:
             self._handlers.group_channel(purpose, channel)

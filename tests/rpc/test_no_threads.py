@@ -1,4 +1,4 @@
-"""A worker whose system allows it no more threads, and so no new lane."""
+"""A worker whose system allows it no more threads, and so no new data channel."""
 
 import contextlib
 import math
@@ -22,7 +22,7 @@ LARGE = np.arange(1 << 17)
 async def allow_threads(allowed):
     threading.stack_size(0 if allowed else 1 << 60)  # no system has that much
     if not allowed:
-        current.get()._transport.channels._warned = False
+        current.get()._transport._server._warned = False
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ def test_an_interrupted_post_sends_its_frame_whole_and_at_most_once():
                 near.setblocking(False)
                 far.setblocking(False)
                 control = ControlChannel(loop, print, print, LoopSpinner(loop, False))
-                control.attach(near, b"")
+                control.attach(near)
                 interrupted = is_interrupted(step, control.post, pack(("first", padding)), send_now=True)
                 control.post(pack(("second", b"")), send_now=True)
                 splitter, seen = frame_splitter(), []
@@ -44,14 +44,14 @@ def test_frames_of_many_threads_arrive_whole_and_in_each_threads_order():
         for number in range(count):
             control.post(pack((thread, number, padding(number))), send_now=number % 5 > 0)
             if number % 3 == 0:
-                time.sleep(0)  # lets the link run dry now and then
+                time.sleep(0)  # lets the send queue empty now and then
 
     io = LoopThread("rpcdist-test")
     near, far = socket.socketpair()
     near.setblocking(False)
     far.settimeout(30)
     control = ControlChannel(io.loop, print, print, LoopSpinner(io.loop, False))
-    call_on(io.loop, control.attach, near, b"")
+    call_on(io.loop, control.attach, near)
     splitter, arrived = frame_splitter(), [0] * threads
     try:
         with far, ThreadPoolExecutor(threads) as pool:

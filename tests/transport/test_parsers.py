@@ -114,7 +114,7 @@ def test_a_control_channel_gives_the_whole_frames_and_then_breaks(frames, rest):
     seen, breaks = [], []
     with far, contextlib.closing(asyncio.SelectorEventLoop()) as loop, in_bounded_memory():
         control = ControlChannel(loop, seen.append, lambda: breaks.append(True), LoopSpinner(loop, False))
-        control.attach(near, b"")
+        control.attach(near)
         for byte in b"".join(with_bin_header(pack(frame)) for frame in frames):
             far.send(bytes([byte]))
             control.read_rest()

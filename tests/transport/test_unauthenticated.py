@@ -169,7 +169,7 @@ def test_a_dialer_names_a_certificate_problem_at_either_end(secured, tmp_path, s
         transport = current.get()._transport
         dialer = Dialer(transport.peers, transport._credentials, TlsContexts(Tls(*files.values())), 30)
         with pytest.raises(rpcdist.AuthenticationError, match=r"TLS with worker1.*RPCDIST_TLS_CA"):
-            dialer.dial(1, DATA, float("inf"), transport.channels.wrap, transport.channels.discard)
+            dialer.dial(1, DATA, float("inf"))
 
     secured.run(dial, on=[0])
     secured.run(job_works)

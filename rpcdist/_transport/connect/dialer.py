@@ -1,11 +1,11 @@
-"""Connecting to a peer, up to the end of the handshake."""
+"""Connects to a peer and authenticates it."""
 
 import errno
+import math
 import os
 import select
 import socket
 import time
-from collections.abc import Callable
 from typing import Any
 
 from rpcdist._base.errors import AuthenticationError, RpcdistError
@@ -13,15 +13,17 @@ from rpcdist._membership.peer_table import PeerTable
 from rpcdist._transport.busy_poll import sleep_on
 from rpcdist._transport.connect.handshake import MAX_HANDSHAKE_BYTES, Credentials, Dialing
 from rpcdist._transport.connect.socket_options import drop_pacing_on_loopback
-from rpcdist._transport.connect.tls import TlsContexts, TlsSocket, is_refusal
-from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout, DataChannel
+from rpcdist._transport.connect.tls import Connection, TlsContexts, TlsSocket, is_refusal
+from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout
+from rpcdist._wire.frames import LENGTH, with_length
 
 _RETRY_SECONDS = 0.005
+_LOSS_CHECK_SECONDS = 0.02  # how often a waiting dial checks whether its peer is lost
 _MAX_HANG_UPS = 200
 
 
 class Dialer:
-    """Any thread may touch it. `wrap` and `discard` make and end the lanes, so that a loss aborts a dial too."""
+    """Any thread may touch it."""
 
     def __init__(self, peers: PeerTable, credentials: Credentials, tls: TlsContexts | None, timeout: float) -> None:
         self.dialed: set[Any] = set()  # every address so far
@@ -30,37 +32,35 @@ class Dialer:
         self._tls = tls
         self._timeout = timeout
 
-    def dial(
-        self,
-        peer: int,
-        purpose: bytes,
-        deadline: float,
-        wrap: Callable[[socket.socket, int], DataChannel],
-        discard: Callable[[DataChannel], None],
-    ) -> DataChannel:
+    def dial(self, peer: int, purpose: bytes, deadline: float) -> Connection:
+        """Return a non-blocking socket, of which nothing past the handshake has been read.
+
+        Raises ChannelTimeout at the deadline, and ChannelClosed if the peer is lost or has been reported as suspect.
+        """
         member = self._peers.members[peer]
         where = f"{member.info} at {member.endpoint.host} port {member.endpoint.port}"
         began, hang_ups = time.monotonic(), 0
         while True:
-            channel = None
             try:
+                sock = self._connect(peer, deadline)
                 try:
-                    sock, address = self._new_socket(peer)
-                    channel = wrap(sock, peer)
-                    channel.deadline = deadline
-                    self._connect(channel, sock, address)
-                    if _shake_hands(channel, Dialing(self._credentials, peer, purpose, where), where):
-                        made, channel = channel, None
-                        return made
-                finally:
-                    if channel is not None:
-                        discard(channel)
+                    self._shake_hands(sock, peer, Dialing(self._credentials, peer, purpose, where), deadline)
+                    return sock
+                except BaseException as error:
+                    sock.close()
+                    if is_refusal(error):
+                        raise AuthenticationError(
+                            f"TLS with {where} failed: {error}. Each worker's certificate must be current, valid for "
+                            "both clients and servers, and signed by the other's RPCDIST_TLS_CA."
+                        ) from None
+                    if not isinstance(error, OSError):
+                        raise
                 # A busy listener drops slow handshakes, and a dead one refuses the next connection.
                 hang_ups += 1
                 if hang_ups >= _MAX_HANG_UPS and time.monotonic() - began > self._timeout:
                     raise ConnectionAbortedError("it hangs up on every handshake")
             except OSError as error:
-                if error.errno in (errno.EMFILE, errno.ENFILE):  # our trouble, not the peer's
+                if error.errno in (errno.EMFILE, errno.ENFILE):  # the peer is not to blame
                     raise RpcdistError(f"Cannot connect to {where}: {error}. Raise `ulimit -n`.") from error
                 if not self._peers.unreachable(peer):
                     me = self._peers.infos[self._peers.rank]
@@ -68,57 +68,71 @@ class Dialer:
                 raise ChannelClosed(peer) from error
             time.sleep(_RETRY_SECONDS)
 
+    def _connect(self, peer: int, deadline: float) -> Connection:
+        self._check(peer)
+        sock, address = self._new_socket(peer)
+        try:
+            self.dialed.add(address)
+            sock.setblocking(False)
+            limit = time.monotonic() + self._timeout
+            while (code := sock.connect_ex(address)) == errno.EAGAIN:  # a Unix socket's backlog is full
+                self._check(peer, deadline)
+                time.sleep(_RETRY_SECONDS)
+            if code == errno.EINPROGRESS:
+                try:
+                    self._wait(sock, select.POLLOUT, peer, min(limit, deadline))
+                    code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                except ChannelTimeout:
+                    if deadline <= limit:
+                        raise
+                    code = errno.ETIMEDOUT
+            if code:
+                raise OSError(code, os.strerror(code))
+            return self._tls.secure(sock, server_side=False) if self._tls and sock.family != socket.AF_UNIX else sock
+        except BaseException:
+            sock.close()
+            raise
+
     def _new_socket(self, peer: int) -> tuple[socket.socket, Any]:
         endpoint = self._peers.members[peer].endpoint
         if self._peers.is_local(peer):
             return socket.socket(socket.AF_UNIX), f"\0{endpoint.unix_name}"
         family, _, _, _, address = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)[0]
         sock = socket.socket(family)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         drop_pacing_on_loopback(sock, str(address[0]))
         return sock, address
 
-    def _connect(self, channel: DataChannel, sock: socket.socket, address: Any) -> None:
-        self.dialed.add(address)
-        limit = time.monotonic() + self._timeout
-        while (code := sock.connect_ex(address)) == errno.EAGAIN:  # a Unix socket's backlog is full
-            if time.monotonic() > channel.deadline:
-                raise ChannelTimeout
-            if self._peers.unreachable(channel.peer):  # an abort does not reach a socket that is not connected
-                raise ChannelClosed(channel.peer)
-            time.sleep(_RETRY_SECONDS)
-        if code == errno.EINPROGRESS:
-            if _wait_for(channel, select.POLLOUT, min(limit, channel.deadline)):
-                code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-            elif channel.deadline <= limit:
-                raise ChannelTimeout
-            else:
-                code = errno.ETIMEDOUT
-        if code:
-            raise OSError(code, os.strerror(code))
-        if self._tls and sock.family != socket.AF_UNIX:
-            channel.secure(self._tls)
+    def _shake_hands(self, sock: Connection, peer: int, handshake: Dialing, deadline: float) -> None:
+        """Raises OSError if the listener hangs up."""
+        while isinstance(sock, TlsSocket) and not sock.shake_hands():
+            self._wait(sock, select.POLLIN, peer, deadline)
+        sock.send(with_length(handshake.hello(self._read_frame(sock, peer, deadline))))  # a new socket has room
+        handshake.check(self._read_frame(sock, peer, deadline))
 
+    def _read_frame(self, sock: Connection, peer: int, deadline: float) -> bytes:
+        data, size = b"", LENGTH.size
+        while len(data) < size:
+            try:
+                part = sock.recv(size - len(data))
+            except BlockingIOError:
+                self._wait(sock, select.POLLIN, peer, deadline)
+                continue
+            data += part
+            if len(data) == LENGTH.size:
+                size += LENGTH.unpack(data)[0]
+            if not part or size > LENGTH.size + MAX_HANDSHAKE_BYTES:
+                raise ConnectionResetError
+        return data[LENGTH.size :]
 
-def _shake_hands(channel: DataChannel, handshake: Dialing, where: str) -> bool:
-    """False if the listener hung up."""
-    try:
-        while isinstance(channel.sock, TlsSocket) and not channel.sock.shake_hands():
-            if not _wait_for(channel, select.POLLIN, channel.deadline):
-                raise ChannelTimeout
-        channel.send_frame(handshake.hello(channel.receive_frame(MAX_HANDSHAKE_BYTES)))
-        handshake.check(channel.receive_frame(MAX_HANDSHAKE_BYTES))
-    except (ChannelClosed, OSError) as error:
-        cause = error.__cause__ if isinstance(error, ChannelClosed) else error
-        if is_refusal(cause):
-            raise AuthenticationError(
-                f"TLS with {where} failed: {cause}. Each worker's certificate must be current, valid for both "
-                "clients and servers, and signed by the other's RPCDIST_TLS_CA."
-            ) from None
-        return False
-    return True
+    def _wait(self, sock: Connection, events: int, peer: int, deadline: float) -> None:
+        poller = select.poll()
+        poller.register(sock, events)
+        while not sleep_on(poller, min(deadline, time.monotonic() + _LOSS_CHECK_SECONDS)):
+            self._check(peer, deadline)
 
-
-def _wait_for(channel: DataChannel, events: int, deadline: float) -> bool:
-    poller = select.poll()
-    poller.register(channel.sock, events)
-    return sleep_on(poller, deadline)
+    def _check(self, peer: int, deadline: float = math.inf) -> None:
+        if self._peers.unreachable(peer):
+            raise ChannelClosed(peer)
+        if time.monotonic() > deadline:
+            raise ChannelTimeout

@@ -113,8 +113,11 @@ class Listener:
             self._loop.call_later(0.1, self._watch, server)
             return
         plain.setblocking(False)
+        sock: Connection = plain
         try:
-            sock = self.tls.secure(plain, server_side=True) if self.tls and plain.family != socket.AF_UNIX else plain
+            if plain.family != socket.AF_UNIX:
+                plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                sock = self.tls.secure(plain, server_side=True) if self.tls else plain
         except OSError:  # it has hung up already
             plain.close()
             return

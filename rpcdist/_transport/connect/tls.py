@@ -39,10 +39,8 @@ class TlsSocket:
     def __init__(self, sock: ssl.SSLSocket) -> None:
         self._sock = sock
         self._lock = threading.Lock()
-        self.family = sock.family
         self.fileno = sock.fileno
         self.setblocking = sock.setblocking
-        self.setsockopt = sock.setsockopt
 
     def shake_hands(self) -> bool:
         """Take the TLS handshake as far as it goes now. True once it is complete."""

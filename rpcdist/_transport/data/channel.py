@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rpcdist._transport.busy_poll import SpinWaiter
-from rpcdist._transport.connect.tls import Connection, TlsContexts, TlsSocket
+from rpcdist._transport.connect.tls import Connection, TlsSocket
 from rpcdist._transport.data.paths import PATHS
 from rpcdist._transport.data.paths.base import IN_SOCKET, CopyPath
 from rpcdist._transport.data.send_queue import SendQueue
@@ -90,12 +90,6 @@ class DataChannel:
         self._copying_paths = tuple(path for path in self._all_paths if not path.zero_copy)
         self._by_marker = {marker: path for path in self._all_paths for marker in path.markers}
         self._viewed = self._by_marker[IN_SOCKET]  # the path of the last `receive_view`
-
-    def secure(self, tls: TlsContexts) -> None:
-        """For the end that dialed, once it is connected."""
-        with self._closing:
-            assert isinstance(self.sock, socket.socket)
-            self.sock = self._tls = tls.secure(self.sock, server_side=False)
 
     # Sending
 

@@ -1,15 +1,10 @@
-"""Makes, lends, serves and ends a worker's lanes."""
+"""Keeps track of a worker's data channels, and keeps the idle ones that it dialed for reuse."""
 
 import asyncio
-import logging
 import math
-import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from queue import SimpleQueue
-from typing import Any
 
 from rpcdist._membership.peer_table import PeerTable
 from rpcdist._runtime.loop_thread import call_on
@@ -17,24 +12,23 @@ from rpcdist._transport.connect.dialer import Dialer
 from rpcdist._transport.connect.handshake import DATA
 from rpcdist._transport.connect.tls import Connection
 from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings, DataChannel
-from rpcdist._wire.frames import unpack
+from rpcdist._transport.data.server import THREAD_NAME as THREAD_NAME
+from rpcdist._transport.data.server import ChannelServer
 
-logger = logging.getLogger("rpcdist")
-
-THREAD_NAME = "rpcdist-lane"
 _IDLE_SECONDS = 10.0
 
 
 class ChannelPool:
-    """Any thread may touch it. Whoever has a lane ends with `release` or `discard`.
+    """Any thread may touch it. Whoever has a channel must end with `release` or `discard`.
 
-    Only the end that dialed closes a healthy lane, so a borrowed lane is never one that the peer just closed.
+    Only the end that dialed closes a healthy channel, so an acquired channel is never one that the peer just closed.
     """
 
     def __init__(
         self, loop: asyncio.AbstractEventLoop, peers: PeerTable, dialer: Dialer, settings: ChannelSettings
     ) -> None:
-        self.handlers: Mapping[int, Callable[[DataChannel, Any], None]] = {}  # by frame kind; run on the lane's thread
+        self.server = ChannelServer(self.discard)
+        self.join = self.server.join
         self._loop = loop
         self._peers = peers
         self._dialer = dialer
@@ -42,9 +36,6 @@ class ChannelPool:
         self._lock = threading.Lock()
         self._open: set[DataChannel] = set()
         self._idle: list[deque[tuple[DataChannel, float]]] = [deque() for _ in peers.members]
-        self._threads: set[threading.Thread] = set()
-        self._prepared: SimpleQueue[DataChannel | None] | None = None  # what a thread without a lane waits on
-        self._warned = False
         self._sweep_due = False
         self._past_sent = self._past_received = 0
 
@@ -65,20 +56,15 @@ class ChannelPool:
             call_on(self._loop, self._loop.call_later, _IDLE_SECONDS, self._sweep)
 
     def discard(self, channel: DataChannel) -> None:
-        self.forget(channel)
-        channel.close()
-
-    def forget(self, channel: DataChannel) -> None:
         with self._lock:
             if channel in self._open:
                 self._open.remove(channel)
                 self._past_sent += channel.bytes_sent
                 self._past_received += channel.bytes_received
+        channel.close()
 
     def wrap(self, sock: Connection, peer: int) -> DataChannel:
-        """Raises ChannelClosed if the peer is unreachable; if it becomes so later, the lane is aborted."""
-        if sock.family != socket.AF_UNIX:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        """Raises ChannelClosed if the peer is unreachable; if it becomes so later, the channel is aborted."""
         channel = DataChannel(sock, peer, self._settings)
         with self._lock:
             self._open.add(channel)
@@ -88,42 +74,9 @@ class ChannelPool:
         return channel
 
     def dial(self, peer: int, purpose: bytes, deadline: float) -> DataChannel:
-        return self._dialer.dial(peer, purpose, deadline, self.wrap, self.discard)
-
-    def prepare_thread(self) -> bool:
-        """On the I/O thread, before it admits a lane: closing one later would look like this worker's death."""
-        if self._prepared is None:
-            inbox: SimpleQueue[DataChannel | None] = SimpleQueue()
-            thread = threading.Thread(target=self._serve, args=(inbox,), name=THREAD_NAME, daemon=True)
-            try:
-                thread.start()
-            except RuntimeError:
-                if not self._warned:
-                    logger.warning("The system allows no more threads, so calls are refused and large payloads wait")
-                self._warned = True
-                return False
-            self._threads = {thread, *filter(threading.Thread.is_alive, self._threads)}
-            self._prepared = inbox
-        return True
-
-    def serve(self, channel: DataChannel | None) -> None:
-        """On the I/O thread: the prepared thread is to read a lane's frames and run their handlers, or to end."""
-        inbox, self._prepared = self._prepared, None
-        if inbox:
-            inbox.put(channel)
-
-    def _serve(self, inbox: SimpleQueue[DataChannel | None]) -> None:
-        if (channel := inbox.get()) is None:
-            return
-        try:
-            while True:
-                frame = unpack(channel.receive_frame())
-                self.handlers[frame[0]](channel, frame)
-                del frame
-        except ChannelClosed:
-            pass
-        finally:
-            self.discard(channel)
+        channel = self.wrap(self._dialer.dial(peer, purpose, deadline), peer)
+        channel.deadline = deadline
+        return channel
 
     def abort(self, peer: int) -> None:
         with self._lock:
@@ -133,14 +86,9 @@ class ChannelPool:
         self._close_idle(peer, math.inf)
 
     def after_fork(self) -> None:
-        """In a forked child, which must take no lock."""
+        """This runs in a forked child, so it takes no lock."""
         for channel in self._open:
             channel.after_fork()
-
-    def join(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        for thread in self._threads - {threading.current_thread()}:
-            thread.join(max(0.0, deadline - time.monotonic()))
 
     def traffic(self) -> tuple[int, int]:
         with self._lock:
