@@ -11,8 +11,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rpcdist import AuthenticationError, RpcdistError
-from rpcdist._base.auth import PROTOCOL_VERSION
+from rpcdist._base.version import WORKER_PROTOCOL_VERSION
 from rpcdist._transport.busy_poll import LoopSpinner, SpinWaiter
+from rpcdist._transport.connect import handshake
 from rpcdist._transport.connect.handshake import DATA, MAX_HANDSHAKE_BYTES, Credentials, Dialing, Listening
 from rpcdist._transport.control_channel import ControlChannel
 from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings, DataChannel
@@ -61,13 +62,20 @@ def test_a_listener_that_differs_in_any_fact_refuses(change):
         dialer.check(Listening.REFUSAL)
 
 
+def test_the_mac_covers_the_protocol_version(monkeypatch):
+    listening = Listening(LISTENER)
+    hello = dialing().hello(listening.greeting())
+    monkeypatch.setattr(handshake, "WORKER_PROTOCOL_VERSION", 99)
+    assert listening.authenticate(hello) is None
+
+
 def test_a_recorded_hello_is_worth_nothing_later():
     hello = dialing().hello(Listening(LISTENER).greeting())
     assert Listening(LISTENER).authenticate(hello) is None
 
 
 def test_another_protocol_version_is_refused_naming_both():
-    with pytest.raises(RpcdistError, match=f"version 99, and this worker {PROTOCOL_VERSION}"):
+    with pytest.raises(RpcdistError, match=f"version 99, and this worker {WORKER_PROTOCOL_VERSION}"):
         dialing().hello(pack(("rpcdist worker", 99, b"challenge")))
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import rpcdist
 from rpcdist._api import current
 from rpcdist._transport.busy_poll import SpinWaiter
+from rpcdist._transport.connect import listener
 from rpcdist._transport.data.channel import ChannelSettings, DataChannel
 from rpcdist._transport.data.paths import shm
 from rpcdist._transport.data.paths.shm import MAX_DEFERRED_ACKS, SLOTS, ShmPath
@@ -85,8 +86,8 @@ def test_an_end_writes_where_it_has_just_read(ahead):
                 assert end.send() == read or turn < SLOTS  # at first it cannot know that the other has its buffer
 
 
-def join_with_another_format():
-    shm.FORMAT = f"of rank {os.environ['RANK']}"
+def join_as_another_host():
+    listener._machine = lambda: f"of rank {os.environ['RANK']}"
     with rpcdist.init_rpc() as agent:
         x = np.arange(5 << 20)
         assert np.array_equal(rpcdist.rpc_sync(1 - agent.rank, np.negative, (x,)), -x)
@@ -94,6 +95,6 @@ def join_with_another_format():
         return [current.get().peers.is_local(rank) for rank in range(2)]
 
 
-def test_workers_whose_rings_differ_talk_over_tcp():
+def test_workers_on_different_hosts_talk_over_tcp():
     with Ranks(2, join=False) as ranks:
-        assert ranks.run(join_with_another_format) == [[True, False], [False, True]]
+        assert ranks.run(join_as_another_host) == [[True, False], [False, True]]

@@ -13,8 +13,9 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from rpcdist._base.auth import PROTOCOL_VERSION, TOKEN_ADVICE, auth_mac
+from rpcdist._base.auth import TOKEN_ADVICE, auth_mac
 from rpcdist._base.errors import AuthenticationError, OverloadedError, RpcdistError
+from rpcdist._base.version import WORKER_PROTOCOL_VERSION
 from rpcdist._wire.frames import MALFORMED, pack, unpack
 
 MAX_HANDSHAKE_BYTES = 512
@@ -35,8 +36,8 @@ class Credentials:
     rank: int
 
     def mac(self, role: bytes, challenges: bytes, dialer: int, listener: int, purpose: bytes) -> bytes:
-        ranks = b"%d>%d" % (dialer, listener)
-        return auth_mac(self.token, role, challenges, self.job.encode(), self.generation, ranks, purpose)
+        numbers = b"%d:%d>%d" % (WORKER_PROTOCOL_VERSION, dialer, listener)
+        return auth_mac(self.token, role, challenges, self.job.encode(), self.generation, numbers, purpose)
 
 
 def _fields(frame: bytes | memoryview, *types: type) -> tuple[Any, ...] | None:
@@ -57,7 +58,7 @@ class Listening:
         self._challenge = secrets.token_bytes(_CHALLENGE_BYTES)
 
     def greeting(self) -> bytes:
-        return pack((_MAGIC, PROTOCOL_VERSION, self._challenge))
+        return pack((_MAGIC, WORKER_PROTOCOL_VERSION, self._challenge))
 
     def authenticate(self, hello: bytes) -> tuple[int, bytes, bytes] | None:
         """The dialer's rank, its purpose and the auth_result to send; None if it is a stranger."""
@@ -89,9 +90,9 @@ class Dialing:
         fields = _fields(greeting, str, int, bytes)
         if fields is None or fields[0] != _MAGIC:
             raise RpcdistError(f"What answers for {self._where} is not an rpcdist worker.")
-        if fields[1] != PROTOCOL_VERSION:
+        if fields[1] != WORKER_PROTOCOL_VERSION:
             raise RpcdistError(
-                f"{self._where} speaks protocol version {fields[1]}, and this worker {PROTOCOL_VERSION}. "
+                f"{self._where} speaks protocol version {fields[1]}, and this worker {WORKER_PROTOCOL_VERSION}. "
                 "Install the same rpcdist on both."
             )
         challenge = secrets.token_bytes(_CHALLENGE_BYTES)

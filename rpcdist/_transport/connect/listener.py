@@ -18,7 +18,6 @@ from rpcdist._base.members import Endpoint
 from rpcdist._transport.connect.handshake import DATA, MAX_HANDSHAKE_BYTES, Credentials, Listening
 from rpcdist._transport.connect.socket_options import drop_pacing_on_loopback
 from rpcdist._transport.connect.tls import Connection, TlsContexts, TlsSocket, is_refusal
-from rpcdist._transport.data.paths import shm
 from rpcdist._wire.frames import LENGTH, with_length
 
 logger = logging.getLogger("rpcdist")
@@ -30,10 +29,10 @@ _MAX_HANDSHAKES = 512
 
 
 def _machine() -> str:
-    """Abstract Unix sockets reach as far as the network namespace, and serve workers with the same rings."""
+    """Return an id of this boot and network namespace, which is as far as abstract Unix sockets reach."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{shm.FORMAT}"
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
     except OSError:
         return ""
 

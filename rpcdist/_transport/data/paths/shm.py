@@ -21,7 +21,6 @@ from rpcdist._wire.buffers.view import BufferView, whole_chunk_bytes
 if TYPE_CHECKING:
     from rpcdist._transport.data.channel import DataChannel
 
-FORMAT = 2  # of all that only a Unix socket carries. Workers that differ in it talk over TCP.
 SLOTS = 4
 MAX_DEFERRED_ACKS = 2  # how many acks a reader may put off while it has no other slot to give
 MAX_SLOT_BYTES = 4 << 20
