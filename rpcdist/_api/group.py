@@ -19,16 +19,16 @@ from rpcdist._wire.buffers.cuda_staging import on_this_stream
 class _Awaitable(Operations[Future[Any]]):
     """Any thread may touch it."""
 
-    def __init__(self, group: "_Face") -> None:
+    def __init__(self, group: "_Blocking") -> None:
         self._group = group
         self._state = group._state
 
-    def _group_of(self, state: GroupState) -> "_Face":
+    def _group_of(self, state: GroupState) -> "_Blocking":
         return self._group._group_of(state)
 
     def _run(self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *arguments: Any) -> Future[Any]:
-        op = self._state.operation(algorithm, arguments, timeout, progress)
-        return op.comm.submit(on_this_stream(op.run), op.deadline)
+        coll = self._state.operation(algorithm, arguments, timeout, progress)
+        return coll.comm.submit(on_this_stream(coll.run), coll.deadline)
 
     def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Future[Any]:
         return start()
@@ -51,7 +51,7 @@ class _AwaitableInterGroup(_Awaitable, InterGroupOperations[Future[Any]]):
     """An intergroup's operations, each returning a Future. Leave the arrays alone until it is done."""
 
 
-class _Face(Operations[Any]):
+class _Blocking(Operations[Any]):
     """Any thread may use a group, but the members must call its collectives in the same order."""
 
     def __init__(self, state: GroupState) -> None:
@@ -60,17 +60,17 @@ class _Face(Operations[Any]):
     @property
     def rank(self) -> int:
         """This worker's place in the group; in an intergroup, on its own side."""
-        return self._state.sides.local.index(self._state.me)
+        return self._state.ranks.local.index(self._state.me)
 
     @property
     def size(self) -> int:
         """The number of members; in an intergroup, of this worker's side."""
-        return len(self._state.sides.local)
+        return len(self._state.ranks.local)
 
     @property
     def ranks(self) -> list[int]:
         """The members' world ranks; in an intergroup, those of this worker's side."""
-        return list(self._state.sides.local)
+        return list(self._state.ranks.local)
 
     def close(self) -> None:
         """Free the group's connections once the collectives called so far are done. Does not wait.
@@ -90,7 +90,7 @@ class _Face(Operations[Any]):
         raise TypeError("A group cannot be pickled: each worker has its own, from rpcdist.world() and its methods.")
 
     def _describe(self) -> str:
-        return f"rank {self.rank} of {self.size}, world ranks {_abridged(self._state.sides.local)}"
+        return f"rank {self.rank} of {self.size}, world ranks {_abridged(self._state.ranks.local)}"
 
     def _condition(self) -> str:
         comm = self._state.comm
@@ -100,24 +100,24 @@ class _Face(Operations[Any]):
             return f"; lost world ranks {_abridged(lost)}, call shrink()"
         if comm.broken_from <= comm.called:
             return f"; broken, since {comm.reason}"
-        standing = comm.standing()
-        return f"; in {standing.operation} for {standing.seconds:.1f} s" if standing.operation else ""
+        status = comm.status()
+        return f"; in {status.operation} for {status.seconds:.1f} s" if status.operation else ""
 
     def _run(self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *arguments: Any) -> Any:
         if on_handler_loop():
             _forbid(algorithm.__name__)
-        op = self._state.operation(algorithm, arguments, timeout, progress)
+        coll = self._state.operation(algorithm, arguments, timeout, progress)
         # Behind a running operation it is queued, and another thread runs it.
-        return op.comm.call(op.run if op.comm.running is None else on_this_stream(op.run), op.deadline)
+        return coll.comm.call(coll.run if coll.comm.running is None else on_this_stream(coll.run), coll.deadline)
 
     def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Any:
         _forbid(name)
         return promise.wait_or_cancel(start())
 
-    def _group_of(self, state: GroupState) -> "_Face":
+    def _group_of(self, state: GroupState) -> "_Blocking":
         if state is self._state:
             return self
-        return Group(state) if len(state.sides.each) == 1 else InterGroup(state)
+        return Group(state) if len(state.ranks.sides) == 1 else InterGroup(state)
 
 
 def _abridged(ranks: Sequence[int]) -> str:
@@ -129,7 +129,7 @@ def _forbid(name: str) -> None:
     forbid_on_handler_loop(f"group.{name}()", f"group.aio.{name}(...)")
 
 
-class Group(_Face, GroupOperations[Any]):
+class Group(_Blocking, GroupOperations[Any]):
     """Workers that run collectives together. Get one from `rpcdist.world()`, or from another group.
 
     Any thread may use a group, but every member must call its collectives in the same order. Each operation
@@ -149,7 +149,7 @@ class Group(_Face, GroupOperations[Any]):
         return f"<rpcdist.Group: {self._describe()}{self._condition()}>"
 
 
-class InterGroup(_Face, InterGroupOperations[Any]):
+class InterGroup(_Blocking, InterGroupOperations[Any]):
     """Two sides, with data going from one to the other, as in an MPI intercommunicator.
 
     `root`, `to`, `source` and the lists of `subgroup` and `intergroup` are ranks of the group that made it.
@@ -158,14 +158,14 @@ class InterGroup(_Face, InterGroupOperations[Any]):
 
     def __init__(self, state: GroupState) -> None:
         super().__init__(state)
-        side = state.sides.local
+        side = state.ranks.local
         self.local = Group(state.child(derive_id(state.id, side), GroupRanks.plain(side)))
         """This worker's own side, as a Group."""
 
     @property
     def remote_size(self) -> int:
         """The number of members on the other side."""
-        return len(self._state.sides.remote)
+        return len(self._state.ranks.remote)
 
     @cached_property
     def aio(self) -> _AwaitableInterGroup:
@@ -178,5 +178,5 @@ class InterGroup(_Face, InterGroupOperations[Any]):
         self.local.close()
 
     def __repr__(self) -> str:
-        remote = _abridged(self._state.sides.remote)
+        remote = _abridged(self._state.ranks.remote)
         return f"<rpcdist.InterGroup: {self._describe()}, facing {remote}{self._condition()}>"

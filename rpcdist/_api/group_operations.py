@@ -8,8 +8,8 @@ from rpcdist._base.durations import Duration
 from rpcdist._collectives.algorithms import data_movement, reduce, v_collectives
 from rpcdist._collectives.buffers.cuda import into, receivable
 from rpcdist._collectives.comm import constructors
+from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.group_state import GroupState
-from rpcdist._collectives.comm.operation import Operation
 from rpcdist._collectives.progress_bar import ProgressArgument
 from rpcdist._runtime.future import Future
 
@@ -252,24 +252,24 @@ class Operations(Generic[R]):
     ) -> R:
         def start() -> Future[Any]:
             proposed = self._state.propose(*rank_lists)
-            op = proposed.operation(algorithm, (), timeout, progress)
+            coll = proposed.operation(algorithm, (), timeout, progress)
 
             def confirm(number: int) -> Any:
                 try:
-                    op.run(number)
+                    coll.run(number)
                 except BaseException:
                     proposed.close()
                     raise
                 return self._group_of(proposed)
 
-            return op.comm.submit(confirm, op.deadline)
+            return coll.comm.submit(confirm, coll.deadline)
 
         return self._follow(algorithm.__name__, start)
 
     def _making(self, algorithm: Algorithm) -> Algorithm:
         @wraps(algorithm)
-        def make(op: Operation, *arguments: Any) -> Any:
-            made = algorithm(op, *arguments)
+        def make(coll: Collective, *arguments: Any) -> Any:
+            made = algorithm(coll, *arguments)
             return made and self._group_of(self._state.child(*made))
 
         return make

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from rpcdist._base.errors import GroupBrokenError, RpcdistError, RpcTimeoutError
 from rpcdist._collectives.buffers import objects
-from rpcdist._collectives.buffers.objects import ArrayFacts, Delivery
+from rpcdist._collectives.buffers.objects import ArrayMeta, RecvBuffer
 from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.progress_bar import Progress
 from rpcdist._collectives.watchdog import Key, Wait
@@ -40,7 +40,7 @@ class Address(NamedTuple):
 
 
 class _Message(NamedTuple):
-    facts: ArrayFacts | None
+    meta: ArrayMeta | None
     body: Body
     handles: list[Any]
 
@@ -85,8 +85,8 @@ class PointToPoint:
 
     def __init__(self, deps: Dependencies) -> None:
         self._deps = deps
-        self._transport = deps.transport
-        self._peers = deps.transport.peers
+        self._transport = deps.worker_transport
+        self._peers = deps.worker_transport.peers
         self._limit = self._peers.members[self._peers.rank].max_message_bytes
         self._lock = threading.RLock()
         self._boxes: defaultdict[Address, _Box] = defaultdict(_Box)
@@ -97,7 +97,7 @@ class PointToPoint:
     def send(self, address: Address, x: Any, seconds: float, progress: Progress | None) -> Future[None]:
         group, peer, tag = address
         large_messages = self._deps.large_messages
-        facts, payload, _ = objects.load(x, self._peers.same_script[peer])
+        meta, payload, _ = objects.load(x, self._peers.same_script[peer])
         large_messages.check(peer, payload)
         sending = _Pending(address, next(self._serials), None, progress)
         if error := self._obstacle(address):
@@ -108,7 +108,7 @@ class PointToPoint:
             progress.start(payload.nbytes)
         taken: Future[bool] = Future()
         body = large_messages.wrap(peer, payload, taken, progress.advance if progress else None)
-        self._transport.post(peer, (frame_types.GROUP_MESSAGE, group, tag, facts, body, forks), True)
+        self._transport.post(peer, (frame_types.GROUP_MESSAGE, group, tag, meta, body, forks), True)
         if not isinstance(body, int):
             if progress:
                 progress.finish(payload.nbytes)
@@ -199,14 +199,14 @@ class PointToPoint:
     # Receiving
 
     def on_message(self, peer: int, frame: Any) -> None:
-        _, group, tag, facts, body, forks = frame
+        _, group, tag, meta, body, forks = frame
         address = Address(group, peer, tag)
         handles = self._deps.rrefs.adopt(forks)
         with self._lock:
             if group in self._closed:
                 self._deps.large_messages.reject(peer, body)
             else:
-                self._boxes[address].messages.append(_Message(facts, body, handles))
+                self._boxes[address].messages.append(_Message(meta, body, handles))
             self._match(address)
 
     def on_retract(self, peer: int, frame: Any) -> None:
@@ -234,7 +234,7 @@ class PointToPoint:
             receive, message = box.receives.popleft(), box.messages[0]
             if receive._out is not None:
                 try:
-                    objects.check_fit(message.facts, receive._out)
+                    objects.check_fit(message.meta, receive._out)
                 except Exception as error:
                     error.add_note("The message is still there for the next recv.")
                     promise.complete(receive, failure(error))
@@ -291,15 +291,15 @@ class PointToPoint:
             self._match(address)
 
     def _open(self, message: _Message, out: Any, receive: _Pending | None) -> Any:
-        facts, body, handles = message
+        meta, body, handles = message
         progress = receive._progress if receive else None
         if not isinstance(body, int):
             if progress:
                 progress.finish(len(pack(body)))
-            return Delivery(facts, body, None, out, self._limit).open(handles)
+            return RecvBuffer(meta, body, None, out, self._limit).open(handles)
 
-        def fill(channel: DataChannel, layout: Layout) -> Delivery:
-            delivery = Delivery(facts, None, layout, out, self._limit)
+        def fill(channel: DataChannel, layout: Layout) -> RecvBuffer:
+            delivery = RecvBuffer(meta, None, layout, out, self._limit)
             if progress:
                 progress.start(sum(view.nbytes for view in delivery.views))
             for view, start, stop in chunk_batches(

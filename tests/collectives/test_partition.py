@@ -9,13 +9,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rpcdist._collectives.algorithms.partition import (
-    Segment,
+    Shard,
     bounds,
     check_counts,
     count_rounds,
     even_counts,
     share_out,
-    tile_elements,
+    slice_elements,
 )
 from rpcdist._collectives.comm import argument_check
 from rpcdist._wire.buffers.view import chunk_batches
@@ -33,25 +33,25 @@ def test_even_counts_are_those_of_array_split(total, parts):
 
 @given(sizes, members)
 def test_segments_cover_every_element_once(elements, size):
-    segments = share_out(elements, range(size), ())
-    assert [segment.owner for segment in segments] == list(range(size))
-    assert (segments[0].start, segments[-1].stop) == (0, elements)
-    assert all(a.stop == b.start for a, b in pairwise(segments))
-    assert {segment.stop - segment.start for segment in segments} <= {elements // size, elements // size + 1}
+    shards = share_out(elements, range(size), ())
+    assert [shard.owner for shard in shards] == list(range(size))
+    assert (shards[0].start, shards[-1].stop) == (0, elements)
+    assert all(a.stop == b.start for a, b in pairwise(shards))
+    assert {shard.stop - shard.start for shard in shards} <= {elements // size, elements // size + 1}
 
 
 @given(sizes, sizes, st.integers(1, 2**22), st.data())
-def test_tiles_cover_a_segment_without_gap_or_overlap(start, length, tile, data):
-    segment = Segment(0, start, start + length, ())
-    rounds = count_rounds([segment], tile)
-    assert segment.tile(-1, tile) is None and segment.tile(rounds, tile) is None
+def test_tiles_cover_a_segment_without_gap_or_overlap(start, length, width, data):
+    shard = Shard(0, start, start + length, ())
+    rounds = count_rounds([shard], width)
+    assert shard.slice(-1, width) is None and shard.slice(rounds, width) is None
     assert (rounds == 0) == (length == 0)
     if rounds:
-        assert segment.tile(0, tile)[0] == start and segment.tile(rounds - 1, tile)[1] == start + length
+        assert shard.slice(0, width)[0] == start and shard.slice(rounds - 1, width)[1] == start + length
     if rounds > 1:
         round = data.draw(st.integers(0, rounds - 2))
-        first, last = segment.tile(round, tile)
-        assert last - first == tile and segment.tile(round + 1, tile)[0] == last
+        first, last = shard.slice(round, width)
+        assert last - first == width and shard.slice(round + 1, width)[0] == last
 
 
 @given(st.lists(sizes.filter(lambda n: n < 2**63), min_size=1, max_size=9), st.sampled_from([np.int32, np.int64]))
@@ -86,7 +86,7 @@ def test_runs_cover_a_view_in_whole_elements(nbytes, itemsize, chunks, slack):
 
 @given(st.integers(1, 2**40), st.integers(1, 32), st.integers(1, 256))
 def test_a_tile_fits_a_chunk_and_a_round_fits_4_mib(chunk, itemsize, size):
-    nbytes = tile_elements(chunk, itemsize, size) * itemsize
+    nbytes = slice_elements(chunk, itemsize, size) * itemsize
     assert itemsize <= nbytes <= max(chunk, itemsize) and nbytes * size <= 4 << 20
 
 

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rpcdist._collectives.algorithms.partition import Fold, Segment, count_rounds, tile_elements
+from rpcdist._collectives.algorithms.partition import Fold, Shard, count_rounds, slice_elements
 from rpcdist._collectives.algorithms.reduce_ops import Reducer
-from rpcdist._collectives.comm.operation import Operation
+from rpcdist._collectives.comm.collective import Collective
 from rpcdist._wire.buffers.view import Array, BufferView
 
 
-class Folding:
+class DirectReduce:
     """Only the thread that runs the operation may touch it.
 
     `source` is this member's input, if it gives one. `target` takes its result, if it gets one, and starts at
@@ -23,51 +23,51 @@ class Folding:
     """
 
     def __init__(
-        self, op: Operation, reducer: Reducer, source: Array | None, target: Array | None, origin: int
+        self, coll: Collective, reducer: Reducer, source: Array | None, target: Array | None, origin: int
     ) -> None:
         self.error: Exception | None = None  # from a user's op; the streams go on, so the members stay in step
-        self._op = op
-        self._carrier = op.comm.carrier
+        self._coll = coll
+        self._transport = coll.comm.transport
         self._reducer = reducer
         self._source = BufferView(np.empty(0) if source is None else source, reducer.dtype)
         self._target = BufferView(np.empty(0) if target is None else target, reducer.result)
         self._origin = origin
         self._in, self._out = reducer.dtype.itemsize, reducer.result.itemsize
-        chunk_bytes = op.comm.deps.transport.chunk_bytes
-        self._tile = tile_elements(chunk_bytes, max(self._in, self._out), len(op.comm.members))
+        chunk_bytes = coll.comm.deps.worker_transport.chunk_bytes
+        self._tile = slice_elements(chunk_bytes, max(self._in, self._out), len(coll.comm.members))
         self._scratch = [np.empty(self._tile * self._in, np.uint8).data for _ in range(2)]
 
-    def run(self, segments: Sequence[Segment]) -> None:
-        me, carrier, tile, progress = self._op.rank, self._carrier, self._tile, self._op.progress
-        segments = [segment for segment in segments if segment.start < segment.stop]
-        owned = [segment for segment in segments if segment.owner == me]
-        foreign = [segment for segment in segments if segment.owner != me]
-        giving = [segment for segment in foreign if any(me in fold.senders for fold in segment.folds)]
-        getting = [segment for segment in foreign if me in _receivers(segment.folds)]
-        peers = {segment.owner for segment in giving + getting}
-        for segment in owned:
-            peers.update(_receivers(segment.folds), *(fold.senders for fold in segment.folds))
-        carrier.begin(peers - {me}, self._op.deadline)
+    def run(self, shards: Sequence[Shard]) -> None:
+        me, transport, tile, progress = self._coll.rank, self._transport, self._tile, self._coll.progress
+        shards = [shard for shard in shards if shard.start < shard.stop]
+        owned = [shard for shard in shards if shard.owner == me]
+        foreign = [shard for shard in shards if shard.owner != me]
+        giving = [shard for shard in foreign if any(me in fold.senders for fold in shard.folds)]
+        getting = [shard for shard in foreign if me in _receivers(shard.folds)]
+        peers = {shard.owner for shard in giving + getting}
+        for shard in owned:
+            peers.update(_receivers(shard.folds), *(fold.senders for fold in shard.folds))
+        transport.begin(peers - {me}, self._coll.deadline)
         if progress:
             progress.start(sum(s.stop - s.start for s in giving + owned + getting) * self._in)
         # The three stages run `lag` rounds apart, so that each finds its pieces waiting.
-        lag, zero_copy = carrier.window, self._op.zero_copy
-        for round in range(count_rounds(segments, tile) + 2 * lag):
-            self._op.check()
+        lag, zero_copy = transport.window, self._coll.zero_copy
+        for round in range(count_rounds(shards, tile) + 2 * lag):
+            self._coll.check()
             done = 0
-            for segment in giving:
-                if place := segment.tile(round, tile):
-                    carrier.send(segment.owner, self._source, place[0] * self._in, place[1] * self._in, zero_copy)
+            for shard in giving:
+                if place := shard.slice(round, tile):
+                    transport.send(shard.owner, self._source, place[0] * self._in, place[1] * self._in, zero_copy)
                     done += place[1] - place[0]
-            for segment in owned:
-                if place := segment.tile(round - lag, tile):
-                    self._fold_tile(segment.folds, *place)
+            for shard in owned:
+                if place := shard.slice(round - lag, tile):
+                    self._fold_tile(shard.folds, *place)
                     done += place[1] - place[0]
-            for segment in getting:
-                if place := segment.tile(round - 2 * lag, tile):
-                    carrier.receive(segment.owner, self._target, *self._in_target(*place))
+            for shard in getting:
+                if place := shard.slice(round - 2 * lag, tile):
+                    transport.receive(shard.owner, self._target, *self._in_target(*place))
                     done += place[1] - place[0]
-            carrier.flush(2 * lag + 2)
+            transport.flush(2 * lag + 2)
             if progress and done:
                 progress.advance(done * self._in)
 
@@ -75,7 +75,7 @@ class Folding:
         return (start - self._origin) * self._out, (stop - self._origin) * self._out
 
     def _fold_tile(self, folds: Sequence[Fold], start: int, stop: int) -> None:
-        me, reducer, target = self._op.rank, self._reducer, self._target
+        me, reducer, target = self._coll.rank, self._reducer, self._target
         first, last = self._in_target(start, stop)
         if len(folds) == 1 and len(folds[0].receivers) == 1 and target.direct is not None:
             ((count, receivers),) = folds[0].receivers.items()
@@ -84,7 +84,7 @@ class Folding:
                 self._fold(folds[0].senders, {count: place}, start, stop)
                 for rank in receivers:
                     if rank != me:
-                        self._carrier.send(rank, target, first, last, self._op.zero_copy)
+                        self._transport.send(rank, target, first, last, self._coll.zero_copy)
                 return
         # No result leaves before all inputs are read, since it may overwrite one of them.
         deliveries = []
@@ -96,7 +96,7 @@ class Folding:
             if rank == me:
                 target.write(first, view.read(0, view.nbytes))
             else:
-                self._carrier.send(rank, view, 0, view.nbytes)
+                self._transport.send(rank, view, 0, view.nbytes)
 
     def _fold(self, senders: Sequence[int], results: dict[int, Array], start: int, stop: int) -> None:
         chunks = self._chunks(senders, start * self._in, stop * self._in)
@@ -109,16 +109,16 @@ class Folding:
                     self._reducer.fold(copies, results)
             except Exception as error:
                 self.error = error
-        self._carrier.release_views()
+        self._transport.release_views()
 
     def _chunks(self, senders: Sequence[int], first: int, last: int) -> Iterator[Array]:
         for index, sender in enumerate(senders):
             if index > 1:
-                self._carrier.release_views()
-            if sender == self._op.rank:
+                self._transport.release_views()
+            if sender == self._coll.rank:
                 chunk = self._source.read(first, last)
             else:
-                chunk = self._carrier.receive_view(sender, self._scratch[index % 2][: last - first])
+                chunk = self._transport.receive_view(sender, self._scratch[index % 2][: last - first])
             yield np.frombuffer(chunk, self._reducer.dtype)
 
 

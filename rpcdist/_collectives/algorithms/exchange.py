@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
-from rpcdist._collectives.comm.operation import Operation
+from rpcdist._collectives.comm.collective import Collective
 from rpcdist._wire.buffers.view import BufferView, chunk_batches
 
 Runs = dict[int, Iterator[tuple[BufferView, int, int]]]
 
 
-def transfer(
-    op: Operation,
+def stream(
+    coll: Collective,
     sends: Mapping[int, Sequence[BufferView]],
     receives: Mapping[int, Sequence[BufferView]],
     relay_to: int | None = None,
@@ -24,14 +24,14 @@ def transfer(
     No member can be stuck: the one in the earliest round finds its pieces already sent, and its own taken up
     to the window.
     """
-    carrier, progress, me = op.comm.carrier, op.progress, op.rank
-    chunk_bytes = op.comm.deps.transport.chunk_bytes
+    transport, progress, me = coll.comm.transport, coll.progress, coll.rank
+    chunk_bytes = coll.comm.deps.worker_transport.chunk_bytes
     targets, sources = _peers(sends, me), _peers(receives, me)
     if not sources:
         relay_to = None
     peers = {*targets, *sources, *(() if relay_to is None else (relay_to,))}
-    carrier.begin(peers, op.deadline)
-    chunks = {peer: 1 if relayed or op.watched else carrier.chunks_per_batch(peer) for peer in peers}
+    transport.begin(peers, coll.deadline)
+    chunks = {peer: 1 if relayed or coll.watched else transport.chunks_per_batch(peer) for peer in peers}
     outgoing = {peer: chunk_batches(sends[peer], chunk_bytes, chunks[peer]) for peer in targets}
     incoming = {peer: chunk_batches(receives[peer], chunk_bytes, chunks[peer]) for peer in sources}
     copies = zip(
@@ -41,12 +41,12 @@ def transfer(
     if progress:
         counted = [*(sends[peer] for peer in outgoing), *receives.values()]
         progress.start(sum(view.nbytes for views in counted for view in views))
-    ahead = carrier.window
+    ahead = transport.window
     while True:
-        op.check()
+        coll.check()
         moved = 0
         for peer, view, start, stop in _next_of_each(outgoing):
-            carrier.send(peer, view, start, stop, op.zero_copy)
+            transport.send(peer, view, start, stop, coll.zero_copy)
             moved += stop - start
         if ahead:
             ahead -= 1
@@ -55,13 +55,13 @@ def transfer(
                 target.write(start, source.read(start, stop))
                 moved += stop - start
             for peer, view, start, stop in _next_of_each(incoming):
-                carrier.receive(peer, view, start, stop)
+                transport.receive(peer, view, start, stop)
                 if relay_to is not None:
-                    carrier.send(relay_to, view, start, stop, op.zero_copy)
+                    transport.send(relay_to, view, start, stop, coll.zero_copy)
                 moved += stop - start
             if not moved:
                 return
-            carrier.flush(carrier.window + 1)
+            transport.flush(transport.window + 1)
         if progress and moved:
             progress.advance(moved)
 

@@ -40,7 +40,7 @@ class Fold(NamedTuple):
     receivers: Mapping[int, Sequence[int]]
 
 
-class Segment(NamedTuple):
+class Shard(NamedTuple):
     """The elements start:stop, for which `owner` does the folds, one *tile* in each round."""
 
     owner: int
@@ -48,20 +48,20 @@ class Segment(NamedTuple):
     stop: int
     folds: Sequence[Fold]
 
-    def tile(self, round: int, elements: int) -> tuple[int, int] | None:
+    def slice(self, round: int, elements: int) -> tuple[int, int] | None:
         start = self.start + round * elements
         return (start, min(start + elements, self.stop)) if self.start <= start < self.stop else None
 
 
-def share_out(elements: int, owners: Sequence[int], folds: Sequence[Fold]) -> list[Segment]:
+def share_out(elements: int, owners: Sequence[int], folds: Sequence[Fold]) -> list[Shard]:
     shares = bounds(even_counts(elements, len(owners)))
-    return [Segment(owner, *share, folds) for owner, share in zip(owners, shares, strict=True)]
+    return [Shard(owner, *share, folds) for owner, share in zip(owners, shares, strict=True)]
 
 
-def count_rounds(segments: Iterable[Segment], tile: int) -> int:
-    return max((-((segment.start - segment.stop) // tile) for segment in segments), default=0)
+def count_rounds(shards: Iterable[Shard], tile: int) -> int:
+    return max((-((shard.start - shard.stop) // tile) for shard in shards), default=0)
 
 
-def tile_elements(chunk_bytes: int, itemsize: int, members: int) -> int:
+def slice_elements(chunk_bytes: int, itemsize: int, members: int) -> int:
     """A tile is at most one piece, and smaller in a large group, so that a round's memory stays bounded."""
     return max(1, min(chunk_bytes, max(_LEAST_TILE_BYTES, _ROUND_BYTES // members)) // itemsize)

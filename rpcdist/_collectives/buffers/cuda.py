@@ -6,7 +6,7 @@ from typing import Any
 
 from rpcdist._collectives.algorithms import data_movement, reduce
 from rpcdist._collectives.buffers import arrays
-from rpcdist._collectives.comm.operation import Operation
+from rpcdist._collectives.comm.collective import Collective
 from rpcdist._wire.buffers.cuda_staging import StagingBuffer, to_host
 from rpcdist._wire.buffers.torch_views import address_of, is_dense, is_permuted
 
@@ -39,21 +39,21 @@ def into(out: Any, algorithm: Callable[..., Any]) -> Callable[..., Any]:
         return algorithm
 
     @wraps(algorithm)
-    def staged(op: Operation, x: Any, *rest: Any) -> Any:
-        is_broadcast_root = algorithm is data_movement.broadcast and op.sides.resolve(rest[0], "root") == op.rank
+    def staged(coll: Collective, x: Any, *rest: Any) -> Any:
+        is_broadcast_root = algorithm is data_movement.broadcast and coll.ranks.resolve(rest[0], "root") == coll.rank
         if is_broadcast_root and (x is None or x is out):
-            algorithm(op, _as_elements(out), rest[0], None)
+            algorithm(coll, _as_elements(out), rest[0], None)
             return out
         stand_in = StagingBuffer(out)
         if is_broadcast_root and arrays.is_on_gpu(x) and is_dense(x):
             x = _as_elements(x)
         if algorithm is reduce.all_reduce and x is out:  # one buffer will do for both
             x = stand_in.host = to_host(x)
-        result = algorithm(op, x, *rest[:-1], stand_in.host)
+        result = algorithm(coll, x, *rest[:-1], stand_in.host)
         if result is None:
             return None
         stand_in.wait_for_stream()
-        op.check()
+        coll.check()
         return (stand_in.upload(), result[1]) if isinstance(result, tuple) else stand_in.upload()
 
     return staged

@@ -13,27 +13,27 @@ from rpcdist._wire.payload import Layout, Payload, Received, allocate, loads
 from rpcdist._wire.serialize.pickler import dumps
 
 
-class ArrayFacts(NamedTuple):
+class ArrayMeta(NamedTuple):
     dtype: str | bytes
     shape: tuple[int, ...]
     fortran: bool  # the elements come in Fortran order
     kind: int
 
 
-class Cargo(NamedTuple):
-    facts: ArrayFacts | None  # None for a pickled object
+class SendBuffer(NamedTuple):
+    meta: ArrayMeta | None  # None for a pickled object
     payload: Payload
     array: Array | None
 
 
-def load(x: Any, same_script: bool) -> Cargo:
+def load(x: Any, same_script: bool) -> SendBuffer:
     is_array = type(x) in (np.ndarray, np.memmap) and not x.dtype.hasobject and x.dtype.itemsize
     if not is_array and not torch_views.is_plain_tensor(x):
-        return Cargo(None, dumps(x, same_script), None)
+        return SendBuffer(None, dumps(x, same_script), None)
     array, kind = arrays.take(x)
     fortran = array.flags.fnc
-    facts = ArrayFacts(arrays.encode_dtype(array.dtype), array.shape, fortran, kind)
-    return Cargo(facts, Payload([], [BufferView(array.T if fortran else array)], []), array)
+    meta = ArrayMeta(arrays.encode_dtype(array.dtype), array.shape, fortran, kind)
+    return SendBuffer(meta, Payload([], [BufferView(array.T if fortran else array)], []), array)
 
 
 def keep_apart(payload: Payload, target: Array) -> None:
@@ -44,28 +44,28 @@ def keep_apart(payload: Payload, target: Array) -> None:
     ]
 
 
-def check_fit(facts: ArrayFacts | None, out: Any) -> Array:
-    if facts is None:
+def check_fit(meta: ArrayMeta | None, out: Any) -> Array:
+    if meta is None:
         raise TypeError("out= takes a plain array or tensor, but another kind of object was sent")
     array = arrays.take_out(out)
-    arrays.check_out(array, arrays.decode_dtype(facts[0]), facts[1])
+    arrays.check_out(array, arrays.decode_dtype(meta[0]), meta[1])
     return array
 
 
-class Delivery:
+class RecvBuffer:
     """The memory for one cargo. Fill `views`, unless it came `eager`, and then `open` it.
 
     One thread at a time may touch it.
     """
 
     def __init__(
-        self, facts: ArrayFacts | None, eager: Received | None, layout: Layout | None, out: Any, limit: int
+        self, meta: ArrayMeta | None, eager: Received | None, layout: Layout | None, out: Any, limit: int
     ) -> None:
         self.views: list[BufferView] = []
-        self._facts, self._eager, self._out = facts, eager, out
-        target = None if out is None else check_fit(facts, out)
-        if facts is not None:
-            code, shape, fortran, _ = facts
+        self._meta, self._eager, self._out = meta, eager, out
+        target = None if out is None else check_fit(meta, out)
+        if meta is not None:
+            code, shape, fortran, _ = meta
             dtype = arrays.decode_dtype(code)
             if target is None:
                 target = (
@@ -78,11 +78,11 @@ class Delivery:
 
     def open(self, handles: Sequence[Any]) -> Any:
         received = self._eager
-        if self._facts is None:
+        if self._meta is None:
             assert received is not None
             return loads(received, handles)
         if received is not None and self._array.size:
             self.views[0].write(0, received[1])  # type: ignore[arg-type]
         if self._out is None:
-            return arrays.give(self._array, self._facts[3])
+            return arrays.give(self._array, self._meta[3])
         return self._out.upload() if type(self._out) is StagingBuffer else self._out

@@ -33,24 +33,24 @@ class Communicator:
     Operations are numbered as they are called. A job gets its number, and runs alone.
     """
 
-    carrier: CollectiveTransport
+    transport: CollectiveTransport
 
     def __init__(self, comm_id: bytes, deps: Dependencies) -> None:
         self.id = comm_id
         self.deps = deps
-        self.peers = deps.transport.peers
+        self.peers = deps.worker_transport.peers
         self.members: tuple[int, ...] = ()
         self.called = 0
         self.running: int | None = None  # the number of the operation whose turn it is
         self.latest = (-1, "", 0.0)  # the last operation to start: its number, its name, and when it was called
         self.broken_from: float = math.inf
         self.reason = ""
-        self._told = False  # whether every member knows that it is broken
+        self._all_know = False  # whether every member knows that it is broken
         self.closed = False
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._queue: deque[tuple[int, Callable[[], None]]] = deque()
-        self._arrivals: dict[int, Any] = {}
+        self._accepted: dict[int, Any] = {}
         self._handles: dict[tuple[int, int], list[Any]] = {}  # by operation and origin
 
     def open(self, members: tuple[int, ...]) -> None:
@@ -62,13 +62,13 @@ class Communicator:
         # The agreement round gives every member every entry, so what rides along shrinks as the team grows.
         # It needs no vote on memory, so it must fit every member's limit, even as the float64 mean of bytes.
         fits = min(self.peers.members[rank].max_message_bytes for rank in members) // (8 * len(members))
-        self.eager_bytes = min(self.deps.transport.chunk_bytes, max(256, (256 << 10) // len(members)), fits)
-        self.carrier = self.deps.open_carrier(self.id, members, self.await_arrival)
+        self.eager_bytes = min(self.deps.worker_transport.chunk_bytes, max(256, (256 << 10) // len(members)), fits)
+        self.transport = self.deps.open_transport(self.id, members, self.await_accepted)
         self.members = members
         if any(map(self.peers.unreachable, members)):
             self.mark_broken(0, "")
 
-    def standing(self) -> CollectiveStatus:
+    def status(self) -> CollectiveStatus:
         number, name, since = self.latest
         if number != self.running:
             return CollectiveStatus(self.id, self.members, self.called)
@@ -87,13 +87,13 @@ class Communicator:
                 return promise.wait_or_cancel(self.submit(job, deadline))
             self.deps.watchdog.notice()
             result = job(number)
-            self._pass_turn()
+            self._start_next()
             return result
         except BaseException:
             if number is not None and self.running == number:
                 if self.latest[0] != number:  # it has its number, but never began
                     self.revoke(number, f"a collective was interrupted on {self.peers.infos[self.peers.rank]}")
-                self._pass_turn()
+                self._start_next()
             raise
 
     def submit(self, job: Callable[[int], T], deadline: float) -> Future[T]:
@@ -109,7 +109,7 @@ class Communicator:
                 outcome: Any = job(number)
             except BaseException as error:
                 outcome = failure(error)
-            self._pass_turn()
+            self._start_next()
             ended.set()
             if (cancelled or not promise.complete(future, outcome)) and isinstance(outcome, Failure):
                 outcome.unretrieved = None  # whoever cancels does not want to hear of it
@@ -147,10 +147,10 @@ class Communicator:
             raise
         self.deps.watchdog.notice()
         if not first and deadline < math.inf:
-            unless_done(self.deps.transport.loop, future, deadline - monotonic(), expire)
+            unless_done(self.deps.worker_transport.loop, future, deadline - monotonic(), expire)
         return future
 
-    def _pass_turn(self) -> None:
+    def _start_next(self) -> None:
         with self._lock:
             if self._handles:
                 self._handles = {key: held for key, held in self._handles.items() if key[0] != self.running}
@@ -162,15 +162,15 @@ class Communicator:
 
     # What peers send ahead
 
-    def arrive(self, peer: int, what: Any) -> None:
+    def on_accepted(self, peer: int, what: Any) -> None:
         with self._changed:
-            self._arrivals[peer] = what
+            self._accepted[peer] = what
             self._changed.notify_all()
             if self.running is None and self.broken_from <= self.called:
                 self._release()
 
-    def await_arrival(self, peer: int, deadline: float) -> Any:
-        return self._await(lambda: self._arrivals.pop(peer, None), peer, deadline)
+    def await_accepted(self, peer: int, deadline: float) -> Any:
+        return self._await(lambda: self._accepted.pop(peer, None), peer, deadline)
 
     def receive_handles(self, number: int, origin: int, handles: list[Any]) -> None:
         with self._changed:
@@ -192,15 +192,15 @@ class Communicator:
 
     # Breaking
 
-    def mark_broken(self, number: int, reason: str, told: bool = True) -> None:
+    def mark_broken(self, number: int, reason: str, all_know: bool = True) -> None:
         """Operations from `number` on cannot finish. The reason of the earliest is kept."""
         with self._changed:
             if number < self.broken_from:
                 self.broken_from, self.reason = number, reason
-            self._told |= told
+            self._all_know |= all_know
             self._changed.notify_all()
             if self._running_is_broken():
-                self.carrier.abort()
+                self.transport.abort()
             elif self.running is None and self.broken_from <= self.called:
                 self._release()
 
@@ -208,8 +208,8 @@ class Communicator:
         """Break the team from here, and tell the other members, unless they know."""
         if number >= self.broken_from:
             reason = self.reason
-        if not self._told or number < self.broken_from:
-            self._tell(self.members, number, reason)
+        if not self._all_know or number < self.broken_from:
+            self._post_revoke(self.members, number, reason)
         self.mark_broken(number, reason)
 
     def explain(self, peer: int, deadline: float) -> None:
@@ -236,13 +236,13 @@ class Communicator:
             self._after_release = then
         reason = f"{self.peers.infos[self.peers.rank]} closed the group"
         # The others need to know only if they go on, and then these partners tell them.
-        self._tell(tuple(self.partners), number, reason, to_all=False)
-        self.mark_broken(number, reason, told=False)
+        self._post_revoke(tuple(self.partners), number, reason, to_all=False)
+        self.mark_broken(number, reason, all_know=False)
 
-    def _tell(self, ranks: tuple[int, ...], number: int, reason: str, to_all: bool = True) -> None:
+    def _post_revoke(self, ranks: tuple[int, ...], number: int, reason: str, to_all: bool = True) -> None:
         for rank in ranks:
             if rank != self.peers.rank:
-                self.deps.transport.post(rank, (frame_types.REVOKE, self.id, number, reason, to_all))
+                self.deps.worker_transport.post(rank, (frame_types.REVOKE, self.id, number, reason, to_all))
 
     def _running_is_broken(self) -> bool:
         return self.running is not None and self.running >= self.broken_from
@@ -250,10 +250,10 @@ class Communicator:
     def _release(self) -> None:
         """With the lock held, while no job uses the carrier and none will."""
         if self.members:
-            self.carrier.close()
+            self.transport.close()
         self._handles.clear()
-        while self._arrivals:
-            if isinstance(channel := self._arrivals.popitem()[1], DataChannel):
-                self.deps.transport.channels.discard(channel)
+        while self._accepted:
+            if isinstance(channel := self._accepted.popitem()[1], DataChannel):
+                self.deps.worker_transport.channels.discard(channel)
         if self.closed:
             self._after_release()

@@ -2,47 +2,47 @@
 
 from typing import Any
 
-from rpcdist._collectives.comm.operation import Operation
+from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.ranks import GroupRanks, whole_number
 from rpcdist._collectives.comm.registry import derive_id
 
 
-def split(op: Operation, color: Any, key: Any) -> tuple[bytes, GroupRanks] | None:
-    sides = op.sides
+def split(coll: Collective, color: Any, key: Any) -> tuple[bytes, GroupRanks] | None:
+    ranks = coll.ranks
     if color is not None and not isinstance(color, str):
         color = int(color) if type(color).__name__ in ("bool", "bool_") else whole_number(color, "color")
-    op.agree({}, extra=(color, sides.local.index(op.rank) if key is None else whole_number(key, "key")))
-    op.finish()
+    coll.agree({}, extra=(color, ranks.local.index(coll.rank) if key is None else whole_number(key, "key")))
+    coll.finish()
 
     def pick(side: tuple[int, ...]) -> tuple[int, ...]:
-        chosen = (rank for rank in side if color is not None and op.extra(rank)[0] == color)
-        return tuple(sorted(chosen, key=lambda rank: op.extra(rank)[1]))
+        chosen = (rank for rank in side if color is not None and coll.extra(rank)[0] == color)
+        return tuple(sorted(chosen, key=lambda rank: coll.extra(rank)[1]))
 
-    picked = sides.rearranged(pick, op.rank)
-    return None if picked is None else (derive_id(op.comm.id, op.number, color), picked)
+    picked = ranks.rearranged(pick, coll.rank)
+    return None if picked is None else (derive_id(coll.comm.id, coll.number, color), picked)
 
 
-def merge(op: Operation) -> tuple[bytes, GroupRanks]:
-    op.agree({})
-    op.finish()
-    return derive_id(op.comm.id, op.number), GroupRanks.plain(op.sides.members)
+def merge(coll: Collective) -> tuple[bytes, GroupRanks]:
+    coll.agree({})
+    coll.finish()
+    return derive_id(coll.comm.id, coll.number), GroupRanks.plain(coll.ranks.members)
 
 
 # These run on the new team itself, since only its members call them.
 
 
-def subgroup(op: Operation) -> None:
-    op.agree({"world ranks": op.sides.local})
-    op.finish()
+def subgroup(coll: Collective) -> None:
+    coll.agree({"world ranks": coll.ranks.local})
+    coll.finish()
 
 
-def intergroup(op: Operation) -> None:
-    op.agree(dict(zip(("left world ranks", "right world ranks"), op.sides.each, strict=True)))
-    op.finish()
+def intergroup(coll: Collective) -> None:
+    coll.agree(dict(zip(("left world ranks", "right world ranks"), coll.ranks.sides, strict=True)))
+    coll.finish()
 
 
-def shrink(op: Operation, kept_id: bytes | None) -> bytes:
+def shrink(coll: Collective, kept_id: bytes | None) -> bytes:
     """The group's id. A member that finished an earlier try, which another gave up, has one already."""
-    op.agree({}, extra=kept_id)
-    op.finish()
-    return min(filter(None, map(op.extra, op.comm.members)), default=op.comm.id)
+    coll.agree({}, extra=kept_id)
+    coll.finish()
+    return min(filter(None, map(coll.extra, coll.comm.members)), default=coll.comm.id)

@@ -22,8 +22,8 @@ class ReferenceCounter(Protocol):
 
 @dataclass(frozen=True)
 class Dependencies:
-    transport: Transport
+    worker_transport: Transport
     large_messages: LargeMessages
     rrefs: ReferenceCounter
     watchdog: Watchdog
-    open_carrier: OpenTransport
+    open_transport: OpenTransport

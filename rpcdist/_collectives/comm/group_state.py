@@ -10,8 +10,8 @@ from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import CollectiveMismatchError, GroupBrokenError, WorkerLostError
 from rpcdist._collectives.buffers import arrays
 from rpcdist._collectives.comm import constructors
+from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.communicator import Communicator
-from rpcdist._collectives.comm.operation import Operation
 from rpcdist._collectives.comm.ranks import GroupRanks, whole_number
 from rpcdist._collectives.comm.registry import CommunicatorRegistry
 from rpcdist._collectives.point_to_point import Address, PointToPoint
@@ -35,20 +35,20 @@ class GroupState:
         registry: CommunicatorRegistry,
         messages: PointToPoint,
         group_id: bytes,
-        sides: GroupRanks,
+        ranks: GroupRanks,
         lineage: bytes | None = None,
         comm: Communicator | None = None,
     ) -> None:
         self.id = group_id
-        self.sides = sides
-        self.comm = comm or registry.open(group_id, sides.members)
+        self.ranks = ranks
+        self.comm = comm or registry.open(group_id, ranks.members)
         self.me = self.comm.peers.rank
         self._registry = registry
         self._messages = messages
         self._lineage = lineage or group_id
 
-    def child(self, group_id: bytes, sides: GroupRanks) -> "GroupState":
-        return GroupState(self._registry, self._messages, group_id, sides)
+    def child(self, group_id: bytes, ranks: GroupRanks) -> "GroupState":
+        return GroupState(self._registry, self._messages, group_id, ranks)
 
     def operation(
         self,
@@ -56,13 +56,13 @@ class GroupState:
         arguments: tuple[Any, ...],
         timeout: Duration,
         progress: ProgressArgument,
-    ) -> Operation:
+    ) -> Collective:
         self._refuse_fork()
         try:
             seconds = to_seconds(timeout, math.inf)
         except (TypeError, ValueError) as error:
-            return _refusal(self.comm, self.sides, algorithm.__name__, error)
-        return Operation(self.comm, self.sides, algorithm, arguments, seconds, progress)
+            return _refusal(self.comm, self.ranks, algorithm.__name__, error)
+        return Collective(self.comm, self.ranks, algorithm, arguments, seconds, progress)
 
     def close(self) -> None:
         if not self.comm.peers.forked:
@@ -98,8 +98,8 @@ class GroupState:
 
     def address(self, peer: Any, argument: str, tag: Any) -> Address:
         self._refuse_fork()
-        rank = self.sides.resolve(peer, argument)
-        if rank not in self.sides.remote:
+        rank = self.ranks.resolve(peer, argument)
+        if rank not in self.ranks.remote:
             raise ValueError(f"{argument}={peer} is on this side of the intergroup; use its .local group")
         if not -(2**63) <= (tag := whole_number(tag, "tag")) < 2**63:
             raise ValueError(f"tag must fit in 64 bits, and {tag} does not")
@@ -110,17 +110,19 @@ class GroupState:
     def propose(self, *rank_lists: Iterable[Any]) -> "GroupState":
         """This member's end of a subgroup, or with two lists of an intergroup, before the others have agreed."""
         self._require_open()
-        each = [tuple(self.sides.resolve(rank, "rank") for rank in ranks) for ranks in rank_lists]
-        members = sorted(rank for side in each for rank in side)
-        if not all(each) or len(set(members)) < len(members):
+        sides = [tuple(self.ranks.resolve(rank, "rank") for rank in named) for named in rank_lists]
+        members = sorted(rank for side in sides for rank in side)
+        if not all(sides) or len(set(members)) < len(members):
             raise ValueError("Each list of ranks needs at least one, and no rank may appear twice.")
         if self.me not in members:
             raise ValueError(f"Only the new group's members call this, and {self.comm.peers.infos[self.me]} is none.")
-        sides = (
-            GroupRanks.plain(each[0]) if len(each) == 1 else GroupRanks.two(each[0], each[1], self.me, self.sides.named)
+        ranks = (
+            GroupRanks.plain(sides[0])
+            if len(sides) == 1
+            else GroupRanks.two(sides[0], sides[1], self.me, self.ranks.named)
         )
         # The id ignores the order, so that members who disagree on it meet, and find out.
-        return self.child(self._registry.next_id(self._lineage, "part", members), sides)
+        return self.child(self._registry.next_id(self._lineage, "part", members), ranks)
 
     def shrink(self, timeout: Duration, progress: ProgressArgument, wrap: Callable[["GroupState"], T]) -> Future[T]:
         """A future of this membership, repaired, if nobody was lost; else of a new one."""
@@ -144,20 +146,22 @@ class GroupState:
         peers = self.comm.peers
         while True:
             lost = peers.lost
-            sides = self.sides.rearranged(lambda side: tuple(r for r in side if r not in lost), self.me)  # noqa: B023
-            if sides is None or peers.unreachable(self.me):
+            ranks = self.ranks.rearranged(lambda side: tuple(r for r in side if r not in lost), self.me)  # noqa: B023
+            if ranks is None or peers.unreachable(self.me):
                 raise self.comm.error("shrink")
-            is_repair = sides.each == self.sides.each
-            comm = self._registry.open(self._registry.next_id(self._lineage, "shrink", sides.members), sides.members)
+            is_repair = ranks.sides == self.ranks.sides
+            comm = self._registry.open(self._registry.next_id(self._lineage, "shrink", ranks.members), ranks.members)
             given_up = comm.broken_from == 0  # by a member whose own shrink timed out, and that may try again
-            promise.listen(future, partial(_abandon_if_cancelled, future, comm))
+            promise.listen(future, partial(_revoke_if_cancelled, future, comm))
             if isinstance(deadline, Exception):
-                op = _refusal(comm, sides, "shrink", deadline)
+                coll = _refusal(comm, ranks, "shrink", deadline)
             else:
                 seconds = max(0.0, deadline - monotonic())
-                op = Operation(comm, sides, constructors.shrink, (self.id if is_repair else None,), seconds, progress)
+                coll = Collective(
+                    comm, ranks, constructors.shrink, (self.id if is_repair else None,), seconds, progress
+                )
             try:
-                group_id = comm.call(op.run, op.deadline)
+                group_id = comm.call(coll.run, coll.deadline)
             except BaseException as error:
                 if is_repair and isinstance(error, CollectiveMismatchError):
                     self._replace_comm(comm)  # all have met, and a bad argument leaves a group usable
@@ -168,7 +172,7 @@ class GroupState:
                     continue
                 raise
             if not is_repair:
-                return GroupState(self._registry, self._messages, group_id, sides, self._lineage, comm)
+                return GroupState(self._registry, self._messages, group_id, ranks, self._lineage, comm)
             self._replace_comm(comm)
             return self
 
@@ -182,19 +186,19 @@ class GroupState:
             raise GroupBrokenError("The group is closed.")
 
 
-def _abandon_if_cancelled(future: Future[Any], comm: Communicator) -> None:
+def _revoke_if_cancelled(future: Future[Any], comm: Communicator) -> None:
     if future.cancelled():
         comm.revoke(0, f"{comm.peers.infos[comm.peers.rank]} cancelled shrink()")
 
 
-def _refusal(comm: Communicator, sides: GroupRanks, name: str, error: Exception) -> Operation:
+def _refusal(comm: Communicator, ranks: GroupRanks, name: str, error: Exception) -> Collective:
     """An operation that only tells the other members of a bad argument."""
 
-    def refuse(op: Operation) -> None:
+    def refuse(coll: Collective) -> None:
         raise error
 
     refuse.__name__ = name
-    return Operation(comm, sides, refuse, (), math.inf, None)
+    return Collective(comm, ranks, refuse, (), math.inf, None)
 
 
 def _both(sending: Future[None], receiving: Future[Any]) -> Future[Any]:

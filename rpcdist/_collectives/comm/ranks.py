@@ -10,14 +10,14 @@ from typing import Any
 class GroupRanks:
     """World ranks, in the group's order. A plain group has one side, which is both `local` and `remote`."""
 
-    each: tuple[tuple[int, ...], ...]  # the one side, or left and right
+    sides: tuple[tuple[int, ...], ...]  # the one side, or left and right
     local: tuple[int, ...]
     remote: tuple[int, ...]
     named: Mapping[int, int]  # from the ranks that users pass as root, to or source
 
     @classmethod
-    def plain(cls, ranks: tuple[int, ...]) -> "GroupRanks":
-        return cls((ranks,), ranks, ranks, dict(enumerate(ranks)))
+    def plain(cls, world_ranks: tuple[int, ...]) -> "GroupRanks":
+        return cls((world_ranks,), world_ranks, world_ranks, dict(enumerate(world_ranks)))
 
     @classmethod
     def two(cls, left: tuple[int, ...], right: tuple[int, ...], me: int, named: Mapping[int, int]) -> "GroupRanks":
@@ -27,16 +27,16 @@ class GroupRanks:
 
     @property
     def members(self) -> tuple[int, ...]:
-        return tuple(rank for side in self.each for rank in side)
+        return tuple(rank for side in self.sides for rank in side)
 
     def rearranged(self, pick: Callable[[tuple[int, ...]], tuple[int, ...]], me: int) -> "GroupRanks | None":
         """The same kind of group, of those picked from each side. None if a side would be empty."""
-        picked = [pick(side) for side in self.each]
+        picked = [pick(side) for side in self.sides]
         if not all(picked):
             return None
         return GroupRanks.plain(picked[0]) if len(picked) == 1 else GroupRanks.two(picked[0], picked[1], me, self.named)
 
-    def facing(self, rank: int) -> tuple[int, ...]:
+    def peers_of(self, rank: int) -> tuple[int, ...]:
         """Those to whom `rank` sends, and from whom it receives."""
         return self.remote if rank in self.local else self.local
 

@@ -51,7 +51,7 @@ class CommunicatorRegistry:
 
     def waits(self) -> list[CollectiveStatus]:
         """How far this worker has come in each open group, and which collective it is in. Takes no lock."""
-        return [comm.standing() for comm in self._registry.copy().values() if comm.members]
+        return [comm.status() for comm in self._registry.copy().values() if comm.members]
 
     def watched(self) -> Iterator[Wait]:
         for comm in self._registry.copy().values():
@@ -76,13 +76,13 @@ class CommunicatorRegistry:
 
     def on_channel(self, comm_id: bytes, channel: DataChannel) -> None:
         if comm := self._find(comm_id):
-            comm.arrive(channel.peer, channel)
+            comm.on_accepted(channel.peer, channel)
         else:
-            self.deps.transport.channels.discard(channel)
+            self.deps.worker_transport.channels.discard(channel)
 
     def on_address(self, peer: int, frame: Any) -> None:
         if comm := self._find(frame[1]):
-            comm.arrive(peer, frame[2])
+            comm.on_accepted(peer, frame[2])
 
     def on_revoke(self, peer: int, frame: Any) -> None:
         if comm := self._find(frame[1]):
@@ -96,5 +96,5 @@ class CommunicatorRegistry:
 
     def on_unreachable(self, peer: int) -> None:
         for comm in self._registry.copy().values():
-            if peer in comm.members or self.deps.transport.peers.closed:
+            if peer in comm.members or self.deps.worker_transport.peers.closed:
                 comm.mark_broken(0, f"{comm.peers.infos[peer]} is gone")

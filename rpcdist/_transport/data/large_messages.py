@@ -42,7 +42,7 @@ class SenderBusy(Exception):
 
 
 @dataclass
-class _Offer:
+class _Announced:
     peer: int
     payload: Payload
     taken: Future[bool] | None
@@ -76,7 +76,7 @@ class LargeMessages:
         self._limit = self._peers.members[self._peers.rank].max_message_bytes
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._offers: dict[int, _Offer] = {}
+        self._offers: dict[int, _Announced] = {}
 
     # The sender's side
 
@@ -99,7 +99,7 @@ class LargeMessages:
             return payload.eager()
         number = next(self._numbers)
         with self._lock:
-            self._offers[number] = _Offer(peer, payload, taken, advance)
+            self._offers[number] = _Announced(peer, payload, taken, advance)
         if self._peers.unreachable(peer):
             self.cancel(number)
         return number
@@ -107,11 +107,11 @@ class LargeMessages:
     def cancel(self, number: int) -> None:
         """Once this returns, no more of the payload's memory reaches the peer."""
         with self._lock:
-            offer = self._offers.pop(number, None)
-            if offer and offer.channel:
-                offer.channel.abort()
-        if offer and offer.taken:
-            promise.complete(offer.taken, False)
+            message = self._offers.pop(number, None)
+            if message and message.channel:
+                message.channel.abort()
+        if message and message.taken:
+            promise.complete(message.taken, False)
 
     def on_reject(self, peer: int, frame: Any) -> None:
         self.cancel(frame[1])
@@ -119,15 +119,15 @@ class LargeMessages:
     def on_fetch(self, channel: DataChannel, frame: Any) -> None:
         _, number = frame
         with self._lock:
-            offer = self._offers.get(number)
-            if offer and not offer.channel:
-                offer.channel = channel
-        if not offer or offer.channel is not channel:
+            message = self._offers.get(number)
+            if message and not message.channel:
+                message.channel = channel
+        if not message or message.channel is not channel:
             channel.send_frame(pack(None))
             return
         try:
-            channel.send_frame(pack(offer.payload.layout()))
-            _send_chunks(channel, offer.payload, offer.advance)
+            channel.send_frame(pack(message.payload.layout()))
+            _send_chunks(channel, message.payload, message.advance)
             with self._lock:
                 whole = self._offers.pop(number, None) is not None
             # Until this frame the lane may be aborted, so the receiver must not use it for anything else.
@@ -135,15 +135,15 @@ class LargeMessages:
             channel.flush()
         except BaseException:
             self.cancel(number)
-            if offer.taken:
-                promise.complete(offer.taken, False)
+            if message.taken:
+                promise.complete(message.taken, False)
             raise
-        if offer.taken:
-            promise.complete(offer.taken, True)
+        if message.taken:
+            promise.complete(message.taken, True)
 
     def on_unreachable(self, peer: int) -> None:
         with self._lock:
-            numbers = [number for number, offer in self._offers.items() if offer.peer == peer]
+            numbers = [number for number, message in self._offers.items() if message.peer == peer]
         for number in numbers:
             self.cancel(number)
 
@@ -169,7 +169,7 @@ class LargeMessages:
         # A lane also breaks when the offer is withdrawn midway. Asking again tells that from a lost peer.
         for _ in range(2):
             try:
-                return self._pull_once(peer, number, receive)
+                return self._fetch_once(peer, number, receive)
             except ChannelClosed:
                 continue
             except SenderBusy:
@@ -179,7 +179,7 @@ class LargeMessages:
                 raise
         raise self._peers.report_and_await_failure(peer)
 
-    def _pull_once(self, peer: int, number: int, receive: Callable[[DataChannel, Layout], T]) -> T:
+    def _fetch_once(self, peer: int, number: int, receive: Callable[[DataChannel, Layout], T]) -> T:
         channels = self._transport.channels
         try:
             channel = channels.acquire(peer, math.inf)

@@ -24,28 +24,28 @@ _MOVING = 1  # an error leaves the members out of step, and breaks the team
 _OVER = 2  # an error concerns this member alone
 
 
-class Operation:
+class Collective:
     """What an algorithm works with. Only the thread that runs it may touch it.
 
     An algorithm checks its arguments, calls `agree`, moves its data, and calls `finish`.
     """
 
     __slots__ = (
-        *("comm", "sides", "rank", "name", "number", "deadline", "progress", "entries", "zero_copy", "watched"),
+        *("comm", "ranks", "rank", "name", "number", "deadline", "progress", "entries", "zero_copy", "watched"),
         *("_algorithm", "_arguments", "_since", "_seconds", "_progress_argument", "_stage"),
     )
 
     def __init__(
         self,
         comm: Communicator,
-        sides: GroupRanks,
+        ranks: GroupRanks,
         algorithm: Callable[..., Any],
         arguments: tuple[Any, ...],
         seconds: float,
         progress: ProgressArgument,
     ) -> None:
         self.comm = comm
-        self.sides = sides
+        self.ranks = ranks
         self.rank = comm.peers.rank
         self.name = algorithm.__name__
         self._since = monotonic()
@@ -125,12 +125,12 @@ class Operation:
         """
         packed = self._exchange(head + tail)
         size, tails = len(head), []
-        for rank in self.sides.local:
+        for rank in self.ranks.local:
             entry = packed[rank]
             if entry[:size] != head or self.progress:
-                self._judge({rank: unpack(entry) for rank, entry in packed.items()}, self.sides.each, None)
+                self._judge({rank: unpack(entry) for rank, entry in packed.items()}, self.ranks.sides, None)
                 self.finish()
-                return [self.extra(rank)[-1] for rank in self.sides.local]
+                return [self.extra(rank)[-1] for rank in self.ranks.local]
             tails.append(entry[size:])
         self._stage = _OVER
         return tails
@@ -188,14 +188,14 @@ class Operation:
 
     def expect(self, sizes: Iterable[int]) -> None:
         """Take the bytes that each member gives. Every member must pass the same."""
-        if (zero_copy_from := self.comm.carrier.zero_copy_from) is not None:
+        if (zero_copy_from := self.comm.transport.zero_copy_from) is not None:
             self.zero_copy = max(sizes, default=0) >= zero_copy_from
 
     def finish(self) -> None:
-        self.comm.carrier.flush()
+        self.comm.transport.flush()
         if self.zero_copy:  # a member that gives up may change pinned memory that has yet to be read
             self.check()  # a cancellation does not wait for a thread that is held up
-            for _ in range(self.comm.carrier.closing_rounds):
+            for _ in range(self.comm.transport.closing_rounds):
                 self._all_gather(None)
         self._stage = _OVER
         if self.progress:
@@ -208,17 +208,17 @@ class Operation:
     def _exchange(self, mine: bytes) -> dict[int, Any]:
         comm = self.comm
         self._stage = _MOVING
-        carrier = comm.carrier
-        carrier.begin(comm.partners, self.deadline)
+        transport = comm.transport
+        transport.begin(comm.partners, self.deadline)
         known: dict[int, Any] = {self.rank: mine}
         for to, source, count in comm.steps:
             if count == 1:
-                carrier.send_frame(to, mine)
-                known[source] = carrier.receive_frame(source)
+                transport.send_frame(to, mine)
+                known[source] = transport.receive_frame(source)
             else:
-                carrier.send_frame(to, pack(list(known.values())[:count]))
-                known.update(zip(comm.rotated[len(known) :], unpack(carrier.receive_frame(source)), strict=False))
-        carrier.flush()
+                transport.send_frame(to, pack(list(known.values())[:count]))
+                known.update(zip(comm.rotated[len(known) :], unpack(transport.receive_frame(source)), strict=False))
+        transport.flush()
         return known
 
 
