@@ -1,11 +1,12 @@
-"""The public face of collectives: groups and intergroups, blocking and awaitable. `verbs.py` has the operations."""
+"""Groups and intergroups, in their blocking and awaitable forms. `group_operations.py` declares the operations."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
-from rpcdist._api.group_operations import Algorithm, GroupOperations, InterGroupOperations, Operations
+from rpcdist._api.group_operations import CollectiveFunction, GroupOperations, InterGroupOperations, Operations
 from rpcdist._base.durations import Duration
+from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.group_state import GroupState
 from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.comm.registry import derive_id
@@ -26,11 +27,13 @@ class _Awaitable(Operations[Future[Any]]):
     def _group_of(self, state: GroupState) -> "_Blocking":
         return self._group._group_of(state)
 
-    def _run(self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *arguments: Any) -> Future[Any]:
-        coll = self._state.operation(algorithm, arguments, timeout, progress)
+    def _run(
+        self, function: CollectiveFunction, timeout: Duration, progress: ProgressArgument, *args: Any
+    ) -> Future[Any]:
+        coll = Collective(self._state.comm, self._state.ranks, function, args, timeout, progress)
         return coll.comm.submit(on_this_stream(coll.run), coll.deadline)
 
-    def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Future[Any]:
+    def _run_future(self, name: str, start: Callable[[], Future[Any]]) -> Future[Any]:
         return start()
 
     def close(self) -> Future[None]:
@@ -103,14 +106,14 @@ class _Blocking(Operations[Any]):
         status = comm.status()
         return f"; in {status.operation} for {status.seconds:.1f} s" if status.operation else ""
 
-    def _run(self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *arguments: Any) -> Any:
+    def _run(self, function: CollectiveFunction, timeout: Duration, progress: ProgressArgument, *args: Any) -> Any:
         if on_handler_loop():
-            _forbid(algorithm.__name__)
-        coll = self._state.operation(algorithm, arguments, timeout, progress)
-        # Behind a running operation it is queued, and another thread runs it.
+            _forbid(function.__name__)
+        coll = Collective(self._state.comm, self._state.ranks, function, args, timeout, progress)
+        # Behind a running collective this one is queued, and another thread runs it.
         return coll.comm.call(coll.run if coll.comm.running is None else on_this_stream(coll.run), coll.deadline)
 
-    def _follow(self, name: str, start: Callable[[], Future[Any]]) -> Any:
+    def _run_future(self, name: str, start: Callable[[], Future[Any]]) -> Any:
         _forbid(name)
         return promise.wait_or_cancel(start())
 

@@ -6,7 +6,6 @@ from typing import Any, Generic, TypeVar
 
 from rpcdist._base.durations import Duration
 from rpcdist._collectives.algorithms import data_movement, reduce, v_collectives
-from rpcdist._collectives.buffers.cuda import into, receivable
 from rpcdist._collectives.comm import constructors
 from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.group_state import GroupState
@@ -15,7 +14,7 @@ from rpcdist._runtime.future import Future
 
 R = TypeVar("R")
 Op = str | Callable[[Any, Any], Any]
-Algorithm = Callable[..., Any]
+CollectiveFunction = Callable[..., Any]  # takes a Collective, and then the user's arguments
 
 
 class Operations(Generic[R]):
@@ -23,13 +22,13 @@ class Operations(Generic[R]):
 
     _state: GroupState
 
-    def _run(self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *arguments: Any) -> R:
+    def _run(self, function: CollectiveFunction, timeout: Duration, progress: ProgressArgument, *args: Any) -> R:
         raise NotImplementedError
 
     def _group_of(self, state: GroupState) -> Any:
         raise NotImplementedError
 
-    def _follow(self, name: str, start: Callable[[], Future[Any]]) -> R:
+    def _run_future(self, name: str, start: Callable[[], Future[Any]]) -> R:
         raise NotImplementedError
 
     def barrier(self, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
@@ -50,7 +49,7 @@ class Operations(Generic[R]):
         The others need not know its type or size, and their own `x` is ignored. An array or tensor can be
         received into `out`. A root that passes only `out` sends that.
         """
-        return self._run(into(out, data_movement.broadcast), timeout, progress, x, root, out)
+        return self._run(data_movement.broadcast, timeout, progress, x, root, out)
 
     def gather(self, x: Any, root: int = 0, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
         """Return a list of every member's `x`, any picklable object, on the root, and None elsewhere."""
@@ -70,7 +69,7 @@ class Operations(Generic[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """Return this member's item of the root's `parts`, a list with one picklable object for each rank."""
-        return self._run(into(out, data_movement.scatter), timeout, progress, parts, root, out)
+        return self._run(data_movement.scatter, timeout, progress, parts, root, out)
 
     def all_to_all(self, parts: Sequence[Any], *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
         """Send `parts[i]` to member i. Returns a list of what each member sent to this one."""
@@ -81,7 +80,7 @@ class Operations(Generic[R]):
 
         Messages stand outside the order of collectives, and a timeout or cancellation here breaks nothing.
         """
-        return self._follow("send", lambda: self._state.send(x, to, tag, timeout, progress))
+        return self._run_future("send", lambda: self._state.send(x, to, tag, timeout, progress))
 
     def recv(
         self,
@@ -97,8 +96,7 @@ class Operations(Generic[R]):
         A `recv` that times out, is cancelled, or has an `out` that does not fit leaves the message for the
         next. Once a message is on its way, it is received whatever the timeout.
         """
-        out = receivable(out)
-        return self._follow("recv", lambda: self._state.recv(source, tag, out, timeout, progress))
+        return self._run_future("recv", lambda: self._state.recv(source, tag, out, timeout, progress))
 
     def sendrecv(
         self,
@@ -112,8 +110,7 @@ class Operations(Generic[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """`send` and `recv` at once, so that a ring of them cannot deadlock. Returns what was received."""
-        out = receivable(out)
-        return self._follow("sendrecv", lambda: self._state.sendrecv(x, to, source, tag, out, timeout, progress))
+        return self._run_future("sendrecv", lambda: self._state.sendrecv(x, to, source, tag, out, timeout, progress))
 
     def reduce(
         self,
@@ -126,7 +123,7 @@ class Operations(Generic[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """As `all_reduce`, but only the root gets the result. The others get None."""
-        return self._run(into(out, reduce.reduce), timeout, progress, x, op, root, out)
+        return self._run(reduce.reduce, timeout, progress, x, op, root, out)
 
     def all_reduce(
         self,
@@ -143,7 +140,7 @@ class Operations(Generic[R]):
         kind. `op` is "sum", "prod", "min", "max", "mean", "and", "or", "xor", or an element-wise function of two
         1-D numpy arrays. Integers wrap, but their mean is float64. float16 and bfloat16 accumulate in float32.
         """
-        return self._run(into(out, reduce.all_reduce), timeout, progress, x, op, out)
+        return self._run(reduce.all_reduce, timeout, progress, x, op, out)
 
     def reduce_scatter(
         self,
@@ -159,7 +156,7 @@ class Operations(Generic[R]):
 
         All members pass the same `counts`. None splits as `numpy.array_split` does.
         """
-        return self._run(into(out, reduce.reduce_scatter), timeout, progress, x, op, counts, out)
+        return self._run(reduce.reduce_scatter, timeout, progress, x, op, counts, out)
 
     def gatherv(
         self,
@@ -171,14 +168,14 @@ class Operations(Generic[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """As `all_gatherv`, but only the root gets `(array, counts)`. The others get None."""
-        return self._run(into(out, v_collectives.gatherv), timeout, progress, x, root, out)
+        return self._run(v_collectives.gatherv, timeout, progress, x, root, out)
 
     def all_gatherv(self, x: Any, *, out: Any = None, timeout: Duration = None, progress: ProgressArgument = None) -> R:
         """Return `(array, counts)`: the members' rows (axis 0) joined in rank order, and how many each gave.
 
         The arrays or tensors must agree in dtype and in every other axis. A number counts as one row.
         """
-        return self._run(into(out, v_collectives.all_gatherv), timeout, progress, x, out)
+        return self._run(v_collectives.all_gatherv, timeout, progress, x, out)
 
     def scatterv(
         self,
@@ -194,7 +191,7 @@ class Operations(Generic[R]):
 
         Only the root's `x` and `counts` are read. None splits as `numpy.array_split` does.
         """
-        return self._run(into(out, v_collectives.scatterv), timeout, progress, x, counts, root, out)
+        return self._run(v_collectives.scatterv, timeout, progress, x, counts, root, out)
 
     def all_to_allv(
         self,
@@ -209,7 +206,7 @@ class Operations(Generic[R]):
 
         Returns `(array, counts)`: the rows received, in rank order, and how many came from each member.
         """
-        return self._run(into(out, v_collectives.all_to_allv), timeout, progress, x, counts, out)
+        return self._run(v_collectives.all_to_allv, timeout, progress, x, counts, out)
 
     def split(
         self,
@@ -245,18 +242,18 @@ class Operations(Generic[R]):
 
         Collectives that are called on this group before it has finished raise, as on a broken group.
         """
-        return self._follow("shrink", lambda: self._state.shrink(timeout, progress, self._group_of))
+        return self._run_future("shrink", lambda: self._state.shrink(timeout, progress, self._group_of))
 
     def _propose(
-        self, algorithm: Algorithm, timeout: Duration, progress: ProgressArgument, *rank_lists: Iterable[int]
+        self, function: CollectiveFunction, timeout: Duration, progress: ProgressArgument, *rank_lists: Iterable[int]
     ) -> R:
         def start() -> Future[Any]:
             proposed = self._state.propose(*rank_lists)
-            coll = proposed.operation(algorithm, (), timeout, progress)
+            coll = Collective(proposed.comm, proposed.ranks, function, (), timeout, progress)
 
-            def confirm(number: int) -> Any:
+            def confirm(seq: int) -> Any:
                 try:
-                    coll.run(number)
+                    coll.run(seq)
                 except BaseException:
                     proposed.close()
                     raise
@@ -264,12 +261,12 @@ class Operations(Generic[R]):
 
             return coll.comm.submit(confirm, coll.deadline)
 
-        return self._follow(algorithm.__name__, start)
+        return self._run_future(function.__name__, start)
 
-    def _making(self, algorithm: Algorithm) -> Algorithm:
-        @wraps(algorithm)
-        def make(coll: Collective, *arguments: Any) -> Any:
-            made = algorithm(coll, *arguments)
+    def _making(self, function: CollectiveFunction) -> CollectiveFunction:
+        @wraps(function)
+        def make(coll: Collective, *args: Any) -> Any:
+            made = function(coll, *args)
             return made and self._group_of(self._state.child(*made))
 
         return make
@@ -286,7 +283,7 @@ class GroupOperations(Operations[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """As `all_reduce`, but each member gets the reduction over ranks 0 to its own."""
-        return self._run(into(out, reduce.scan), timeout, progress, x, op, out)
+        return self._run(reduce.scan, timeout, progress, x, op, out)
 
     def exscan(
         self,
@@ -298,7 +295,7 @@ class GroupOperations(Operations[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """As `all_reduce`, but each member gets the reduction over the ranks before its own; rank 0 gets None."""
-        return self._run(into(out, reduce.exscan), timeout, progress, x, op, out)
+        return self._run(reduce.exscan, timeout, progress, x, op, out)
 
 
 class InterGroupOperations(Operations[R]):

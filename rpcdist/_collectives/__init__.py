@@ -1,5 +1,12 @@
 """Groups and their collectives.
 
-A *team* is a set of workers that run operations in one order; a `Group` is a numbering of a team. Below
-`verbs.py`, every rank is a world rank. Costs are given for p members and n bytes.
+A collective runs from the top down:
+
+1. `_api/group.py` makes a `Collective`, and `comm/communicator.py` gives it its sequence number and its turn.
+2. `comm/collective.py` calls the collective's function, such as `algorithms.reduce.all_reduce`.
+3. That function checks its arguments against those of the other members (`comm/rounds.py`),
+4. gets an algorithm from `algorithms/select.py`,
+5. and the algorithm moves the data over the communicator's transport (`transports/`).
+
+Every rank here is a world rank, once `GroupRanks.resolve` has translated the user's. `op` is a reduction operator.
 """

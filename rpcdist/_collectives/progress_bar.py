@@ -26,7 +26,7 @@ class Progress:
             self.advance(0)
 
     def finish(self, nbytes: int) -> None:
-        """If nothing was streamed, report the `nbytes` that went in frames. A total is never 0."""
+        """If nothing was streamed, report the `nbytes` that went eagerly. A total is never 0."""
         if not self._total:
             self._total = max(nbytes, 1)
             self.advance(self._total)

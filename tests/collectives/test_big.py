@@ -1,4 +1,4 @@
-"""Pieces, totals and offsets past 2**31 and 2**32. Every byte is checked, and so is each rank's peak memory."""
+"""Parts, totals and offsets past 2**31 and 2**32. Every byte is checked, and so is each rank's peak memory."""
 
 import numpy as np
 import pytest
@@ -18,8 +18,8 @@ STARTS = [0, COUNTS[0], COUNTS[0] + COUNTS[1]]
 SHM_AND_MPI = [pytest.param("shm", marks=requires("shm")), pytest.param("mpi", marks=requires("mpi"))]
 
 
-def run(carrier, size, fn, *args):
-    with ranks_over(carrier, size) as ranks:
+def run(transport, size, fn, *args):
+    with ranks_over(transport, size) as ranks:
         ranks.run(fn, *args, timeout=800)
 
 
@@ -40,8 +40,8 @@ def assert_sum(array, n, seeds, offset=0):
 
 
 @pytest.mark.big(gib=9)
-@pytest.mark.parametrize("carrier", CARRIERS)
-def test_broadcast_past_4_gib(carrier):
+@pytest.mark.parametrize("transport", CARRIERS)
+def test_broadcast_past_4_gib(transport):
     def job(n):
         g = rpcdist.world()
         x = None if g.rank else pattern(n)
@@ -49,7 +49,7 @@ def test_broadcast_past_4_gib(carrier):
             x = g.broadcast(x)
         assert_pattern(x, n)
 
-    run(carrier, 2, job, 2**32 + 17)
+    run(transport, 2, job, 2**32 + 17)
 
 
 @pytest.mark.big(gib=7)
@@ -66,8 +66,8 @@ def test_an_object_with_a_strided_array_past_2_gib_is_never_copied_whole():
 
 
 @pytest.mark.big(gib=9)
-@pytest.mark.parametrize("carrier", CARRIERS)
-def test_all_reduce_past_2_to_the_31_elements(carrier):
+@pytest.mark.parametrize("transport", CARRIERS)
+def test_all_reduce_past_2_to_the_31_elements(transport):
     def job(n):
         g = rpcdist.world()
         x = pattern(n, g.rank)
@@ -75,11 +75,11 @@ def test_all_reduce_past_2_to_the_31_elements(carrier):
             result = g.all_reduce(x, out=None if g.rank else x)
         assert_sum(result, n, (0, 1))
 
-    run(carrier, 2, job, 2**31 + 17)
+    run(transport, 2, job, 2**31 + 17)
 
 
 def move_chunks(name, inter):
-    """Ranks 0 to 2 each give or get a piece of COUNTS. The whole is on rank 3 of an intergroup, else on rank 2."""
+    """Ranks 0 to 2 each give or get a part of COUNTS. The whole is on rank 3 of an intergroup, else on rank 2."""
     me = rpcdist.world().rank
     g, hub = (rpcdist.world().intergroup([0, 1, 2], [3]), 3) if inter else (rpcdist.world(), 2)
     count, start = (COUNTS[me], STARTS[me]) if me < 3 else (0, 0)
@@ -113,16 +113,16 @@ def move_chunks(name, inter):
 
 @pytest.mark.big(gib=5)
 @pytest.mark.parametrize("name", ["gather", "scatter", "all_gather", "gatherv", "scatterv", "all_gatherv"])
-@pytest.mark.parametrize("carrier", SHM_AND_MPI)
-def test_intergroup_totals_and_offsets_past_2_gib(carrier, name):
-    run(carrier, 4, move_chunks, name, True)
+@pytest.mark.parametrize("transport", SHM_AND_MPI)
+def test_intergroup_totals_and_offsets_past_2_gib(transport, name):
+    run(transport, 4, move_chunks, name, True)
 
 
 @pytest.mark.big(gib=9)
 @pytest.mark.parametrize("name", ["gatherv", "scatterv", "all_gatherv"])
-@pytest.mark.parametrize("carrier", SHM_AND_MPI)
-def test_plain_totals_and_offsets_past_2_gib(carrier, name):
-    run(carrier, 3, move_chunks, name, False)
+@pytest.mark.parametrize("transport", SHM_AND_MPI)
+def test_plain_totals_and_offsets_past_2_gib(transport, name):
+    run(transport, 3, move_chunks, name, False)
 
 
 @pytest.mark.big(gib=5)
@@ -141,8 +141,8 @@ def test_one_chunk_past_2_gib_on_an_intergroup():
 
 
 @pytest.mark.big(gib=9)
-@pytest.mark.parametrize("carrier", SHM_AND_MPI)
-def test_all_to_allv_with_both_offsets_past_2_gib(carrier):
+@pytest.mark.parametrize("transport", SHM_AND_MPI)
+def test_all_to_allv_with_both_offsets_past_2_gib(transport):
     def job():
         g, table = rpcdist.world(), [[3, 0, CHUNK], [7, 5, CHUNK], COUNTS]
         x, expected = pattern(sum(table[g.rank]), g.rank), [sent[g.rank] for sent in table]
@@ -152,12 +152,12 @@ def test_all_to_allv_with_both_offsets_past_2_gib(carrier):
         for source, part in enumerate(np.split(result, np.cumsum(counts)[:-1])):
             assert_pattern(part, counts[source], source, sum(table[source][: g.rank]))
 
-    run(carrier, 3, job)
+    run(transport, 3, job)
 
 
 @pytest.mark.big(gib=9)
-@pytest.mark.parametrize("carrier", SHM_AND_MPI)
-def test_reduce_scatter_with_an_offset_past_2_gib(carrier):
+@pytest.mark.parametrize("transport", SHM_AND_MPI)
+def test_reduce_scatter_with_an_offset_past_2_gib(transport):
     def job():
         g = rpcdist.world()
         x = pattern(TOTAL, g.rank)
@@ -165,12 +165,12 @@ def test_reduce_scatter_with_an_offset_past_2_gib(carrier):
             result = g.reduce_scatter(x, counts=COUNTS)
         assert_sum(result, COUNTS[g.rank], range(3), STARTS[g.rank])
 
-    run(carrier, 3, job)
+    run(transport, 3, job)
 
 
 @pytest.mark.big(gib=5)
-@pytest.mark.parametrize("carrier", ["shm", "tcp"])
-def test_a_message_past_2_gib(carrier):
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_message_past_2_gib(transport):
     def job(n):
         g = rpcdist.world()
         x = np.ones(n, np.uint8) if g.rank else pattern(n)
@@ -178,4 +178,4 @@ def test_a_message_past_2_gib(carrier):
             g.recv(0, out=x) if g.rank else g.send(x, 1)
         assert_pattern(x, n)
 
-    run(carrier, 2, job, 2**31 + 17)
+    run(transport, 2, job, 2**31 + 17)

@@ -1,4 +1,4 @@
-"""Runs the checks in `contract/` on 1, 2, 3 and 5 ranks, with tiny chunks, over each carrier of bytes."""
+"""Runs the checks in `contract/` on 1, 2, 3 and 5 ranks, with tiny chunks, over each transport."""
 
 import itertools
 
@@ -10,7 +10,12 @@ from tests.collectives.contract import groups, intergroups, layouts, mistakes, o
 from tests.collectives.support import CHUNK, ThroughAio, assert_same, ranks_over
 
 SIZES = (1, 2, 3, 5)
-QUICK = {("shm", 1), ("tcp", 2), ("mpi", 3), ("shm", 5)}  # each size and each carrier; the rest run with the big tests
+QUICK = {
+    ("shm", 1),
+    ("tcp", 2),
+    ("mpi", 3),
+    ("shm", 5),
+}  # each size and each transport; the rest run with the big tests
 OPERATIONS = [
     check for module in (objects, v_collectives, reductions, groups) for name, check in vars(module).items()
     if name.startswith("check_") and check.__module__ == module.__name__
@@ -20,12 +25,12 @@ OPERATIONS = [
 class Shared:
     """One configuration's ranks. They are started anew after a failure, which may leave them out of step."""
 
-    def __init__(self, carrier, size):
-        self.carrier, self.size, self.ranks = carrier, size, None
+    def __init__(self, transport, size):
+        self.transport, self.size, self.ranks = transport, size, None
 
     def run(self, fn, *args):
         __tracebackhide__ = True
-        self.ranks = self.ranks or ranks_over(self.carrier, self.size, RPCDIST_CHUNK_BYTES=CHUNK).__enter__()
+        self.ranks = self.ranks or ranks_over(self.transport, self.size, RPCDIST_CHUNK_BYTES=CHUNK).__enter__()
         try:
             return self.ranks.run(fn, *args, timeout=100)
         except BaseException as error:
@@ -43,11 +48,11 @@ def leaves_nothing():
     """The ranks outlive the test that starts them. The module's check still applies."""
 
 
-def configuration(carrier, size):
-    marks = [] if carrier == "tcp" else [requires("mpi" if carrier == "mpi" else "shm")]
-    if (carrier, size) not in QUICK:
+def configuration(transport, size):
+    marks = [] if transport == "tcp" else [requires("mpi" if transport == "mpi" else "shm")]
+    if (transport, size) not in QUICK:
         marks.append(pytest.mark.slow)
-    return pytest.param((carrier, size), id=f"{carrier}-{size}", marks=marks)
+    return pytest.param((transport, size), id=f"{transport}-{size}", marks=marks)
 
 
 CONFIGURATIONS = [*itertools.product(("shm", "tcp", "mpi"), SIZES), ("rings", 3)]

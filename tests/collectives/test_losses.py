@@ -50,12 +50,12 @@ def lose(victim, how, midway):
 
 
 @pytest.mark.parametrize(
-    ("carrier", "size", "victim", "midway"),
+    ("transport", "size", "victim", "midway"),
     [("shm", 3, 1, True), ("tcp", 3, 0, True), ("shm", 6, 3, False)],
     ids=["in a transfer", "rank 0 with its coordinator", "not connected to all"],
 )
-def test_a_death_ends_every_wait_and_the_rest_go_on(carrier, size, victim, midway):
-    with ranks_over(carrier, size, RPCDIST_CHUNK_BYTES=CHUNK, RPCDIST_PEER_TIMEOUT=600) as ranks:
+def test_a_death_ends_every_wait_and_the_rest_go_on(transport, size, victim, midway):
+    with ranks_over(transport, size, RPCDIST_CHUNK_BYTES=CHUNK, RPCDIST_PEER_TIMEOUT=600) as ranks:
         ranks.run(lose, victim, signal.SIGKILL, midway, dying=[victim])
 
 

@@ -1,4 +1,4 @@
-"""Counts and offsets up to 2**63, with nothing allocated, and the agreement round, with no socket."""
+"""Counts and offsets up to 2**63, with nothing allocated, and the argument check, with no socket."""
 
 from itertools import pairwise
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ from rpcdist._collectives.algorithms.partition import (
     check_counts,
     count_rounds,
     even_counts,
-    share_out,
+    even_shards,
     slice_elements,
 )
 from rpcdist._collectives.comm import argument_check
@@ -32,8 +32,8 @@ def test_even_counts_are_those_of_array_split(total, parts):
 
 
 @given(sizes, members)
-def test_segments_cover_every_element_once(elements, size):
-    shards = share_out(elements, range(size), ())
+def test_shards_cover_every_element_once(elements, size):
+    shards = even_shards(elements, range(size), ())
     assert [shard.owner for shard in shards] == list(range(size))
     assert (shards[0].start, shards[-1].stop) == (0, elements)
     assert all(a.stop == b.start for a, b in pairwise(shards))
@@ -41,7 +41,7 @@ def test_segments_cover_every_element_once(elements, size):
 
 
 @given(sizes, sizes, st.integers(1, 2**22), st.data())
-def test_tiles_cover_a_segment_without_gap_or_overlap(start, length, width, data):
+def test_slices_cover_a_shard_without_gap_or_overlap(start, length, width, data):
     shard = Shard(0, start, start + length, ())
     rounds = count_rounds([shard], width)
     assert shard.slice(-1, width) is None and shard.slice(rounds, width) is None
@@ -75,7 +75,7 @@ def test_offsets_survive_the_wire(counts):
 
 
 @given(sizes, st.sampled_from([1, 2, 3, 8, 16]), st.integers(1, 50), st.integers(0, 3))
-def test_runs_cover_a_view_in_whole_elements(nbytes, itemsize, chunks, slack):
+def test_chunk_batches_cover_a_view_in_whole_elements(nbytes, itemsize, chunks, slack):
     view = SimpleNamespace(nbytes=nbytes - nbytes % itemsize, itemsize=itemsize)
     chunk = nbytes // chunks + slack + 1
     cuts = [(start, stop) for _, start, stop in chunk_batches([view], chunk)]
@@ -85,17 +85,17 @@ def test_runs_cover_a_view_in_whole_elements(nbytes, itemsize, chunks, slack):
 
 
 @given(st.integers(1, 2**40), st.integers(1, 32), st.integers(1, 256))
-def test_a_tile_fits_a_chunk_and_a_round_fits_4_mib(chunk, itemsize, size):
+def test_a_slice_fits_a_chunk_and_a_round_fits_4_mib(chunk, itemsize, size):
     nbytes = slice_elements(chunk, itemsize, size) * itemsize
     assert itemsize <= nbytes <= max(chunk, itemsize) and nbytes * size <= 4 << 20
 
 
 @given(st.lists(st.integers(0, 999), min_size=1, max_size=70, unique=True))
-def test_the_agreement_round_tells_everyone_everything_in_log_steps(ranks):
+def test_the_argument_check_tells_everyone_everything_in_log_steps(ranks):
     steps = {rank: argument_check.steps(ranks, rank) for rank in ranks}
     known = {rank: [rank] for rank in ranks}
     for turn in zip(*steps.values(), strict=True):
-        sent = {(rank, step.to): known[rank][: step.entries] for rank, step in zip(ranks, turn, strict=True)}
+        sent = {(rank, step.to): known[rank][: step.items] for rank, step in zip(ranks, turn, strict=True)}
         for rank, step in zip(ranks, turn, strict=True):
             known[rank] += sent.pop((step.source, rank))
     assert known == {rank: ranks[i:] + ranks[:i] for i, rank in enumerate(ranks)}

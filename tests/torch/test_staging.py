@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rpcdist
-from rpcdist._collectives.buffers import arrays, cuda
+from rpcdist._collectives.buffers import arrays, out_buffer
 from rpcdist._wire.buffers.cuda_staging import StagingBuffer, host_like, to_device
 from rpcdist._wire.buffers.torch_views import is_permuted
 from tests.torch.gpus import assert_identical, check_out, noise, operations
@@ -30,11 +30,11 @@ def test_only_an_order_that_an_array_cannot_keep_counts_as_permuted():
     assert not any(map(is_permuted, kept))
 
 
-def test_every_operation_fills_its_out_from_a_stand_in(ranks):
+def test_every_operation_fills_its_out_from_a_staging_buffer(ranks):
     def check():
         g = rpcdist.world()
         with (
-            mock.patch.object(cuda, "_needs_stand_in", torch.is_tensor),
+            mock.patch.object(out_buffer, "is_on_gpu", torch.is_tensor),
             mock.patch("torch.cuda.current_stream"),
             mock.patch("torch.cuda.stream"),
             mock.patch.object(arrays, "apart_from", lambda x, out: x.clone()),  # a send from a GPU copies first

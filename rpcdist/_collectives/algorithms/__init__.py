@@ -1,1 +1,1 @@
-"""The algorithms: what each member sends, receives and computes. Costs are for p members and n bytes."""
+"""The collectives, and the algorithms that move and reduce their data. Costs are for p members and n bytes."""

@@ -1,114 +1,108 @@
-"""Streams a large reduction.
+"""Reduces large arrays by a pipelined, direct reduce-scatter and all-gather.
 
-Each owner receives the raw tiles of its segment, folds them in rank order straight out of the transport's
-memory, and sends the results out. For all_reduce, each member sends and receives 2n(p-1)/p bytes. A ring moves
-as much, but it rotates the order of the ranks and rounds at each hop.
+The owner of each shard receives its slices from every contributor, reduces them in rank order straight out of the
+transport's memory, and sends the results out. For all_reduce, each member sends and receives 2n(p-1)/p bytes. A ring
+moves as much, but it rotates the order of the ranks and rounds the values at each hop.
 """
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rpcdist._collectives.algorithms.partition import Fold, Shard, count_rounds, slice_elements
-from rpcdist._collectives.algorithms.reduce_ops import Reducer
+from rpcdist._collectives.algorithms.partition import Fold, ReducePlan, count_rounds, slice_elements
 from rpcdist._collectives.comm.collective import Collective
 from rpcdist._wire.buffers.view import Array, BufferView
 
 
 class DirectReduce:
-    """Only the thread that runs the operation may touch it.
+    """Only the thread that runs the collective may touch it."""
 
-    `source` is this member's input, if it gives one. `target` takes its result, if it gets one, and starts at
-    element `origin`.
-    """
-
-    def __init__(
-        self, coll: Collective, reducer: Reducer, source: Array | None, target: Array | None, origin: int
-    ) -> None:
-        self.error: Exception | None = None  # from a user's op; the streams go on, so the members stay in step
+    def __init__(self, coll: Collective, plan: ReducePlan) -> None:
+        reducer, _, source, target, self._offset, _, self._shards = plan
+        self._error: Exception | None = None  # from a user's op; the streams go on, so that the members stay in step
         self._coll = coll
         self._transport = coll.comm.transport
         self._reducer = reducer
         self._source = BufferView(np.empty(0) if source is None else source, reducer.dtype)
         self._target = BufferView(np.empty(0) if target is None else target, reducer.result)
-        self._origin = origin
         self._in, self._out = reducer.dtype.itemsize, reducer.result.itemsize
         chunk_bytes = coll.comm.deps.worker_transport.chunk_bytes
-        self._tile = slice_elements(chunk_bytes, max(self._in, self._out), len(coll.comm.members))
-        self._scratch = [np.empty(self._tile * self._in, np.uint8).data for _ in range(2)]
+        self._width = slice_elements(chunk_bytes, max(self._in, self._out), len(coll.comm.members))
+        self._scratch = [np.empty(self._width * self._in, np.uint8).data for _ in range(2)]
 
-    def run(self, shards: Sequence[Shard]) -> None:
-        me, transport, tile, progress = self._coll.rank, self._transport, self._tile, self._coll.progress
-        shards = [shard for shard in shards if shard.start < shard.stop]
+    def run(self) -> Exception | None:
+        me, transport, width, progress = self._coll.rank, self._transport, self._width, self._coll.progress
+        shards = [shard for shard in self._shards() if shard.start < shard.stop]
         owned = [shard for shard in shards if shard.owner == me]
         foreign = [shard for shard in shards if shard.owner != me]
-        giving = [shard for shard in foreign if any(me in fold.senders for fold in shard.folds)]
-        getting = [shard for shard in foreign if me in _receivers(shard.folds)]
-        peers = {shard.owner for shard in giving + getting}
+        sending = [shard for shard in foreign if any(me in fold.senders for fold in shard.folds)]
+        receiving = [shard for shard in foreign if me in _receivers(shard.folds)]
+        peers = {shard.owner for shard in sending + receiving}
         for shard in owned:
             peers.update(_receivers(shard.folds), *(fold.senders for fold in shard.folds))
         transport.begin(peers - {me}, self._coll.deadline)
         if progress:
-            progress.start(sum(s.stop - s.start for s in giving + owned + getting) * self._in)
-        # The three stages run `lag` rounds apart, so that each finds its pieces waiting.
+            progress.start(sum(s.stop - s.start for s in sending + owned + receiving) * self._in)
+        # The three stages run `lag` rounds apart, so that each finds its slices waiting.
         lag, zero_copy = transport.window, self._coll.zero_copy
-        for round in range(count_rounds(shards, tile) + 2 * lag):
-            self._coll.check()
+        for round in range(count_rounds(shards, width) + 2 * lag):
+            self._coll.raise_if_revoked()
             done = 0
-            for shard in giving:
-                if place := shard.slice(round, tile):
+            for shard in sending:
+                if place := shard.slice(round, width):
                     transport.send(shard.owner, self._source, place[0] * self._in, place[1] * self._in, zero_copy)
                     done += place[1] - place[0]
             for shard in owned:
-                if place := shard.slice(round - lag, tile):
-                    self._fold_tile(shard.folds, *place)
+                if place := shard.slice(round - lag, width):
+                    self._reduce_slice(shard.folds, *place)
                     done += place[1] - place[0]
-            for shard in getting:
-                if place := shard.slice(round - 2 * lag, tile):
+            for shard in receiving:
+                if place := shard.slice(round - 2 * lag, width):
                     transport.receive(shard.owner, self._target, *self._in_target(*place))
                     done += place[1] - place[0]
             transport.flush(2 * lag + 2)
             if progress and done:
                 progress.advance(done * self._in)
+        return self._error
 
     def _in_target(self, start: int, stop: int) -> tuple[int, int]:
-        return (start - self._origin) * self._out, (stop - self._origin) * self._out
+        return (start - self._offset) * self._out, (stop - self._offset) * self._out
 
-    def _fold_tile(self, folds: Sequence[Fold], start: int, stop: int) -> None:
+    def _reduce_slice(self, folds: Sequence[Fold], start: int, stop: int) -> None:
         me, reducer, target = self._coll.rank, self._reducer, self._target
         first, last = self._in_target(start, stop)
         if len(folds) == 1 and len(folds[0].receivers) == 1 and target.direct is not None:
             ((count, receivers),) = folds[0].receivers.items()
-            if me in receivers:  # the usual case: fold into the result's own memory, and send from there
+            if me in receivers:  # the usual case: reduce into the result's own memory, and send from there
                 place = np.frombuffer(target.direct[first:last], reducer.result)
-                self._fold(folds[0].senders, {count: place}, start, stop)
+                self._reduce(folds[0].senders, {count: place}, start, stop)
                 for rank in receivers:
                     if rank != me:
                         self._transport.send(rank, target, first, last, self._coll.zero_copy)
                 return
         # No result leaves before all inputs are read, since it may overwrite one of them.
-        deliveries = []
+        outgoing = []
         for senders, by_count in folds:
             results = {count: np.zeros(stop - start, reducer.result) for count in by_count}
-            self._fold(senders, results, start, stop)
-            deliveries += [(rank, BufferView(results[count])) for count, ranks in by_count.items() for rank in ranks]
-        for rank, view in deliveries:
+            self._reduce(senders, results, start, stop)
+            outgoing += [(rank, BufferView(results[count])) for count, ranks in by_count.items() for rank in ranks]
+        for rank, view in outgoing:
             if rank == me:
                 target.write(first, view.read(0, view.nbytes))
             else:
                 self._transport.send(rank, view, 0, view.nbytes)
 
-    def _fold(self, senders: Sequence[int], results: dict[int, Array], start: int, stop: int) -> None:
+    def _reduce(self, senders: Sequence[int], results: dict[int, Array], start: int, stop: int) -> None:
         chunks = self._chunks(senders, start * self._in, stop * self._in)
         if not self._reducer.is_custom:
-            self._reducer.fold(chunks, results)
+            self._reducer.reduce(chunks, results)
         else:
-            copies = [chunk.copy() for chunk in chunks]  # first, so that any error below is the op's own
+            copies = [chunk.copy() for chunk in chunks]  # copy first, so that any error below is the op's own
             try:
-                if self.error is None:
-                    self._reducer.fold(copies, results)
+                if self._error is None:
+                    self._reducer.reduce(copies, results)
             except Exception as error:
-                self.error = error
+                self._error = error
         self._transport.release_views()
 
     def _chunks(self, senders: Sequence[int], first: int, last: int) -> Iterator[Array]:

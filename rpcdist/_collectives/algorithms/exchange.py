@@ -1,4 +1,4 @@
-"""Moves spans between members, a run for each peer in each round, so that all lanes stay busy."""
+"""The algorithms that stream large buffers. Each round moves a chunk batch for each peer, to keep all channels busy."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -6,24 +6,32 @@ from itertools import islice
 from rpcdist._collectives.comm.collective import Collective
 from rpcdist._wire.buffers.view import BufferView, chunk_batches
 
-Runs = dict[int, Iterator[tuple[BufferView, int, int]]]
+Views = Mapping[int, Sequence[BufferView]]  # by peer; a receiver lists views of the same sizes as its sender
+_Batches = dict[int, Iterator[tuple[BufferView, int, int]]]
 
 
-def stream(
-    coll: Collective,
-    sends: Mapping[int, Sequence[BufferView]],
-    receives: Mapping[int, Sequence[BufferView]],
-    relay_to: int | None = None,
-    relayed: bool = False,
-) -> None:
-    """Each receiver lists spans of the same sizes as its sender. What arrives also goes on to `relay_to`.
+def chain(coll: Collective, root: int, sends: Views, receives: Views) -> None:
+    """Broadcast along a pipeline of the members. It fills in p steps, and each sends and receives n bytes once."""
+    order = [root, *(rank for rank in coll.ranks.peers_of(root) if rank != root)]
+    if receives:
+        index = order.index(coll.rank)
+        following = order[index + 1] if index + 1 < len(order) else None
+        direct(coll, {}, {order[index - 1]: receives[root]}, following, relayed=len(order) > 2)
+    elif sends:
+        direct(coll, {order[1]: sends[order[1]]}, {}, relayed=len(order) > 2)
 
-    Every member passes `relayed` if any relays. A run is then one piece, so that the pipeline fills quickly,
-    as it is when a member shows its progress.
 
-    No member can be stuck: the one in the earliest round finds its pieces already sent, and its own taken up
-    to the window.
+def direct(coll: Collective, sends: Views, receives: Views, relay_to: int | None = None, relayed: bool = False) -> None:
+    """Send each buffer straight to its receiver. What arrives also goes on to `relay_to`.
+
+    Every member passes `relayed` if any relays. A batch is then one chunk, so that the pipeline fills quickly. It is
+    also one chunk if a member shows its progress.
+
+    This cannot deadlock: the member in the earliest round finds its chunks already sent, and its own received up to
+    the window.
     """
+    if not sends and not receives:
+        return
     transport, progress, me = coll.comm.transport, coll.progress, coll.rank
     chunk_bytes = coll.comm.deps.worker_transport.chunk_bytes
     targets, sources = _peers(sends, me), _peers(receives, me)
@@ -31,7 +39,7 @@ def stream(
         relay_to = None
     peers = {*targets, *sources, *(() if relay_to is None else (relay_to,))}
     transport.begin(peers, coll.deadline)
-    chunks = {peer: 1 if relayed or coll.watched else transport.chunks_per_batch(peer) for peer in peers}
+    chunks = {peer: 1 if relayed or coll.any_progress else transport.chunks_per_batch(peer) for peer in peers}
     outgoing = {peer: chunk_batches(sends[peer], chunk_bytes, chunks[peer]) for peer in targets}
     incoming = {peer: chunk_batches(receives[peer], chunk_bytes, chunks[peer]) for peer in sources}
     copies = zip(
@@ -43,7 +51,7 @@ def stream(
         progress.start(sum(view.nbytes for views in counted for view in views))
     ahead = transport.window
     while True:
-        coll.check()
+        coll.raise_if_revoked()
         moved = 0
         for peer, view, start, stop in _next_of_each(outgoing):
             transport.send(peer, view, start, stop, coll.zero_copy)
@@ -66,15 +74,15 @@ def stream(
             progress.advance(moved)
 
 
-def _peers(views: Mapping[int, Sequence[BufferView]], me: int) -> list[int]:
+def _peers(views: Views, me: int) -> list[int]:
     # Starting after one's own rank spreads the members over different peers.
     peers = sorted((peer for peer in views if peer != me), key=lambda peer: (peer < me, peer))
     return [peer for peer in peers if any(view.nbytes for view in views[peer])]
 
 
-def _next_of_each(pending: Runs) -> Iterator[tuple[int, BufferView, int, int]]:
+def _next_of_each(pending: _Batches) -> Iterator[tuple[int, BufferView, int, int]]:
     for peer, remaining in list(pending.items()):
-        if run := next(remaining, None):
-            yield peer, *run
+        if batch := next(remaining, None):
+            yield peer, *batch
         else:
             del pending[peer]

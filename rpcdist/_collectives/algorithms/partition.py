@@ -1,17 +1,19 @@
-"""The arithmetic of collectives: counts, offsets and tiles. All are Python ints, which cannot overflow."""
+"""The arithmetic of collectives: counts, offsets and slices. All are Python ints, which cannot overflow."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+from rpcdist._collectives.algorithms.reduce_ops import Reducer
 from rpcdist._collectives.comm.ranks import whole_number
+from rpcdist._wire.buffers.view import Array
 
 _ROUND_BYTES = 4 << 20
-_LEAST_TILE_BYTES = 16 << 10
+_MIN_SLICE_BYTES = 16 << 10
 
 
 def even_counts(total: int, parts: int) -> list[int]:
-    """As `numpy.array_split` cuts."""
+    """Divide `total` as `numpy.array_split` does."""
     share, extra = divmod(total, parts)
     return [share + (i < extra) for i in range(parts)]
 
@@ -41,7 +43,7 @@ class Fold(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """The elements start:stop, for which `owner` does the folds, one *tile* in each round."""
+    """The elements start:stop, which `owner` reduces for everyone, one *slice* in each round."""
 
     owner: int
     start: int
@@ -53,15 +55,27 @@ class Shard(NamedTuple):
         return (start, min(start + elements, self.stop)) if self.start <= start < self.stop else None
 
 
-def share_out(elements: int, owners: Sequence[int], folds: Sequence[Fold]) -> list[Shard]:
+class ReducePlan(NamedTuple):
+    """What a reduction algorithm must do on this member."""
+
+    reducer: Reducer
+    nbytes: int  # the size of each input
+    source: Array | None  # this member's input, if it has one
+    target: Array | None  # the memory for its result, if it gets one
+    offset: int  # the index in the inputs of the result's first element
+    senders: Sequence[int]  # the ranks whose inputs make up that result
+    shards: Callable[[], list[Shard]]  # returns the work of all members, which a small reduction does not need
+
+
+def even_shards(elements: int, owners: Sequence[int], folds: Sequence[Fold]) -> list[Shard]:
     shares = bounds(even_counts(elements, len(owners)))
     return [Shard(owner, *share, folds) for owner, share in zip(owners, shares, strict=True)]
 
 
-def count_rounds(shards: Iterable[Shard], tile: int) -> int:
-    return max((-((shard.start - shard.stop) // tile) for shard in shards), default=0)
+def count_rounds(shards: Iterable[Shard], width: int) -> int:
+    return max((-((shard.start - shard.stop) // width) for shard in shards), default=0)
 
 
 def slice_elements(chunk_bytes: int, itemsize: int, members: int) -> int:
-    """A tile is at most one piece, and smaller in a large group, so that a round's memory stays bounded."""
-    return max(1, min(chunk_bytes, max(_LEAST_TILE_BYTES, _ROUND_BYTES // members)) // itemsize)
+    """A slice is at most one chunk. It is smaller in a large group, so that a round's memory stays bounded."""
+    return max(1, min(chunk_bytes, max(_MIN_SLICE_BYTES, _ROUND_BYTES // members)) // itemsize)

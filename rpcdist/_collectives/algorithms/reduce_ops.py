@@ -23,7 +23,7 @@ _OPS: dict[str, tuple[np.ufunc, str]] = {
 
 
 def _multiply_complex(left: Array, right: Array, out: Array | None) -> Array:
-    """numpy's own loop fuses these products into the sums or not, by CPU, length and aliasing."""
+    """Multiply with no fused multiply-add, which numpy uses or not depending on the CPU, length and aliasing."""
     real = left.real * right.real - left.imag * right.imag
     imaginary = left.real * right.imag + left.imag * right.real
     if out is None:
@@ -33,7 +33,7 @@ def _multiply_complex(left: Array, right: Array, out: Array | None) -> Array:
 
 
 def _unify_nans(values: Array) -> None:
-    """Where two NaNs meet, numpy keeps the sign and payload of one or the other, by their place in the array."""
+    """Give all NaNs the same bits. Of two NaN operands, which one numpy keeps depends on their place in the array."""
     parts = values.view(values.real.dtype) if values.dtype.kind == "c" else values
     top = parts[parts.argmax()]  # the quickest way to find a NaN
     if top != top:
@@ -67,14 +67,14 @@ class Reducer:
         self._has_nans = self._wide.kind in "fc" and not self.is_custom
         self._is_direct = self._wide == self.dtype and not self.is_custom
 
-    def fold(self, chunks: Iterable[Array], results: Mapping[int, Array]) -> None:
-        """Write the fold of the first k pieces to `results[k]`. The last result may be one of the pieces.
+    def reduce(self, chunks: Iterable[Array], results: Mapping[int, Array]) -> None:
+        """Write the reduction of the first k chunks to `results[k]`. The last result may be one of the chunks.
 
-        Each piece is done with when the next is asked for, except that the first lasts until the third.
+        A chunk need only stay valid until the next is taken from `chunks`, and the first until the third is.
         """
         last = max(results)
         total: Any = None
-        with np.errstate(all="ignore"):  # else only the member that owns the tile would warn or raise
+        with np.errstate(all="ignore"):  # else only the member that owns the slice would warn or raise
             for count, chunk in enumerate(chunks, 1):
                 if count == 1:
                     total = chunk if self._is_direct else chunk.astype(self._wide)

@@ -1,9 +1,9 @@
-"""Users' arrays, tensors and numbers on their way into a collective, and out of it."""
+"""Converts users' arrays, tensors and numbers to arrays in host memory, and results back to the same kind."""
 
 import math
 import pickle
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from rpcdist._wire.buffers import cuda_staging, torch_views
 from rpcdist._wire.buffers.view import Array
 from rpcdist._wire.payload import check_size
 
-# What the user passed, and so gets back. A tensor on GPU n is ON_GPU + n.
+# The kind of object that the user passed, and so gets back. A tensor on GPU n is ON_GPU + n.
 ARRAY, TENSOR, SCALAR, NUMBER, ON_GPU = range(5)
 
 
@@ -39,7 +39,7 @@ def take(x: Any, argument: str = "x") -> tuple[Array, int]:
 
 
 def is_on_gpu(x: Any) -> bool:
-    return type(x) is not np.ndarray and torch_views.is_tensor(x) and x.is_cuda
+    return torch_views.is_tensor(x) and x.is_cuda
 
 
 def give(array: Array, kind: int) -> Any:
@@ -54,40 +54,11 @@ def give(array: Array, kind: int) -> Any:
     return array[()] if kind == SCALAR else array.item()
 
 
-def take_out(out: Any) -> Array:
-    if type(out) is np.ndarray and out.flags.carray and not out.dtype.hasobject:
-        return out
-    if type(out) is cuda_staging.StagingBuffer:
-        out = out.host
-    if torch_views.is_tensor(out):
-        if out.is_cuda:  # any other has a stand-in by now
-            raise ValueError("out is on a GPU, where it must be dense, with memory of its own for each element")
-        array = torch_views.array_of(out, to_write=True)
-    elif isinstance(out, np.ndarray):
-        array, _ = take(out, "out")
-    else:
-        raise TypeError(f"out must be an array or a tensor, not {type(out).__name__}")
-    if not array.flags.writeable:
-        raise ValueError("out is read-only")
-    if array.size and repeats_elements(array.shape, array.strides):
-        raise ValueError("out repeats its elements, as a broadcast or expanded view does")
-    return array
-
-
-def repeats_elements(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    return 0 in strides and any(length > 1 and not stride for length, stride in zip(shape, strides, strict=True))
-
-
-def check_out(out: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
-    if out.shape != shape or native(out.dtype) != native(dtype):
-        raise ValueError(f"out is {out.dtype} of shape {out.shape}, but the result is {dtype} of shape {shape}")
-
-
-def allocate(dtype: np.dtype[Any], shape: tuple[int, ...], limit: int) -> Array:
+def allocate(dtype: np.dtype[Any], shape: tuple[int, ...], limit: int, order: Literal["C", "F"] = "C") -> Array:
     nbytes = math.prod(shape) * dtype.itemsize
     check_size(nbytes, limit, "this worker")
     try:
-        return np.empty(shape, dtype)
+        return np.empty(shape, dtype, order)
     except MemoryError:
         raise PayloadTooLargeError(f"No memory for a result of {nbytes:,} bytes.", nbytes=nbytes) from None
 
@@ -104,7 +75,7 @@ def overlap(a: Array, b: Array) -> bool:
 
 
 def same_memory(a: Array, b: Array) -> bool:
-    """Whether each element of one is the same element of the other."""
+    """Return whether each element of one is the same element of the other."""
     if a is b:
         return True
     if a.shape != b.shape or a.itemsize != b.itemsize or a.ctypes.data != b.ctypes.data:
@@ -114,7 +85,7 @@ def same_memory(a: Array, b: Array) -> bool:
 
 @lru_cache(maxsize=256)
 def label(dtype: np.dtype[Any]) -> str:
-    """A dtype's name for comparing and for errors. It ignores byte order, and is slow to work out."""
+    """Return a dtype's name, without its byte order, for comparisons and errors. numpy is slow to make it."""
     return str(native(dtype))
 
 
@@ -127,7 +98,7 @@ def decode_dtype(code: str | bytes) -> np.dtype[Any]:
 
 
 def apart_from(x: Any, out: Array) -> Any:
-    """`x`, or a copy if it is an array or tensor that writing to `out` would change."""
+    """Return `x`, or a copy if it is an array or tensor that writing to `out` would change."""
     if isinstance(x, np.ndarray):
         return x.copy() if overlap(x, out) else x
     return x.clone() if torch_views.is_plain_tensor(x) and x.is_cpu and overlap(torch_views.array_of(x), out) else x

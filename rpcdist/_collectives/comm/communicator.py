@@ -1,4 +1,4 @@
-"""A team: the order of its operations, what arrives for it, and how it breaks."""
+"""A communicator runs the collectives of a set of workers in one order, until it is revoked or closed."""
 
 import math
 import threading
@@ -23,14 +23,14 @@ from rpcdist._wire import frame_types
 
 T = TypeVar("T")
 
-# How long a closed lane may precede the message that explains it, before its peer is accused.
+# A closed channel may precede the REVOKE that explains it by this long. After that, its peer is reported as a suspect.
 _EXPLANATION_SECONDS = 5.0
 
 
 class Communicator:
     """Any thread may touch it. It exists from the first message that names it, which may precede `open`.
 
-    Operations are numbered as they are called. A job gets its number, and runs alone.
+    Collectives run one at a time, in the order of their sequence numbers. A `job` runs one, and is passed its number.
     """
 
     transport: CollectiveTransport
@@ -39,19 +39,20 @@ class Communicator:
         self.id = comm_id
         self.deps = deps
         self.peers = deps.worker_transport.peers
+        self.max_message_bytes = self.peers.members[self.peers.rank].max_message_bytes
         self.members: tuple[int, ...] = ()
-        self.called = 0
-        self.running: int | None = None  # the number of the operation whose turn it is
-        self.latest = (-1, "", 0.0)  # the last operation to start: its number, its name, and when it was called
-        self.broken_from: float = math.inf
+        self.called = 0  # how many collectives have been called, which is the next sequence number
+        self.running: int | None = None  # the sequence number of the collective whose turn it is
+        self.latest = (-1, "", 0.0)  # the sequence number, name and call time of the last collective to start
+        self.broken_from: float = math.inf  # the first sequence number that cannot finish
         self.reason = ""
         self._all_know = False  # whether every member knows that it is broken
         self.closed = False
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._queue: deque[tuple[int, Callable[[], None]]] = deque()
-        self._accepted: dict[int, Any] = {}
-        self._handles: dict[tuple[int, int], list[Any]] = {}  # by operation and origin
+        self._accepted: dict[int, Any] = {}  # by peer: the channel that it dialed, or its MPI address
+        self._handles: dict[tuple[int, int], list[Any]] = {}  # RRefs that have arrived, by sequence number and sender
 
     def open(self, members: tuple[int, ...]) -> None:
         self.steps = argument_check.steps(members, self.peers.rank)
@@ -59,8 +60,8 @@ class Communicator:
         index = members.index(self.peers.rank)
         self.rotated = members[index:] + members[:index]
         self.same_script = all(self.peers.same_script[rank] for rank in members)
-        # The agreement round gives every member every entry, so what rides along shrinks as the team grows.
-        # It needs no vote on memory, so it must fit every member's limit, even as the float64 mean of bytes.
+        # The argument check gives every member all eager data, so the limit shrinks as the group grows. Eager data
+        # gets no ready round, so it must fit every member's limit, even as the float64 mean of bytes.
         fits = min(self.peers.members[rank].max_message_bytes for rank in members) // (8 * len(members))
         self.eager_bytes = min(self.deps.worker_transport.chunk_bytes, max(256, (256 << 10) // len(members)), fits)
         self.transport = self.deps.open_transport(self.id, members, self.await_accepted)
@@ -69,30 +70,31 @@ class Communicator:
             self.mark_broken(0, "")
 
     def status(self) -> CollectiveStatus:
-        number, name, since = self.latest
-        if number != self.running:
+        seq, name, since = self.latest
+        if seq != self.running:
             return CollectiveStatus(self.id, self.members, self.called)
-        return CollectiveStatus(self.id, self.members, self.called, name, number, monotonic() - since)
+        return CollectiveStatus(self.id, self.members, self.called, name, seq, monotonic() - since)
 
-    # Taking turns
+    # Running collectives in order
 
     def call(self, job: Callable[[int], T], deadline: float) -> T:
-        number = None
-        try:  # around the taking and the passing of the turn too, since Ctrl-C can strike there
+        """Run `job` on this thread, or queue it and wait if another is running."""
+        seq = None
+        try:  # this also covers taking and passing the turn, since Ctrl-C can strike there
             with self._lock:
                 if self.running is None:
-                    number = self.running = self.called
+                    seq = self.running = self.called
                     self.called += 1
-            if number is None:
+            if seq is None:
                 return promise.wait_or_cancel(self.submit(job, deadline))
             self.deps.watchdog.notice()
-            result = job(number)
+            result = job(seq)
             self._start_next()
             return result
         except BaseException:
-            if number is not None and self.running == number:
-                if self.latest[0] != number:  # it has its number, but never began
-                    self.revoke(number, f"a collective was interrupted on {self.peers.infos[self.peers.rank]}")
+            if seq is not None and self.running == seq:
+                if self.latest[0] != seq:  # the job has its number, but never began
+                    self.revoke(seq, f"a collective was interrupted on {self.peers.infos[self.peers.rank]}")
                 self._start_next()
             raise
 
@@ -106,39 +108,39 @@ class Communicator:
             if not begun.acquire(blocking=False):
                 return
             try:
-                outcome: Any = job(number)
+                outcome: Any = job(seq)
             except BaseException as error:
                 outcome = failure(error)
             self._start_next()
             ended.set()
             if (cancelled or not promise.complete(future, outcome)) and isinstance(outcome, Failure):
-                outcome.unretrieved = None  # whoever cancels does not want to hear of it
+                outcome.unretrieved = None  # the failure of a cancelled collective is not worth a log line
 
         def give_up(reason: str) -> None:
-            # What this member has finished is spared: a slower one can still finish it too.
+            # Collectives that this member has finished are not revoked, since a slower member can still finish them.
             running = self.running
-            self.revoke(number if running is None else min(running, number), reason)
+            self.revoke(seq if running is None else min(running, seq), reason)
 
         def abort() -> None:
             nonlocal cancelled
             cancelled = True
             give_up(f"{self.peers.infos[self.peers.rank]} cancelled a collective")
-            ended.wait(1.0)  # it ends at its next piece; after that, the user may reuse the arrays
+            ended.wait(1.0)  # the job ends at its next chunk; after that, the user may reuse the arrays
 
         def expire() -> None:
-            if self.running is not None and self.running < number:  # a running job minds its own deadline
+            if self.running is not None and self.running < seq:  # a running job watches its own deadline
                 give_up(f"a queued collective timed out on {self.peers.infos[self.peers.rank]}")
 
         promise.on_cancel(future, abort)
         try:
             with self._lock:
-                number = self.called
+                seq = self.called
                 self.called += 1
                 first = self.running is None
                 if first:
-                    self.running = number
+                    self.running = seq
                 else:
-                    self._queue.append((number, run))
+                    self._queue.append((seq, run))
             if first:
                 operation_pool.submit(run)
         except BaseException:  # after Ctrl-C, a job that has the turn must still run, and only once
@@ -160,7 +162,7 @@ class Communicator:
         if run is not None:
             operation_pool.submit(run)
 
-    # What peers send ahead
+    # What may arrive before the collective that needs it
 
     def on_accepted(self, peer: int, what: Any) -> None:
         with self._changed:
@@ -172,14 +174,14 @@ class Communicator:
     def await_accepted(self, peer: int, deadline: float) -> Any:
         return self._await(lambda: self._accepted.pop(peer, None), peer, deadline)
 
-    def receive_handles(self, number: int, origin: int, handles: list[Any]) -> None:
+    def receive_handles(self, seq: int, origin: int, handles: list[Any]) -> None:
         with self._changed:
-            if (self.called if self.running is None else self.running) <= number < self.broken_from:
-                self._handles[number, origin] = handles
+            if (self.called if self.running is None else self.running) <= seq < self.broken_from:
+                self._handles[seq, origin] = handles
                 self._changed.notify_all()
 
-    def await_handles(self, number: int, origin: int, deadline: float) -> Any:
-        return self._await(lambda: self._handles.pop((number, origin), None), origin, deadline)
+    def await_handles(self, seq: int, origin: int, deadline: float) -> Any:
+        return self._await(lambda: self._handles.pop((seq, origin), None), origin, deadline)
 
     def _await(self, take: Callable[[], Any], peer: int, deadline: float) -> Any:
         with self._changed:
@@ -190,13 +192,13 @@ class Communicator:
                     raise ChannelTimeout
             return taken
 
-    # Breaking
+    # Revoking
 
-    def mark_broken(self, number: int, reason: str, all_know: bool = True) -> None:
-        """Operations from `number` on cannot finish. The reason of the earliest is kept."""
+    def mark_broken(self, seq: int, reason: str, all_know: bool = True) -> None:
+        """Record that collectives from `seq` on cannot finish. The reason for the earliest is kept."""
         with self._changed:
-            if number < self.broken_from:
-                self.broken_from, self.reason = number, reason
+            if seq < self.broken_from:
+                self.broken_from, self.reason = seq, reason
             self._all_know |= all_know
             self._changed.notify_all()
             if self._running_is_broken():
@@ -204,16 +206,16 @@ class Communicator:
             elif self.running is None and self.broken_from <= self.called:
                 self._release()
 
-    def revoke(self, number: int, reason: str) -> None:
-        """Break the team from here, and tell the other members, unless they know."""
-        if number >= self.broken_from:
+    def revoke(self, seq: int, reason: str) -> None:
+        """Fail the collectives from `seq` on, and tell the other members unless they know."""
+        if seq >= self.broken_from:
             reason = self.reason
-        if not self._all_know or number < self.broken_from:
-            self._post_revoke(self.members, number, reason)
-        self.mark_broken(number, reason)
+        if not self._all_know or seq < self.broken_from:
+            self._post_revoke(self.members, seq, reason)
+        self.mark_broken(seq, reason)
 
-    def explain(self, peer: int, deadline: float) -> None:
-        """Wait to learn why the lane to `peer` closed. If nothing says, the connection itself failed."""
+    def await_explanation(self, peer: int, deadline: float) -> None:
+        """Wait to learn why the channel to `peer` closed. If no reason comes, the connection itself failed."""
         with self._changed:
             limit = min(deadline, monotonic() + _EXPLANATION_SECONDS)
             while not self._running_is_broken() and wait_until(self._changed, limit):
@@ -230,25 +232,25 @@ class Communicator:
         return GroupBrokenError(f"{name} cannot finish, since {self.reason}.{advice}")
 
     def close(self, then: Callable[[], object]) -> None:
-        """Let the operations called so far finish, refuse later ones, and call `then` once the lanes are gone."""
+        """Let the collectives called so far finish, refuse later ones, and call `then` once the channels are closed."""
         with self._lock:
-            number, self.closed = self.called, True
+            seq, self.closed = self.called, True
             self._after_release = then
         reason = f"{self.peers.infos[self.peers.rank]} closed the group"
         # The others need to know only if they go on, and then these partners tell them.
-        self._post_revoke(tuple(self.partners), number, reason, to_all=False)
-        self.mark_broken(number, reason, all_know=False)
+        self._post_revoke(tuple(self.partners), seq, reason, to_all=False)
+        self.mark_broken(seq, reason, all_know=False)
 
-    def _post_revoke(self, ranks: tuple[int, ...], number: int, reason: str, to_all: bool = True) -> None:
+    def _post_revoke(self, ranks: tuple[int, ...], seq: int, reason: str, to_all: bool = True) -> None:
         for rank in ranks:
             if rank != self.peers.rank:
-                self.deps.worker_transport.post(rank, (frame_types.REVOKE, self.id, number, reason, to_all))
+                self.deps.worker_transport.post(rank, (frame_types.REVOKE, self.id, seq, reason, to_all))
 
     def _running_is_broken(self) -> bool:
         return self.running is not None and self.running >= self.broken_from
 
     def _release(self) -> None:
-        """With the lock held, while no job uses the carrier and none will."""
+        """Close the channels. Call this with the lock held, once no job uses the transport and none will."""
         if self.members:
             self.transport.close()
         self._handles.clear()

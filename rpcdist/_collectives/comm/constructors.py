@@ -1,4 +1,4 @@
-"""The collectives that make groups. Each gives the new team's id and sides; none moves data."""
+"""The collectives that make groups. None moves data."""
 
 from typing import Any
 
@@ -11,38 +11,38 @@ def split(coll: Collective, color: Any, key: Any) -> tuple[bytes, GroupRanks] | 
     ranks = coll.ranks
     if color is not None and not isinstance(color, str):
         color = int(color) if type(color).__name__ in ("bool", "bool_") else whole_number(color, "color")
-    coll.agree({}, extra=(color, ranks.local.index(coll.rank) if key is None else whole_number(key, "key")))
+    coll.check_arguments({}, header=(color, ranks.local.index(coll.rank) if key is None else whole_number(key, "key")))
     coll.finish()
 
     def pick(side: tuple[int, ...]) -> tuple[int, ...]:
-        chosen = (rank for rank in side if color is not None and coll.extra(rank)[0] == color)
-        return tuple(sorted(chosen, key=lambda rank: coll.extra(rank)[1]))
+        chosen = (rank for rank in side if color is not None and coll.header(rank)[0] == color)
+        return tuple(sorted(chosen, key=lambda rank: coll.header(rank)[1]))
 
     picked = ranks.rearranged(pick, coll.rank)
-    return None if picked is None else (derive_id(coll.comm.id, coll.number, color), picked)
+    return None if picked is None else (derive_id(coll.comm.id, coll.seq, color), picked)
 
 
 def merge(coll: Collective) -> tuple[bytes, GroupRanks]:
-    coll.agree({})
+    coll.check_arguments({})
     coll.finish()
-    return derive_id(coll.comm.id, coll.number), GroupRanks.plain(coll.ranks.members)
+    return derive_id(coll.comm.id, coll.seq), GroupRanks.plain(coll.ranks.members)
 
 
-# These run on the new team itself, since only its members call them.
+# These run on the new communicator itself, since only its members call them.
 
 
 def subgroup(coll: Collective) -> None:
-    coll.agree({"world ranks": coll.ranks.local})
+    coll.check_arguments({"world ranks": coll.ranks.local})
     coll.finish()
 
 
 def intergroup(coll: Collective) -> None:
-    coll.agree(dict(zip(("left world ranks", "right world ranks"), coll.ranks.sides, strict=True)))
+    coll.check_arguments(dict(zip(("left world ranks", "right world ranks"), coll.ranks.sides, strict=True)))
     coll.finish()
 
 
 def shrink(coll: Collective, kept_id: bytes | None) -> bytes:
-    """The group's id. A member that finished an earlier try, which another gave up, has one already."""
-    coll.agree({}, extra=kept_id)
+    """Return the group's id. A member that finished an earlier attempt, which another gave up, has one already."""
+    coll.check_arguments({}, header=kept_id)
     coll.finish()
-    return min(filter(None, map(coll.extra, coll.comm.members)), default=coll.comm.id)
+    return min(filter(None, map(coll.header, coll.comm.members)), default=coll.comm.id)

@@ -22,7 +22,7 @@ class ReferenceCounter(Protocol):
 
 @dataclass(frozen=True)
 class Dependencies:
-    worker_transport: Transport
+    worker_transport: Transport  # for control frames; the data of a collective goes over `Communicator.transport`
     large_messages: LargeMessages
     rrefs: ReferenceCounter
     watchdog: Watchdog

@@ -1,5 +1,6 @@
-"""One worker's place in one group: it runs the group's operations, and makes the groups that come from it."""
+"""One worker's state in one group. It checks the addresses of messages, and makes the groups that derive from it."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import CollectiveMismatchError, GroupBrokenError, WorkerLostError
 from rpcdist._collectives.buffers import arrays
+from rpcdist._collectives.buffers.out_buffer import OutBuffer
 from rpcdist._collectives.comm import constructors
 from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.communicator import Communicator
@@ -26,14 +28,14 @@ T = TypeVar("T")
 class GroupState:
     """Any thread may touch it.
 
-    `id` names the group for good, while a repair replaces its `comm`. A group and those shrunk from it share
-    a `lineage`, so that members who saw the same losses in different orders still make the same team.
+    `id` never changes, while a repair replaces its `comm`. A group and those shrunk from it share
+    a `lineage`, so that members who saw the same losses in different orders still make the same communicator.
     """
 
     def __init__(
         self,
         registry: CommunicatorRegistry,
-        messages: PointToPoint,
+        point_to_point: PointToPoint,
         group_id: bytes,
         ranks: GroupRanks,
         lineage: bytes | None = None,
@@ -44,33 +46,19 @@ class GroupState:
         self.comm = comm or registry.open(group_id, ranks.members)
         self.me = self.comm.peers.rank
         self._registry = registry
-        self._messages = messages
+        self._point_to_point = point_to_point
         self._lineage = lineage or group_id
 
     def child(self, group_id: bytes, ranks: GroupRanks) -> "GroupState":
-        return GroupState(self._registry, self._messages, group_id, ranks)
-
-    def operation(
-        self,
-        algorithm: Callable[..., Any],
-        arguments: tuple[Any, ...],
-        timeout: Duration,
-        progress: ProgressArgument,
-    ) -> Collective:
-        self._refuse_fork()
-        try:
-            seconds = to_seconds(timeout, math.inf)
-        except (TypeError, ValueError) as error:
-            return _refusal(self.comm, self.ranks, algorithm.__name__, error)
-        return Collective(self.comm, self.ranks, algorithm, arguments, seconds, progress)
+        return GroupState(self._registry, self._point_to_point, group_id, ranks)
 
     def close(self) -> None:
         if not self.comm.peers.forked:
             self._registry.close(self.comm)
-            self._messages.close(self.id)
+            self._point_to_point.close(self.id)
 
     def _refuse_fork(self) -> None:
-        """Call before taking any lock: a forked child lacks the thread that may have held it."""
+        """Call this before taking any lock: a forked child lacks the thread that may have held it."""
         if self.comm.peers.forked:
             raise self.comm.peers.error(self.me)
 
@@ -78,13 +66,13 @@ class GroupState:
 
     def send(self, x: Any, to: Any, tag: Any, timeout: Duration, progress: ProgressArgument) -> Future[None]:
         address, seconds = self.address(to, "to", tag), to_seconds(timeout, math.inf)
-        return self._messages.send(address, x, seconds, Progress(progress, "send") if progress else None)
+        return self._point_to_point.send(address, x, seconds, Progress(progress, "send") if progress else None)
 
     def recv(self, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument) -> Future[Any]:
         address, seconds = self.address(source, "source", tag), to_seconds(timeout, math.inf)
-        if out is not None:
-            arrays.take_out(out)
-        return self._messages.recv(address, out, seconds, Progress(progress, "recv") if progress else None)
+        return self._point_to_point.recv(
+            address, OutBuffer.of(out), seconds, Progress(progress, "recv") if progress else None
+        )
 
     def sendrecv(
         self, x: Any, to: Any, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument
@@ -92,9 +80,9 @@ class GroupState:
         # The receiving half's arguments are checked before anything is sent.
         address, seconds = self.address(source, "source", tag), to_seconds(timeout, math.inf)
         shown = Progress(progress, "recv") if progress else None
-        if out is not None:
-            x = arrays.apart_from(x, arrays.take_out(out))
-        return _both(self.send(x, to, tag, timeout, None), self._messages.recv(address, out, seconds, shown))
+        if buffer := OutBuffer.of(out):
+            x = arrays.apart_from(x, buffer.array)
+        return _both(self.send(x, to, tag, timeout, None), self._point_to_point.recv(address, buffer, seconds, shown))
 
     def address(self, peer: Any, argument: str, tag: Any) -> Address:
         self._refuse_fork()
@@ -108,41 +96,41 @@ class GroupState:
     # New groups
 
     def propose(self, *rank_lists: Iterable[Any]) -> "GroupState":
-        """This member's end of a subgroup, or with two lists of an intergroup, before the others have agreed."""
+        """Return this member's state in a subgroup, or with two lists in an intergroup, before the argument check."""
         self._require_open()
-        sides = [tuple(self.ranks.resolve(rank, "rank") for rank in named) for named in rank_lists]
+        sides = [tuple(self.ranks.resolve(rank, "rank") for rank in listed) for listed in rank_lists]
         members = sorted(rank for side in sides for rank in side)
         if not all(sides) or len(set(members)) < len(members):
             raise ValueError("Each list of ranks needs at least one, and no rank may appear twice.")
         if self.me not in members:
             raise ValueError(f"Only the new group's members call this, and {self.comm.peers.infos[self.me]} is none.")
-        ranks = (
-            GroupRanks.plain(sides[0])
-            if len(sides) == 1
-            else GroupRanks.two(sides[0], sides[1], self.me, self.ranks.named)
-        )
+        named = self.ranks.named
+        ranks = GroupRanks.plain(sides[0]) if len(sides) == 1 else GroupRanks.inter(sides[0], sides[1], self.me, named)
         # The id ignores the order, so that members who disagree on it meet, and find out.
         return self.child(self._registry.next_id(self._lineage, "part", members), ranks)
 
     def shrink(self, timeout: Duration, progress: ProgressArgument, wrap: Callable[["GroupState"], T]) -> Future[T]:
-        """A future of this membership, repaired, if nobody was lost; else of a new one."""
+        """Return a future of this state, repaired, if nobody was lost, and of a new one otherwise."""
         self._require_open()
-        deadline: float | Exception
-        try:
+        deadline = None
+        with contextlib.suppress(TypeError, ValueError):  # the Collective tells all members of a bad timeout
             deadline = monotonic() + to_seconds(timeout, math.inf)
-        except (TypeError, ValueError) as error:
-            deadline = error
-        spent = self.comm
-        # Else a member that went on to another collective would wait there for good.
-        spent.revoke(spent.called, f"{spent.peers.infos[self.me]} called shrink()")
+
+        def time_left() -> Duration:
+            return timeout if deadline is None else max(0.0, deadline - monotonic())
+
+        old = self.comm
+        # Otherwise a member that went on to another collective would wait there forever.
+        old.revoke(old.called, f"{old.peers.infos[self.me]} called shrink()")
         future: Future[T] = Future()
         operation_pool.submit(
-            partial(promise.complete_with, future, lambda: wrap(self._shrink(deadline, progress, future)))
+            partial(promise.complete_with, future, lambda: wrap(self._shrink(time_left, progress, future)))
         )
         return future
 
-    def _shrink(self, deadline: float | Exception, progress: ProgressArgument, future: Future[Any]) -> "GroupState":
-        """`deadline` is the error, if the timeout was a bad argument."""
+    def _shrink(
+        self, time_left: Callable[[], Duration], progress: ProgressArgument, future: Future[Any]
+    ) -> "GroupState":
         peers = self.comm.peers
         while True:
             lost = peers.lost
@@ -153,13 +141,8 @@ class GroupState:
             comm = self._registry.open(self._registry.next_id(self._lineage, "shrink", ranks.members), ranks.members)
             given_up = comm.broken_from == 0  # by a member whose own shrink timed out, and that may try again
             promise.listen(future, partial(_revoke_if_cancelled, future, comm))
-            if isinstance(deadline, Exception):
-                coll = _refusal(comm, ranks, "shrink", deadline)
-            else:
-                seconds = max(0.0, deadline - monotonic())
-                coll = Collective(
-                    comm, ranks, constructors.shrink, (self.id if is_repair else None,), seconds, progress
-                )
+            kept_id = self.id if is_repair else None
+            coll = Collective(comm, ranks, constructors.shrink, (kept_id,), time_left(), progress)
             try:
                 group_id = comm.call(coll.run, coll.deadline)
             except BaseException as error:
@@ -172,13 +155,13 @@ class GroupState:
                     continue
                 raise
             if not is_repair:
-                return GroupState(self._registry, self._messages, group_id, ranks, self._lineage, comm)
+                return GroupState(self._registry, self._point_to_point, group_id, ranks, self._lineage, comm)
             self._replace_comm(comm)
             return self
 
     def _replace_comm(self, comm: Communicator) -> None:
-        spent, self.comm = self.comm, comm
-        self._registry.close(spent)
+        old, self.comm = self.comm, comm
+        self._registry.close(old)
 
     def _require_open(self) -> None:
         self._refuse_fork()
@@ -191,18 +174,8 @@ def _revoke_if_cancelled(future: Future[Any], comm: Communicator) -> None:
         comm.revoke(0, f"{comm.peers.infos[comm.peers.rank]} cancelled shrink()")
 
 
-def _refusal(comm: Communicator, ranks: GroupRanks, name: str, error: Exception) -> Collective:
-    """An operation that only tells the other members of a bad argument."""
-
-    def refuse(coll: Collective) -> None:
-        raise error
-
-    refuse.__name__ = name
-    return Collective(comm, ranks, refuse, (), math.inf, None)
-
-
 def _both(sending: Future[None], receiving: Future[Any]) -> Future[Any]:
-    """The received value, once the send is done too. A failure of either gives up the other."""
+    """Return a future of the received value that also waits for the send. A failure of either cancels the other."""
     both: Future[Any] = Future()
 
     def conclude(ended: Future[Any], other: Future[Any]) -> None:

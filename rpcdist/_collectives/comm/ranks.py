@@ -1,7 +1,7 @@
-"""Who exchanges data with whom. Every algorithm is written over these sets, so intergroups need no branches."""
+"""Says who exchanges data with whom. Every algorithm is written over these sets, so intergroups need no branches."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,14 @@ class GroupRanks:
     sides: tuple[tuple[int, ...], ...]  # the one side, or left and right
     local: tuple[int, ...]
     remote: tuple[int, ...]
-    named: Mapping[int, int]  # from the ranks that users pass as root, to or source
+    named: Mapping[int, int]  # maps the ranks that users pass as root, to or source to world ranks
 
     @classmethod
     def plain(cls, world_ranks: tuple[int, ...]) -> "GroupRanks":
         return cls((world_ranks,), world_ranks, world_ranks, dict(enumerate(world_ranks)))
 
     @classmethod
-    def two(cls, left: tuple[int, ...], right: tuple[int, ...], me: int, named: Mapping[int, int]) -> "GroupRanks":
+    def inter(cls, left: tuple[int, ...], right: tuple[int, ...], me: int, named: Mapping[int, int]) -> "GroupRanks":
         local, remote = (left, right) if me in left else (right, left)
         members = {*left, *right}
         return cls((left, right), local, remote, {name: rank for name, rank in named.items() if rank in members})
@@ -30,15 +30,21 @@ class GroupRanks:
         return tuple(rank for side in self.sides for rank in side)
 
     def rearranged(self, pick: Callable[[tuple[int, ...]], tuple[int, ...]], me: int) -> "GroupRanks | None":
-        """The same kind of group, of those picked from each side. None if a side would be empty."""
+        """Return the same kind of group, of those picked from each side, or None if a side would be empty."""
         picked = [pick(side) for side in self.sides]
         if not all(picked):
             return None
-        return GroupRanks.plain(picked[0]) if len(picked) == 1 else GroupRanks.two(picked[0], picked[1], me, self.named)
+        return (
+            GroupRanks.plain(picked[0]) if len(picked) == 1 else GroupRanks.inter(picked[0], picked[1], me, self.named)
+        )
 
     def peers_of(self, rank: int) -> tuple[int, ...]:
-        """Those to whom `rank` sends, and from whom it receives."""
+        """Return the ranks to which `rank` sends, and from which it receives."""
         return self.remote if rank in self.local else self.local
+
+    def part_for(self, receiver: int, sender: int, parts: Sequence[Any]) -> Any:
+        """Return the receiver's item of a sender's `parts`, which holds one for all its peers or one for each."""
+        return parts[0] if len(parts) == 1 else parts[self.peers_of(sender).index(receiver)]
 
     def resolve(self, named: Any, argument: str) -> int:
         rank = self.named.get(whole_number(named, argument))
@@ -49,7 +55,7 @@ class GroupRanks:
 
 
 def whole_number(value: Any, argument: str) -> int:
-    """A Python int, since numpy's wrap around."""
+    """Return a Python int, since numpy's integers wrap around."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{argument} must be an integer, not {value!r}")
     return operator.index(value)

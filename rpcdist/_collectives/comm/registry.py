@@ -1,4 +1,4 @@
-"""A worker's teams, by id."""
+"""Keeps a worker's communicators by id, and routes their frames to them."""
 
 import hashlib
 import threading
@@ -14,9 +14,9 @@ from rpcdist._transport.data.channel import DataChannel
 from rpcdist._wire.frames import pack
 
 
-def derive_id(*facts: Any) -> bytes:
-    """Members that know the same facts get the same id, with no need to talk."""
-    return hashlib.blake2b(pack(facts), digest_size=16).digest()
+def derive_id(*inputs: Any) -> bytes:
+    """Hash `inputs` to an id, so that members agree on it without a message."""
+    return hashlib.blake2b(pack(inputs), digest_size=16).digest()
 
 
 class CommunicatorRegistry:
@@ -24,14 +24,14 @@ class CommunicatorRegistry:
 
     def __init__(self, deps: Dependencies) -> None:
         self.deps = deps
-        self._registry: dict[bytes, Communicator] = {}
+        self._comms: dict[bytes, Communicator] = {}
         self._closed: set[bytes] = set()
         self._uses: Counter[bytes] = Counter()
         self._lock = threading.Lock()
 
-    def next_id(self, *facts: Any) -> bytes:
-        """A new id each time; the nth for some facts is the same on every worker."""
-        key = derive_id(*facts)
+    def next_id(self, *inputs: Any) -> bytes:
+        """Return a new id. The nth for the same `inputs` is the same on every worker."""
+        key = derive_id(*inputs)
         with self._lock:
             self._uses[key] += 1
             return derive_id(key, self._uses[key])
@@ -47,32 +47,32 @@ class CommunicatorRegistry:
             comm.close(partial(self._forget, comm.id))
 
     def busy(self) -> bool:
-        return any(comm.running is not None for comm in self._registry.copy().values())
+        return any(comm.running is not None for comm in self._comms.copy().values())
 
     def waits(self) -> list[CollectiveStatus]:
-        """How far this worker has come in each open group, and which collective it is in. Takes no lock."""
-        return [comm.status() for comm in self._registry.copy().values() if comm.members]
+        """Return how far this worker has come in each open group, and which collective it is in. Takes no lock."""
+        return [comm.status() for comm in self._comms.copy().values() if comm.members]
 
     def watched(self) -> Iterator[Wait]:
-        for comm in self._registry.copy().values():
-            if (number := comm.running) is not None:
-                yield Wait((comm.id, number), comm.members, partial(comm.revoke, number))
+        for comm in self._comms.copy().values():
+            if (seq := comm.running) is not None:
+                yield Wait((comm.id, seq), comm.members, partial(comm.revoke, seq))
 
     def is_engaged(self, key: Key) -> bool:
-        comm_id, number = key
-        comm = self._registry.get(comm_id)
-        return number >= 0 and (comm_id in self._closed or (comm is not None and comm.called > number))
+        comm_id, seq = key
+        comm = self._comms.get(comm_id)
+        return seq >= 0 and (comm_id in self._closed or (comm is not None and comm.called > seq))
 
     def _forget(self, comm_id: bytes) -> None:
         with self._lock:
             self._closed.add(comm_id)
-            self._registry.pop(comm_id, None)
+            self._comms.pop(comm_id, None)
 
     def _find(self, comm_id: bytes) -> Communicator | None:
         with self._lock:
-            if comm_id not in self._registry and comm_id not in self._closed:
-                self._registry[comm_id] = Communicator(comm_id, self.deps)
-            return self._registry.get(comm_id)
+            if comm_id not in self._comms and comm_id not in self._closed:
+                self._comms[comm_id] = Communicator(comm_id, self.deps)
+            return self._comms.get(comm_id)
 
     def on_channel(self, comm_id: bytes, channel: DataChannel) -> None:
         if comm := self._find(comm_id):
@@ -89,12 +89,12 @@ class CommunicatorRegistry:
             comm.mark_broken(*frame[2:])
 
     def on_forks(self, peer: int, frame: Any) -> None:
-        _, comm_id, number, forks = frame
+        _, comm_id, seq, forks = frame
         handles = self.deps.rrefs.adopt(forks)
         if comm := self._find(comm_id):
-            comm.receive_handles(number, peer, handles)
+            comm.receive_handles(seq, peer, handles)
 
     def on_unreachable(self, peer: int) -> None:
-        for comm in self._registry.copy().values():
+        for comm in self._comms.copy().values():
             if peer in comm.members or self.deps.worker_transport.peers.closed:
                 comm.mark_broken(0, f"{comm.peers.infos[peer]} is gone")

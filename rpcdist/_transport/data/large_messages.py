@@ -1,14 +1,14 @@
-"""Payloads that are too large for a link. The frame carries an offer, and the receiver pulls it over a lane.
+"""Sends payloads that are too large for a control channel, by a rendezvous protocol.
 
-The receiver pulls only when it is ready to use the payload, so a queue of large calls takes no memory there,
-and a call that is dropped from the queue moves no bytes.
+The sender's frame only announces the message. The receiver fetches it over a data channel when it is ready to use it,
+or rejects it. So a queue of large calls takes no memory there, and a call that is dropped from it moves no bytes.
 """
 
 import itertools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -25,20 +25,22 @@ from rpcdist._wire.payload import EAGER_BYTES, Layout, Payload, Received, alloca
 
 T = TypeVar("T")
 
-Body = Received | int
+Body = Received | int  # what a frame carries: an eager payload, or the number of an announced one
+Allocate = Callable[[Layout], tuple[T, Iterable[BufferView]]]  # returns the memory, and the views to fill
+Advance = Callable[[int], None] | None  # is called with the size of each chunk batch that has moved
 
 BUSY_SECONDS = 0.05
 
 
 class TransferCancelled(RpcdistError):
-    """The sender took its offer back, or its lane broke, before all of the payload had arrived."""
+    """The sender cancelled the message, or its channel broke, before all of the payload had arrived."""
 
     def __str__(self) -> str:
         return "The transfer was cut short."
 
 
 class SenderBusy(Exception):
-    """The sender's system gives it no thread for a lane. The offer stands, and none of it has moved."""
+    """The sender cannot start a thread for a data channel. The message is still announced, and none of it has moved."""
 
 
 @dataclass
@@ -46,12 +48,12 @@ class _Announced:
     peer: int
     payload: Payload
     taken: Future[bool] | None
-    advance: Callable[[int], None] | None
+    advance: Advance
     channel: DataChannel | None = None
 
 
 def send_payload(channel: DataChannel, header: tuple[Any, ...], payload: Payload) -> None:
-    """Send a frame that ends with a body and a layout, of which one is None, and then any pieces."""
+    """Send a frame that ends with a body and a layout, of which one is None, and then any chunks."""
     if payload.nbytes < EAGER_BYTES:
         channel.send_frame(pack((*header, payload.eager(), None)))
     else:
@@ -59,10 +61,17 @@ def send_payload(channel: DataChannel, header: tuple[Any, ...], payload: Payload
         _send_chunks(channel, payload)
 
 
-def _send_chunks(channel: DataChannel, payload: Payload, advance: Callable[[int], None] | None = None) -> None:
+def _send_chunks(channel: DataChannel, payload: Payload, advance: Advance = None) -> None:
     for view, start, stop in chunk_batches(payload.views(), channel.chunk_bytes, chunks_per_batch(channel.chunk_bytes)):
         channel.send_view(view, start, stop)
         channel.flush()
+        if advance:
+            advance(stop - start)
+
+
+def _receive_chunks(channel: DataChannel, views: Iterable[BufferView], advance: Advance = None) -> None:
+    for view, start, stop in chunk_batches(views, channel.chunk_bytes, chunks_per_batch(channel.chunk_bytes)):
+        channel.receive_into(view, start, stop)
         if advance:
             advance(stop - start)
 
@@ -84,17 +93,8 @@ class LargeMessages:
         member = self._peers.members[peer]
         check_size(payload.nbytes, member.max_message_bytes, member.info)
 
-    def wrap(
-        self,
-        peer: int,
-        payload: Payload,
-        taken: Future[bool] | None = None,
-        advance: Callable[[int], None] | None = None,
-    ) -> Body:
-        """The body for a link frame.
-
-        For an offer, `advance` is told the bytes as they go, and `taken` whether the payload went out whole.
-        """
+    def wrap(self, peer: int, payload: Payload, taken: Future[bool] | None = None, advance: Advance = None) -> Body:
+        """Return the body for a control frame. If it announces the payload, `taken` says whether all of it left."""
         if payload.nbytes < EAGER_BYTES:
             return payload.eager()
         number = next(self._numbers)
@@ -130,7 +130,7 @@ class LargeMessages:
             _send_chunks(channel, message.payload, message.advance)
             with self._lock:
                 whole = self._offers.pop(number, None) is not None
-            # Until this frame the lane may be aborted, so the receiver must not use it for anything else.
+            # Until this frame the channel may be aborted, so the receiver must not use it for anything else.
             channel.send_frame(pack(whole))
             channel.flush()
         except BaseException:
@@ -154,22 +154,22 @@ class LargeMessages:
             self._transport.post(peer, (frame_types.REJECT, body))
 
     def fetch(self, peer: int, number: int, is_wanted: Callable[[], bool]) -> Received:
-        """`fetch_into` into new memory. Waits for a busy sender while `is_wanted()`, and then raises Withdrawn."""
+        """Fetch into new memory. Waits for a busy sender while `is_wanted()`, and then raises TransferCancelled."""
         while True:
             try:
-                return self.fetch_into(peer, number, self.receive)
+                return self.try_fetch(peer, number, lambda layout: allocate(layout, self._limit))
             except SenderBusy:
                 time.sleep(BUSY_SECONDS)
             if not is_wanted():
                 self.reject(peer, number)
                 raise TransferCancelled
 
-    def fetch_into(self, peer: int, number: int, receive: Callable[[DataChannel, Layout], T]) -> T:
-        """Raises Withdrawn, Busy, or the error for an unreachable peer."""
-        # A lane also breaks when the offer is withdrawn midway. Asking again tells that from a lost peer.
+    def try_fetch(self, peer: int, number: int, get_memory: Allocate[T], advance: Advance = None) -> T:
+        """Return the filled memory, or raise TransferCancelled, SenderBusy or the error for an unreachable peer."""
+        # A channel also breaks when the sender cancels midway. Asking again tells that from a lost peer.
         for _ in range(2):
             try:
-                return self._fetch_once(peer, number, receive)
+                return self._fetch_once(peer, number, get_memory, advance)
             except ChannelClosed:
                 continue
             except SenderBusy:
@@ -179,34 +179,33 @@ class LargeMessages:
                 raise
         raise self._peers.report_and_await_failure(peer)
 
-    def _fetch_once(self, peer: int, number: int, receive: Callable[[DataChannel, Layout], T]) -> T:
+    def _fetch_once(self, peer: int, number: int, get_memory: Allocate[T], advance: Advance) -> T:
         channels = self._transport.channels
         try:
             channel = channels.acquire(peer, math.inf)
-        except OverloadedError:  # which would say that nothing ran; and the payload is not to be lost
+        except OverloadedError:  # that error would tell the user that nothing ran, and the payload would be lost
             raise SenderBusy from None
         try:
             channel.send_frame(pack((frame_types.FETCH, number)))
             layout = unpack(channel.receive_frame())
             if layout is None:
                 raise TransferCancelled
-            result = receive(channel, layout)
+            memory, views = get_memory(layout)
+            _receive_chunks(channel, views, advance)
             if not unpack(channel.receive_frame()):
                 raise TransferCancelled
         except BaseException:
             channels.discard(channel)
             raise
         channels.release(channel)
-        return result
+        return memory
 
     def receive(self, channel: DataChannel, layout: Layout) -> Received:
-        """Read a payload's pieces into their final memory. If there is none, the lane still stays in step."""
+        """Read the chunks that `send_payload` sent. If they are too large, skip them to keep the channel in step."""
         try:
             received, views = allocate(layout, self._limit)
         except PayloadTooLargeError:
-            for nbytes, itemsize in extents(layout):
-                channel.receive_into(BufferView.discarding(nbytes, itemsize), 0, nbytes)
+            _receive_chunks(channel, [BufferView.discarding(*extent) for extent in extents(layout)])
             raise
-        for view in views:
-            channel.receive_into(view, 0, view.nbytes)
+        _receive_chunks(channel, views)
         return received

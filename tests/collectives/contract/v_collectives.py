@@ -13,7 +13,7 @@ def uneven(n, size):
 def cases(size):
     for n in lengths(size):
         yield n % size, uneven(n, size), (), np.uint8
-    for n in (1, CHUNK // 4):  # rows that pieces cut through, and rows of nothing
+    for n in (1, CHUNK // 4):  # rows that chunks cut through, and rows of nothing
         yield 0, uneven(n, size), (3, 5), np.float32
         yield 0, uneven(n, size), (0,), np.int16
 

@@ -1,0 +1,156 @@
+"""The small all-gathers that keep the members of a collective in step.
+
+The *argument check* opens every collective, and carries eager data. A *ready round* tells all members of an error
+that one has met since. *Completion barriers* follow zero-copy sends.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from rpcdist._base.errors import PayloadTooLargeError
+from rpcdist._collectives.comm.argument_check import CallSignature, agree, mismatch_error
+from rpcdist._collectives.comm.communicator import Communicator
+from rpcdist._collectives.comm.ranks import GroupRanks
+from rpcdist._collectives.progress_bar import Progress
+from rpcdist._transport.data.channel import ChannelClosed
+from rpcdist._wire.frames import pack, unpack
+
+T = TypeVar("T")
+
+# The stage of a collective decides what an error means. These are ints, since an enum's members are slow to look up.
+PREPARING = 0  # it is a bad argument, which the argument check tells the other members
+MOVING = 1  # it leaves the members out of step, and revokes the communicator
+OVER = 2  # it concerns this member alone
+
+# In a ready round, a member that is ready sends one of these false values. Any other sends its error.
+_READY, _READY_WITH_PROGRESS = None, False
+
+
+class Rounds:
+    """The side of a `Collective` that its function and algorithm use. Only the thread that runs it may touch it.
+
+    The function calls `check_arguments` and `allocate`, moves its data, and calls `finish`.
+    """
+
+    comm: Communicator
+    ranks: GroupRanks
+    rank: int
+    name: str
+    seq: int
+    deadline: float
+    signatures: dict[int, CallSignature]  # set by the argument check
+    stage = PREPARING
+    progress: Progress | None = None
+    any_progress = False  # whether any member shows its progress; set by a ready round
+    zero_copy = False  # whether to send without a copy what stays unchanged until `finish`
+
+    def check_arguments(
+        self,
+        arguments: dict[str, Any],
+        data_format: dict[str, Any] | None = None,
+        same_format: Iterable[Sequence[int]] = (),
+        header: Any = None,
+        wants_ready_round: bool = False,
+        error: Exception | None = None,
+    ) -> None:
+        """Exchange `CallSignature`s, and raise on every member unless they `agree`."""
+        mine = self.name, arguments, data_format, _text(error), wants_ready_round, header
+        self._compare(self._all_gather(mine), same_format, error)
+
+    def check_packed(self, head: bytes, data: bytes) -> list[Any]:
+        """Do `check_arguments` and `finish` for a packed signature whose header ends with `data`.
+
+        Returns the members' data in the group's order. Signatures with the same `head` need no unpacking.
+        """
+        packed = self._all_gather_bytes(head + data)
+        size, gathered = len(head), []
+        for rank in self.ranks.local:
+            signature = packed[rank]
+            if signature[:size] != head or self.progress:
+                self._compare({rank: unpack(each) for rank, each in packed.items()}, self.ranks.sides, None)
+                self.finish()
+                return [self.header(rank)[-1] for rank in self.ranks.local]
+            gathered.append(signature[size:])
+        self.stage = OVER
+        return gathered
+
+    def _compare(self, fields: dict[int, Any], same_format: Iterable[Sequence[int]], cause: Exception | None) -> None:
+        self.signatures = {rank: tuple.__new__(CallSignature, each) for rank, each in fields.items()}
+        if not agree(self.signatures, same_format):
+            self.stage = OVER
+            raise mismatch_error(self.signatures, self.comm.peers.infos) from cause
+
+    def header(self, rank: int) -> Any:
+        return self.signatures[rank].header
+
+    def data_format(self, rank: int) -> Any:
+        return self.signatures[rank].data_format
+
+    @property
+    def has_ready_round(self) -> bool:
+        return any(signature.wants_ready_round for signature in self.signatures.values())
+
+    def allocate(self, get_memory: Callable[[], T]) -> T:
+        """Return `get_memory()`, after a ready round if any member wants one."""
+        if not self.has_ready_round:
+            return get_memory()
+        try:
+            memory = get_memory()
+        except Exception as error:
+            self.ready_round(error)
+            raise
+        self.ready_round(None)
+        return memory
+
+    def ready_round(self, error: Exception | None) -> None:
+        """Raise on every member if any passes an error."""
+        too_large = isinstance(error, PayloadTooLargeError | MemoryError)
+        ready = _READY_WITH_PROGRESS if self.progress else _READY
+        answers = self._all_gather(ready if error is None else (_text(error), too_large))
+        self.any_progress = _READY_WITH_PROGRESS in answers.values()
+        if failed := {rank: CallSignature(self.name, {}, error=each[0]) for rank, each in answers.items() if each}:
+            self.stage = OVER
+            mismatch = mismatch_error(failed, self.comm.peers.infos)
+            if any(answers[rank][1] for rank in failed):
+                details = vars(error) if isinstance(error, PayloadTooLargeError) else {}
+                raise PayloadTooLargeError(str(mismatch), **details) from error
+            raise mismatch from error
+
+    def raise_if_revoked(self) -> None:
+        """Call this between writes to `out`: a cancellation waits only briefly, and not every step uses a channel."""
+        if self.seq >= self.comm.broken_from:
+            raise ChannelClosed(self.rank)
+
+    def finish(self) -> None:
+        self.comm.transport.flush()
+        if self.zero_copy:  # a member that gives up may change memory that a peer has yet to read
+            self.raise_if_revoked()  # a cancellation does not wait for a thread that is held up
+            for _ in range(self.comm.transport.closing_rounds):
+                self._all_gather(None)
+        self.stage = OVER
+        if self.progress:
+            self.progress.finish(len(pack([tuple(signature) for signature in self.signatures.values()])))
+
+    def _all_gather(self, mine: Any) -> dict[int, Any]:
+        packed = self._all_gather_bytes(pack(mine))  # an argument that cannot be packed is just a bad argument
+        return {rank: mine if rank == self.rank else unpack(data) for rank, data in packed.items()}
+
+    def _all_gather_bytes(self, mine: bytes) -> dict[int, Any]:
+        comm = self.comm
+        self.stage = MOVING
+        transport = comm.transport
+        transport.begin(comm.partners, self.deadline)
+        known: dict[int, Any] = {self.rank: mine}
+        for to, source, count in comm.steps:
+            if count == 1:
+                transport.send_frame(to, mine)
+                known[source] = transport.receive_frame(source)
+            else:
+                transport.send_frame(to, pack(list(known.values())[:count]))
+                known.update(zip(comm.rotated[len(known) :], unpack(transport.receive_frame(source)), strict=False))
+        transport.flush()
+        return known
+
+
+def _text(error: Exception | None) -> str | None:
+    return None if error is None else f"{type(error).__name__}: {error}"[:2000]
