@@ -154,7 +154,12 @@ def timeouts_and_cancellations(g):
             g.barrier()
             if g.rank == g.size - 1:
                 give_up(group)
-            elif g.rank:
+                g.send("gave up", 0)
+            elif g.rank == 0:
+                # This message follows the REVOKE, which a barrier can overtake. Until the REVOKE is here, a barrier
+                # on `group` would meet the last rank's all_reduce, and raise a mismatch.
+                g.recv(g.size - 1)
+            else:
                 for future in (group.aio.all_reduce(x), group.aio.barrier()):
                     with pytest.raises(GroupBrokenError, match=f"worker{g.size - 1}"):
                         future.wait()
