@@ -62,6 +62,9 @@ class _Pending(Future[Any]):
         if not self.done() and self._stop(self):
             promise.complete(self, failure(error))
 
+    def _give_up(self, reason: str) -> None:
+        self._fail(GroupBrokenError(f"A send or recv cannot finish, since {reason}."))
+
 
 class PointToPoint:
     """Any thread may touch it."""
@@ -139,7 +142,7 @@ class PointToPoint:
     def watched(self) -> Iterator[Wait]:
         for pending in self._pending.copy():
             group, peer, _ = pending._address
-            yield Wait((group, pending._serial), [peer], partial(_give_up, pending))
+            yield Wait((group, pending._serial), [peer], pending._give_up)
 
     def is_engaged(self, key: Key) -> bool:
         with self._lock:
@@ -160,12 +163,8 @@ class PointToPoint:
             self._fail_later(pending, seconds, RpcTimeoutError(text, timeout=seconds, worker=worker))
 
     def _fail_later(self, pending: _Pending, seconds: float, error: RpcdistError) -> None:
-        unless_done(
-            self._worker_transport.loop,
-            pending,
-            seconds,
-            lambda: pending._fail(self._failure_for(pending._address) or error),
-        )
+        loop = self._worker_transport.loop
+        unless_done(loop, pending, seconds, lambda: pending._fail(self._failure_for(pending._address) or error))
 
     def _failure_for(self, address: Address) -> RpcdistError | None:
         if self._peers.unreachable(address.peer):
@@ -222,7 +221,7 @@ class PointToPoint:
                     continue
             queue.take_message()
             if queue.is_paused:
-                operation_pool.submit(partial(self._fetch, queue, receive, message))
+                operation_pool.submit(partial(self._complete, queue, receive, message))
             elif receive._out or receive._progress:
                 unpack = partial(self._unpack_eager, message, receive._out, receive._progress)
                 operation_pool.submit(partial(promise.complete_with, receive, unpack))
@@ -237,7 +236,8 @@ class PointToPoint:
             progress.finish(len(pack(message.body)))
         return RecvBuffer(message.meta, message.body, None, out, self._limit).result(message.handles)
 
-    def _fetch(self, queue: MatchQueue[_Pending], receive: _Pending, message: Message) -> None:
+    def _complete(self, queue: MatchQueue[_Pending], receive: _Pending, message: Message) -> None:
+        """Fetch a large message on this thread, and then resume the matching."""
         address, progress, (meta, number, handles) = receive._address, receive._progress, message
         assert isinstance(number, int)
 
@@ -274,7 +274,3 @@ class PointToPoint:
     def _fail_if_overdue(self, receive: _Pending) -> None:
         if error := receive._overdue or self._failure_for(receive._address):
             receive._fail(error)
-
-
-def _give_up(pending: _Pending, reason: str) -> None:
-    pending._fail(GroupBrokenError(f"A send or recv cannot finish, since {reason}."))

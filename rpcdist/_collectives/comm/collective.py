@@ -25,6 +25,7 @@ class Collective(Rounds):
         args: tuple[Any, ...],
         timeout: Duration,
         progress: ProgressArgument,
+        called_at: float | None = None,  # when the timeout began, if not now
     ) -> None:
         self.comm, self.ranks, self.rank = comm, ranks, comm.peers.rank
         if comm.peers.forked:  # before any lock is taken, since a forked child lacks the thread that may hold it
@@ -36,7 +37,7 @@ class Collective(Rounds):
             self._seconds = to_seconds(timeout, math.inf)
         except (TypeError, ValueError) as error:  # the other members must hear of it, as of any bad argument
             self._seconds, self._bad_timeout = math.inf, error
-        self._called_at = monotonic()
+        self._called_at = called_at or monotonic()
         self.deadline = self._called_at + self._seconds
 
     def run(self, seq: int) -> Any:

@@ -18,8 +18,8 @@ def split(coll: Collective, color: Any, key: Any) -> tuple[bytes, GroupRanks] | 
         chosen = (rank for rank in side if color is not None and coll.header(rank)[0] == color)
         return tuple(sorted(chosen, key=lambda rank: coll.header(rank)[1]))
 
-    picked = ranks.rearranged(pick, coll.rank)
-    return None if picked is None else (derive_id(coll.comm.id, coll.seq, color), picked)
+    sides = [pick(side) for side in ranks.sides]
+    return (derive_id(coll.comm.id, coll.seq, color), ranks.regrouped(sides, coll.rank)) if all(sides) else None
 
 
 def merge(coll: Collective) -> tuple[bytes, GroupRanks]:

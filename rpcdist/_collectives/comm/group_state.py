@@ -1,6 +1,5 @@
 """One worker's state in one group. It checks the addresses of messages, and makes the groups that derive from it."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -70,9 +69,8 @@ class GroupState:
 
     def recv(self, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument) -> Future[Any]:
         address, seconds = self.address(source, "source", tag), to_seconds(timeout, math.inf)
-        return self._point_to_point.recv(
-            address, OutBuffer.of(out), seconds, Progress(progress, "recv") if progress else None
-        )
+        shown = Progress(progress, "recv") if progress else None
+        return self._point_to_point.recv(address, OutBuffer.of(out), seconds, shown)
 
     def sendrecv(
         self, x: Any, to: Any, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument
@@ -104,45 +102,34 @@ class GroupState:
             raise ValueError("Each list of ranks needs at least one, and no rank may appear twice.")
         if self.me not in members:
             raise ValueError(f"Only the new group's members call this, and {self.comm.peers.infos[self.me]} is none.")
-        named = self.ranks.named
-        ranks = GroupRanks.plain(sides[0]) if len(sides) == 1 else GroupRanks.inter(sides[0], sides[1], self.me, named)
         # The id ignores the order, so that members who disagree on it meet, and find out.
-        return self.child(self._registry.next_id(self._lineage, "part", members), ranks)
+        return self.child(self._registry.next_id(self._lineage, "part", members), self.ranks.regrouped(sides, self.me))
 
     def shrink(self, timeout: Duration, progress: ProgressArgument, wrap: Callable[["GroupState"], T]) -> Future[T]:
         """Return a future of this state, repaired, if nobody was lost, and of a new one otherwise."""
         self._require_open()
-        deadline = None
-        with contextlib.suppress(TypeError, ValueError):  # the Collective tells all members of a bad timeout
-            deadline = monotonic() + to_seconds(timeout, math.inf)
-
-        def time_left() -> Duration:
-            return timeout if deadline is None else max(0.0, deadline - monotonic())
-
-        old = self.comm
+        called_at, old = monotonic(), self.comm
         # Otherwise a member that went on to another collective would wait there forever.
         old.revoke(old.called, f"{old.peers.infos[self.me]} called shrink()")
         future: Future[T] = Future()
-        operation_pool.submit(
-            partial(promise.complete_with, future, lambda: wrap(self._shrink(time_left, progress, future)))
-        )
+        attempt = partial(self._shrink, timeout, called_at, progress, future)
+        operation_pool.submit(partial(promise.complete_with, future, lambda: wrap(attempt())))
         return future
 
-    def _shrink(
-        self, time_left: Callable[[], Duration], progress: ProgressArgument, future: Future[Any]
-    ) -> "GroupState":
+    def _shrink(self, timeout: Duration, since: float, progress: ProgressArgument, future: Future[Any]) -> "GroupState":
         peers = self.comm.peers
         while True:
             lost = peers.lost
-            ranks = self.ranks.rearranged(lambda side: tuple(r for r in side if r not in lost), self.me)  # noqa: B023
-            if ranks is None or peers.unreachable(self.me):
+            sides = [tuple(rank for rank in side if rank not in lost) for side in self.ranks.sides]
+            if not all(sides) or peers.unreachable(self.me):
                 raise self.comm.error("shrink")
+            ranks = self.ranks.regrouped(sides, self.me)
             is_repair = ranks.sides == self.ranks.sides
             comm = self._registry.open(self._registry.next_id(self._lineage, "shrink", ranks.members), ranks.members)
             given_up = comm.broken_from == 0  # by a member whose own shrink timed out, and that may try again
             promise.listen(future, partial(_revoke_if_cancelled, future, comm))
             kept_id = self.id if is_repair else None
-            coll = Collective(comm, ranks, constructors.shrink, (kept_id,), time_left(), progress)
+            coll = Collective(comm, ranks, constructors.shrink, (kept_id,), timeout, progress, since)
             try:
                 group_id = comm.call(coll.run, coll.deadline)
             except BaseException as error:
@@ -186,11 +173,7 @@ def _both(sending: Future[None], receiving: Future[Any]) -> Future[Any]:
                 promise.mark_retrieved(receiving)
             promise.complete(both, promise.outcome_of(sending if promise.has_failed(sending) else receiving))
 
-    def abort() -> None:
-        sending.cancel()
-        receiving.cancel()
-
-    promise.on_cancel(both, abort)
+    promise.on_cancel(both, lambda: (sending.cancel(), receiving.cancel()))
     promise.listen(sending, lambda: conclude(sending, receiving))
     promise.listen(receiving, lambda: conclude(receiving, sending))
     return both

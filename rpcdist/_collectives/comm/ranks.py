@@ -1,7 +1,7 @@
 """Says who exchanges data with whom. Every algorithm is written over these sets, so intergroups need no branches."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,24 +19,17 @@ class GroupRanks:
     def plain(cls, world_ranks: tuple[int, ...]) -> "GroupRanks":
         return cls((world_ranks,), world_ranks, world_ranks, dict(enumerate(world_ranks)))
 
-    @classmethod
-    def inter(cls, left: tuple[int, ...], right: tuple[int, ...], me: int, named: Mapping[int, int]) -> "GroupRanks":
-        local, remote = (left, right) if me in left else (right, left)
-        members = {*left, *right}
-        return cls((left, right), local, remote, {name: rank for name, rank in named.items() if rank in members})
+    def regrouped(self, sides: Sequence[tuple[int, ...]], me: int) -> "GroupRanks":
+        """Return the plain group of one side, or the intergroup of two, which keeps this group's rank names."""
+        if len(sides) == 1:
+            return GroupRanks.plain(sides[0])
+        local, remote = sides if me in sides[0] else sides[::-1]
+        members = {*local, *remote}
+        return GroupRanks(tuple(sides), local, remote, {n: rank for n, rank in self.named.items() if rank in members})
 
     @property
     def members(self) -> tuple[int, ...]:
         return tuple(rank for side in self.sides for rank in side)
-
-    def rearranged(self, pick: Callable[[tuple[int, ...]], tuple[int, ...]], me: int) -> "GroupRanks | None":
-        """Return the same kind of group, of those picked from each side, or None if a side would be empty."""
-        picked = [pick(side) for side in self.sides]
-        if not all(picked):
-            return None
-        return (
-            GroupRanks.plain(picked[0]) if len(picked) == 1 else GroupRanks.inter(picked[0], picked[1], me, self.named)
-        )
 
     def peers_of(self, rank: int) -> tuple[int, ...]:
         """Return the ranks to which `rank` sends, and from which it receives."""
