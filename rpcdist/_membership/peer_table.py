@@ -1,4 +1,4 @@
-"""Who is in the job, and who is lost."""
+"""The table of a job's workers, and of those that are lost."""
 
 import math
 import operator
@@ -16,7 +16,7 @@ FORKED = "This process is a fork of a worker, and cannot use its parent's job."
 class PeerTable:
     """Any thread may read it. Only the I/O thread marks a worker lost.
 
-    `report_suspect` tells the referee that a connection broke; its verdict comes back through `mark_lost`.
+    `report_suspect` tells the coordinator that a connection broke. Its decision comes back through `mark_lost`.
     """
 
     def __init__(self, roster: Roster, rank: int, report_suspect: Callable[[int, str], None]) -> None:
@@ -55,7 +55,7 @@ class PeerTable:
         return bool(mine.unix_name and theirs.unix_name) and mine.machine == theirs.machine
 
     def allow_zero_copy(self, ranks: tuple[int, ...]) -> bool:
-        """Whether all have direct copies on, and are of a release that knows the closing rounds."""
+        """Whether all these workers have direct copies on."""
         return all(self.members[rank].direct_copy for rank in ranks)
 
     def live(self) -> list[int]:
@@ -65,7 +65,7 @@ class PeerTable:
         return self.closed or rank in self.lost
 
     def error(self, rank: int) -> RpcdistError:
-        """Why an unreachable worker is."""
+        """Return the exception to raise for an unreachable rank."""
         if self.forked:
             return RpcdistError(FORKED)
         lost = self.lost
@@ -82,7 +82,7 @@ class PeerTable:
     def report_and_await_failure(self, rank: int, deadline: float) -> RpcdistError | None: ...
 
     def report_and_await_failure(self, rank: int, deadline: float = math.inf) -> RpcdistError | None:
-        """Accuse a worker whose lane broke, and wait for the error to raise. None if the deadline comes first."""
+        """Report a worker whose data channel broke, and wait for the error to raise. Returns None at the deadline."""
         if not self.unreachable(rank):
             self.report_suspect(rank, f"its connection to {self.infos[self.rank]} broke")
         with self._changed:

@@ -1,6 +1,6 @@
-"""What a forked child does with its parent's connections: while it held them open, they would hide its death.
+"""Drops the connections that a forked child inherits. Held open, they would hide the parent's death.
 
-Sockets are found by their addresses, since gRPC does not tell its descriptors.
+Sockets are found by their addresses, since gRPC does not expose its descriptors.
 """
 
 import os
@@ -11,7 +11,7 @@ from typing import Any
 
 
 def cut_sockets(served: Collection[int | str], dialed: Collection[Any]) -> None:
-    """Let go of every socket that is bound to one of `served` (ports, Unix addresses) or connected to `dialed`.
+    """Drop every socket that is bound to one of `served` (ports, Unix addresses) or connected to `dialed`.
 
     Each descriptor stays taken, by /dev/null, so that an inherited object that closes it harms no other file.
     """
@@ -30,7 +30,7 @@ def _addresses(descriptor: int) -> tuple[Any, Any]:
     local = peer = None
     try:
         if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-            # Told that it is non-blocking, Python leaves the flags alone, which the parent shares.
+            # With SOCK_NONBLOCK, Python does not change the descriptor's flags, which the parent shares.
             sock = socket.socket(type=socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0), fileno=descriptor)
             try:
                 local = _plain(sock.getsockname())

@@ -1,7 +1,4 @@
-"""Waiting for sockets: a short poll where that pays, then sleep.
-
-Waking a thread on a core that has gone idle costs more than a small call.
-"""
+"""Polls sockets briefly before sleeping, since waking a thread on an idle core costs more than a small call."""
 
 import asyncio
 import ctypes
@@ -17,8 +14,8 @@ _SPIN_SECONDS = 150e-6
 _LOOP_SPIN_SECONDS = 600e-6
 _MAX_SKIPS = 64
 
-_MAX_EXTENSION_SECONDS = 1e-3  # for one poll
-_SPIN_BUDGET = 0.1  # of all time, saved up for at most a second
+_MAX_EXTENSION_SECONDS = 1e-3  # the most that one spin may be extended by
+_SPIN_BUDGET = 0.1  # the share of all time that extensions may take, saved up for at most a second
 _STEP_SECONDS = 100e-6
 
 # Before Python 3.12, os.sched_yield keeps the GIL, so the thread that it yields to cannot run.
@@ -26,9 +23,9 @@ _yield_core: Callable[[], int] = ctypes.CDLL(None).sched_yield
 
 
 class _Backoff:
-    """Each poll that finds nothing doubles the number of chances that are skipped.
+    """Each spin that finds nothing doubles the number of waits that then go without one.
 
-    That stops the polling when answers are slow, or when another thread wants the GIL. The counters are only hints.
+    That stops the spinning when replies are slow, or when another thread wants the GIL. The counters are only hints.
     """
 
     def __init__(self, may_spin: bool) -> None:
@@ -39,9 +36,9 @@ class _Backoff:
         self._step_ends = self._budget_refills_at = 0.0
 
     def _may_extend(self, end: float) -> bool:
-        """Whether a poll may go on past its end.
+        """Return whether a spin may go on past its end.
 
-        Where waking takes longer than a poll, two ends that both slept once would miss each other for good.
+        Where waking takes longer than a spin, two ends that both slept once would otherwise never catch each other.
         """
         now = monotonic()
         if now < self._step_ends:
@@ -57,10 +54,10 @@ class _Backoff:
 
 
 class SpinWaiter(_Backoff):
-    """Lets one thread at a time poll its lanes before it sleeps. Any thread may touch it."""
+    """Lets one thread at a time poll its data channels before it sleeps. Any thread may touch it."""
 
     def wait(self, poller: select.poll, deadline: float) -> bool:
-        """False if the deadline passed with nothing ready."""
+        """Return False if the deadline passed with nothing ready."""
         if self._skips > 0:
             self._skips -= 1
         elif self._may_spin and not self._spinning:
@@ -109,14 +106,14 @@ class LoopSpinner(_Backoff):
             self._loop.call_soon(self._spin_once)
             return
         self._spinning = False
-        if self._hits > 2:  # a call brings up to three frames, so fewer prove no conversation
+        if self._hits > 2:  # a call brings up to three frames, so fewer do not show steady traffic
             self._penalty = 0
         else:
             self._missed()
 
 
 def sleep_on(poller: select.poll, deadline: float) -> bool:
-    """False if the deadline passed with nothing ready."""
+    """Return False if the deadline passed with nothing ready."""
     me = threading.get_ident()
     blocked_threads.add(me)
     try:

@@ -1,4 +1,4 @@
-"""A message link: small frames to and from one worker, in order."""
+"""A control channel: it carries small frames to and from one worker, in order."""
 
 import asyncio
 import threading
@@ -41,18 +41,18 @@ class ControlChannel:
         self._sock: Connection | None = None
         self._send_queue: deque[bytes | memoryview] = deque()
         self._raw_send: Callable[[bytes], int] | None = None  # not with TLS, whose sends have several steps
-        self._attempt: list[Any] | None = None  # a frame ahead of the queue, and how much of it went, if any
-        self._flush_due = True  # the I/O thread will flush without being asked: on attach, when writable, or soon
+        self._attempt: list[Any] | None = None  # a frame ahead of the queue, then the count of its bytes sent
+        self._flush_due = True  # the I/O thread will flush unasked: on attach, when writable, or soon
         self._closed = False
 
     def post(self, data: bytes, send_now: bool = False) -> None:
-        """Queue a frame. If the caller expects few more soon (`send_now`), it saves the hand-off and sends."""
+        """Queue a frame. With `send_now`, for a caller that expects few more, this thread may send it itself."""
         data = with_bin_header(data)
         if self._closed:
             return
         try:
             if not send_now or self._flush_due or self._raw_send is None:
-                # No lock, on which a flood of calls would queue up: `_flush` looks again after it clears `_flush_due`.
+                # Calls would contend for a lock here. None is needed: `_flush` looks again after it clears the flag.
                 self._send_queue.append(data)
                 if self._flush_due:
                     return
@@ -65,7 +65,7 @@ class ControlChannel:
             raise
 
     def _send_at_once(self, data: bytes, send: Callable[[bytes], int]) -> bool:
-        """False if the frame, or the rest of it, is left for `_flush`."""
+        """Return False if the frame, or the rest of it, is left for `_flush`."""
         with self._lock:
             if self._attempt or self._send_queue or self._closed:
                 self._send_queue.append(data)
@@ -94,7 +94,7 @@ class ControlChannel:
             self._flush()
 
     def read_rest(self) -> None:
-        """Deliver what has arrived already: the last words of a worker that is about to be marked lost."""
+        """Deliver the frames that have already arrived from a worker that is about to be marked lost."""
         for sock in list(self._splitters):
             for _ in range(128):
                 if sock not in self._splitters or not self._read(sock):
@@ -113,7 +113,7 @@ class ControlChannel:
             sock.close()
 
     def _send(self) -> bool:
-        """With the lock held, send what is queued by now. False if that does not fit."""
+        """With the lock held, send what is queued by now. Returns False if that does not fit."""
         assert self._sock
         queue = self._send_queue
         if self._attempt:
@@ -123,7 +123,7 @@ class ControlChannel:
             self._attempt = None
         left = len(queue)
         while left:
-            if left > 1 and len(queue[0]) < _READ_BYTES:  # not the rest of a batch: that would grow
+            if left > 1 and len(queue[0]) < _READ_BYTES:  # joining onto a batch's unsent rest would keep growing it
                 count = min(left, _BATCH_FRAMES)
                 queue.appendleft(b"".join([queue.popleft() for _ in range(count)]))
                 left -= count - 1
@@ -170,7 +170,7 @@ class ControlChannel:
         return False
 
     def _feed(self, sock: Connection, data: bytes) -> bool:
-        """False if the bytes are no frames."""
+        """Return False if the bytes are not valid frames."""
         self.bytes_received += len(data)
         splitter = self._splitters[sock]
         try:

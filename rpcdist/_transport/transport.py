@@ -1,4 +1,4 @@
-"""A worker's connections as a whole: the I/O thread, a link to each peer, and the step that marks one lost."""
+"""Owns a worker's connections: the I/O thread, a control channel to each peer, and the data channels."""
 
 import math
 import os
@@ -72,7 +72,7 @@ class Transport:
         call_on(self.loop, self._listener.start, self.loop, self._credentials, self._admit, self._server.prepare_thread)
 
     def post(self, peer: int, frame: tuple[Any, ...], send_now: bool = False) -> None:
-        """Send a frame on the link, after those posted before it. Never blocks; dropped if the peer is lost."""
+        """Send a frame on the control channel, in order. This never blocks, and drops the frame if the peer is lost."""
         (self._controls.get(peer) or self.control(peer)).post(pack(frame), send_now)
 
     def control(self, peer: int, dial: bool = True) -> ControlChannel:
@@ -92,7 +92,7 @@ class Transport:
     def lose(self, reasons: dict[int, str]) -> None:
         """On the I/O thread: mark workers lost and refuse their frames, in one step."""
         peers = self.peers
-        if peers.rank in reasons:  # the job goes on without this worker, so nobody is left to it
+        if peers.rank in reasons:  # the job goes on without this worker, so it has lost every peer
             reasons = dict.fromkeys(range(len(peers.infos)), "this worker was dropped") | reasons
         for rank in reasons.keys() - peers.lost.keys():
             if control := self._controls.get(rank):
@@ -108,7 +108,7 @@ class Transport:
         self._io.stop()
 
     def after_fork(self, more_served: Iterable[Any], more_dialed: Iterable[Any]) -> None:
-        """In a forked child: let go of the parent's connections. Takes no lock, as its holder may be gone."""
+        """In a forked child, drop the parent's connections. This takes no lock, since its holder may be gone."""
         self.peers.closed = self.peers.forked = True
         self.channels.after_fork()
         cut_sockets({*self._listener.served, *more_served}, {*self._dialer.dialed, *more_dialed})

@@ -1,6 +1,7 @@
-"""Frames: small msgpack tuples. On a lane each follows its 64-bit length; on a link each is a msgpack `bin`.
+"""Packs and unpacks frames, which are small msgpack tuples.
 
-Either way a frame is parsed only once all of it has arrived, so what it claims to hold cannot outgrow it.
+On a data channel each follows its 64-bit length, and on a control channel each is a msgpack `bin`. A frame is parsed
+only once all of it has arrived, so it cannot claim more memory than its size allows.
 """
 
 import struct
@@ -44,5 +45,5 @@ def with_bin_header(data: bytes) -> bytes:
 
 
 def frame_splitter() -> Any:
-    """Feed it a link's bytes in any portions, and iterate over it for the packed frames that are complete."""
+    """Return an object that is fed a control channel's bytes, and yields each packed frame that is complete."""
     return msgpack.Unpacker(max_buffer_size=MAX_FRAME_BYTES, max_array_len=0, max_map_len=0, read_size=16384)

@@ -1,4 +1,4 @@
-"""A pickled object on its way: the pickle stream, and beside it the buffers that were not copied into it."""
+"""A pickled object in transit: the pickle stream, and beside it the buffers that were not copied into it."""
 
 import pickle
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ Received: TypeAlias = bytes | tuple[Any, ...]
 
 
 class Layout(NamedTuple):
-    """What a receiver needs to know to allocate for a payload and to cut it into pieces."""
+    """What a receiver needs to know to allocate for a payload and to cut it into chunks."""
 
     stream: Sequence[int]  # the sizes of the stream's parts
     buffers: Sequence[tuple[int, int] | None]  # (bytes, bytes per element), or None for a reference
@@ -39,7 +39,7 @@ class Payload:
         self.nbytes: int = nbytes
 
     def eager(self) -> Received:
-        """A copy that fits in a frame."""
+        """Return a copy that fits in a frame."""
         stream = b"".join(self.stream)
         if not self.buffers:
             return stream
@@ -55,13 +55,13 @@ class Payload:
 
 
 def extents(layout: Layout) -> list[tuple[int, int]]:
-    """The bytes, and bytes per element, of each span of a payload."""
+    """Return the size and the item size of each of a payload's buffer views."""
     stream, buffers = layout
     return [*((nbytes, 1) for nbytes in stream), *filter(None, buffers)]
 
 
 def allocate(layout: Layout, limit: int) -> tuple[Received, list[BufferView]]:
-    """The final memory for a payload, and the spans over it that match the sender's."""
+    """Allocate a payload's final memory, and the buffer views over it that match the sender's."""
     parts, buffers = layout
     total = sum(nbytes for nbytes, _ in extents(layout))
     check_size(total, limit, "this worker")
@@ -77,7 +77,7 @@ def allocate(layout: Layout, limit: int) -> tuple[Received, list[BufferView]]:
     for extent, array in zip(buffers, memory, strict=True):
         if extent is not None and array is not None:
             views.append(BufferView(array))
-            views[-1].itemsize = extent[1]  # so that both ends cut the same pieces
+            views[-1].itemsize = extent[1]  # so that both ends cut the same chunks
     return (stream, *memory), views
 
 

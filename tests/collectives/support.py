@@ -58,8 +58,8 @@ def around(*boundaries):
 
 
 def lengths(size, itemsize=1):
-    """Element counts around: a piece that is worth the ring, one piece (and the most that rides in the agreement
-    round), a full window or ring, a loan, a tile for each owner, a full pipeline of tiles, and several runs."""
+    """Element counts around: a chunk that is worth shm, one chunk (and the most that is sent with the argument check),
+    a full window or shm buffer, a CMA read, a slice for each owner, a full pipeline of slices, and several batches."""
     chunk = CHUNK // itemsize
     return [
         0,
@@ -138,7 +138,7 @@ def check_both_ways(call, expected):
 
 
 def assert_works(group):
-    """The group's streams are in step, for what rides in the agreement round and for what is streamed."""
+    """The group's streams are in step, for what is sent with the argument check and for what is streamed."""
     for n in (3, 20_001):
         inputs = [data(rank, n, np.float32) for rank in range(group.size)]
         assert_same(group.all_reduce(inputs[group.rank]), fold("sum", inputs))

@@ -17,7 +17,7 @@ from rpcdist._transport.data.paths import cma, splice
 from rpcdist.testing import Ranks, requires
 from tests.collectives.support import CHUNK, assert_same, data, fold, ranks_over
 
-LARGE = 40 * CHUNK  # bytes: enough to be pinned, and few enough for a socket's buffers
+LARGE = 40 * CHUNK  # bytes: enough for a zero-copy send, and few enough for a socket's buffers
 
 
 def go_deaf():
@@ -106,7 +106,7 @@ def test_a_cancelled_sender_does_not_vouch_for_its_data():
 
 
 def join_with_rank_1_off():
-    """Returns whether this rank read another's memory or pinned its own."""
+    """Returns whether this rank read another's memory or spliced its own."""
     if os.environ["RANK"] == "1":
         os.environ["RPCDIST_DIRECT_COPY"] = "off"
     used, read = [], cma._read
@@ -125,8 +125,8 @@ def join_with_rank_1_off():
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_one_member_may_turn_them_off(transport):
     with Ranks(3, env={"RPCDIST_TRANSPORT": transport, "RPCDIST_CHUNK_BYTES": CHUNK}, join=False) as ranks:
-        lends = transport == "auto" and bool(rpcdist.capabilities()["shm"])
-        assert ranks.run(join_with_rank_1_off) == [lends, False, lends]
+        uses_cma = transport == "auto" and bool(rpcdist.capabilities()["shm"])
+        assert ranks.run(join_with_rank_1_off) == [uses_cma, False, uses_cma]
 
 
 def cancel_while_held_up(name):

@@ -1,4 +1,4 @@
-"""What a worker's own port does with those who are not members."""
+"""What a worker's own port does with unauthenticated peers."""
 
 import contextlib
 import logging

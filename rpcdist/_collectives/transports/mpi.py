@@ -1,4 +1,4 @@
-"""The MPI backend: the site's MPI library carries the pieces, as plain point-to-point messages.
+"""The MPI backend: the site's MPI library carries the chunks, as plain point-to-point messages.
 
 No message is larger than a chunk, so MPI's 32-bit counts never matter, and the checks and the arithmetic are
 those of the native backend.
@@ -72,7 +72,7 @@ class MpiTransport:
 
     def send(self, peer: int, view: BufferView, start: int, stop: int, zero_copy: bool = False) -> None:
         chunk = view.read(start, stop)
-        # MPI cannot take a send back, and reads it late. A piece that is not direct is a copy already.
+        # MPI cannot take a send back, and reads it late. A chunk that is not direct is a copy already.
         self.send_frame(peer, chunk if zero_copy or view.direct is None else bytes(chunk))
 
     def receive(self, peer: int, view: BufferView, start: int, stop: int) -> None:
@@ -91,7 +91,7 @@ class MpiTransport:
         return scratch
 
     def release_views(self) -> None:
-        """Nothing is lent: pieces are read into the scratch memory."""
+        """There is nothing to release, since chunks are read into the scratch memory."""
 
     def flush(self, keep: int = 0) -> None:
         for peer, requests in self._sending.items():
@@ -123,7 +123,7 @@ class MpiTransport:
                 time.sleep(min((now - began) / 20, _LONGEST_PAUSE))
 
     def _cancel(self, request: Any) -> None:
-        """A receive that has begun cannot be cancelled, so wait for its piece, lest it land in `out` later."""
+        """A receive that has begun cannot be cancelled, so wait for its chunk, which could land in `out` later."""
         if request:
             request.Cancel()
         give_up = time.monotonic() + _CANCEL_SECONDS

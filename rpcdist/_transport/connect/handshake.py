@@ -1,11 +1,11 @@
-"""How two workers prove to each other that they hold the token, before either reads a message.
+"""The handshake in which two workers prove that they hold the token, before either reads a message.
 
-    listener: GREETING (magic, protocol version, challenge)
-    dialer:   HELLO    (rank, purpose, challenge, mac)
-    listener: VERDICT  (mac, or None if refused; or mac and "busy" if it has no thread for a lane)
+    listener: GREETING    (magic, protocol version, challenge)
+    dialer:   HELLO       (rank, purpose, challenge, MAC)
+    listener: AUTH_RESULT (MAC, or None if refused; or MAC and "busy" if it has no thread for a data channel)
 
-The dialer proves first, so a stranger who connects gets nothing to guess the token from. A mac covers both
-challenges, the job, its generation, both ranks, the purpose and who gives it. Touches no socket.
+The dialer goes first, so an unauthenticated peer gets nothing to guess the token from. A MAC covers both challenges,
+the job, its generation, the protocol version, both ranks, the purpose and the sender's role. No socket is touched here.
 """
 
 import hmac
@@ -23,7 +23,7 @@ _MAGIC = "rpcdist worker"
 _CHALLENGE_BYTES = 16
 _BUSY = "busy"
 
-# What a connection is for. Any other purpose is the id of the group whose lane it is.
+# What a connection is for. Any other purpose is the id of the communicator whose data channel it is.
 CONTROL = b"link"
 DATA = b"lane"
 
@@ -49,7 +49,7 @@ def _fields(frame: bytes | memoryview, *types: type) -> tuple[Any, ...] | None:
 
 
 class Listening:
-    """The listener's side of one handshake."""
+    """The listener's side of one handshake, for one thread."""
 
     REFUSAL = pack((None,))
 
@@ -61,7 +61,7 @@ class Listening:
         return pack((_MAGIC, WORKER_PROTOCOL_VERSION, self._challenge))
 
     def authenticate(self, hello: bytes) -> tuple[int, bytes, bytes] | None:
-        """The dialer's rank, its purpose and the auth_result to send; None if it is a stranger."""
+        """Return the dialer's rank, its purpose and the result to send, or None if its MAC is wrong."""
         fields = _fields(hello, int, bytes, bytes, bytes)
         if fields is None:
             return None
@@ -77,7 +77,7 @@ class Listening:
 
 
 class Dialing:
-    """The dialer's side of one handshake. `where` names the listener in errors."""
+    """The dialer's side of one handshake, for one thread. `where` names the listener in errors."""
 
     def __init__(self, credentials: Credentials, peer: int, purpose: bytes, where: str) -> None:
         self._credentials = credentials

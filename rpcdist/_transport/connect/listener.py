@@ -1,4 +1,4 @@
-"""A worker's listening sockets, and the handshakes of those who connect."""
+"""A worker's listening sockets, and its side of each handshake."""
 
 import asyncio
 import errno
@@ -46,7 +46,7 @@ class _Handshake:
 
 
 class Listener:
-    """Bound by the thread that joins; from `start` on, only the I/O thread may touch it.
+    """The joining thread binds it. From `start` on, only the I/O thread may touch it.
 
     Connections wait in the kernel's backlog until `start`.
     """
@@ -106,7 +106,7 @@ class Listener:
             plain, _ = server.accept()
         except (BlockingIOError, ConnectionError):
             return
-        except OSError as error:  # out of descriptors: the socket stays readable, so look away for a while
+        except OSError as error:  # out of descriptors: the socket stays readable, so stop watching it for a while
             self._warn_once(f"Cannot accept a connection: {error}")
             self._loop.remove_reader(server.fileno())
             self._loop.call_later(0.1, self._watch, server)

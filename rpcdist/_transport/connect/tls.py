@@ -43,15 +43,15 @@ class TlsSocket:
         self.setblocking = sock.setblocking
 
     def shake_hands(self) -> bool:
-        """Take the TLS handshake as far as it goes now. True once it is complete."""
+        """Take the TLS handshake as far as it goes now. Returns True once it is complete."""
         try:
             self._sock.do_handshake()
-        except _BLOCKED:  # on a read: a new socket's buffer has room for all that a handshake writes
+        except _BLOCKED:  # only a read blocks: a new socket's buffer has room for all that a handshake writes
             return False
         return True
 
     def pending(self) -> int:
-        """The bytes that are decrypted and unread, which a poll does not show."""
+        """Count the bytes that are decrypted and unread, which a poll does not show."""
         return self._sock.pending()
 
     def send(self, data: bytes | memoryview) -> int:

@@ -80,7 +80,7 @@ class DataChannel:
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
         self.received_fds = array.array("i")  # for the path whose marker came with them
-        self._closing = threading.Lock()  # so that abort never hits a descriptor that was closed and reused
+        self._closing = threading.Lock()  # keeps `abort` away from a descriptor that was closed and reused
         kind = "unix" if self._unix else "tls" if self._tls else "tcp"
         self.paths: dict[type, Any] = {}
         for path_class in reversed(PATHS):  # a path may build on those after it
@@ -187,7 +187,7 @@ class DataChannel:
         if len(data) >= nbytes:
             self.unread = data[nbytes:]
             return data[:nbytes]
-        whole = np.empty(nbytes, np.uint8).data  # takes memory only as the bytes arrive
+        whole = np.empty(nbytes, np.uint8).data  # it takes memory only as the bytes arrive
         return self.read_into(whole)
 
     def read_into(self, place: memoryview) -> memoryview:

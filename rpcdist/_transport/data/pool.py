@@ -12,7 +12,6 @@ from rpcdist._transport.connect.dialer import Dialer
 from rpcdist._transport.connect.handshake import DATA
 from rpcdist._transport.connect.tls import Connection
 from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings, DataChannel
-from rpcdist._transport.data.server import THREAD_NAME as THREAD_NAME
 from rpcdist._transport.data.server import ChannelServer
 
 _IDLE_SECONDS = 10.0

@@ -12,8 +12,6 @@ from rpcdist._wire.frames import unpack
 
 logger = logging.getLogger("rpcdist")
 
-THREAD_NAME = "rpcdist-data"
-
 
 class ChannelServer:
     """Only the I/O thread may touch it, except for `join`."""
@@ -29,7 +27,7 @@ class ChannelServer:
         """Start a thread before a channel is admitted, since closing it later would look like this worker's death."""
         if self._prepared is None:
             inbox: SimpleQueue[DataChannel | None] = SimpleQueue()
-            thread = threading.Thread(target=self._serve, args=(inbox,), name=THREAD_NAME, daemon=True)
+            thread = threading.Thread(target=self._serve, args=(inbox,), name="rpcdist-data", daemon=True)
             try:
                 thread.start()
             except RuntimeError:

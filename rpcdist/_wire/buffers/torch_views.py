@@ -11,7 +11,7 @@ from rpcdist._wire.buffers.view import Array
 
 
 class TensorHook:
-    """An object that has a say in how tensors arrive: all those that follow it in one pickle."""
+    """An object that decides the device and gradient tracking of all the tensors that follow it in one pickle."""
 
     __slots__ = ()
 
@@ -24,7 +24,7 @@ class TensorHook:
         raise NotImplementedError
 
     def track(self, tensor: Any) -> Any:
-        """For a tensor that requires a gradient: None, or a function and its further arguments.
+        """For a tensor that requires a gradient, return None, or a function and its further arguments.
 
         The receiver calls it with the rebuilt tensor first, and uses the result in the tensor's place.
         """
@@ -47,7 +47,7 @@ def is_plain_tensor(obj: Any) -> bool:
 
 def dtype_named(name: str) -> np.dtype[Any]:
     if name != "bfloat16":
-        # ml_dtypes teaches numpy more of torch's names, but torch takes no array of them back.
+        # ml_dtypes teaches numpy more of torch's names, but torch does not accept arrays of them.
         if name not in np.sctypeDict or np.dtype(name).isbuiltin != 1:
             raise TypeError(f"numpy has no dtype for torch.{name}; convert the tensor, or view it as integers")
         return np.dtype(name)
@@ -89,7 +89,7 @@ def _obstacle(tensor: Any) -> str | None:
 
 
 class _Memory:
-    """Unlike `Tensor.numpy()`, this takes bfloat16, and leaves the tensor resizable."""
+    """Exposes a tensor's memory. Unlike `Tensor.numpy()`, it takes bfloat16 and leaves the tensor resizable."""
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor

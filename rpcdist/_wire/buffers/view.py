@@ -1,4 +1,4 @@
-"""An array of any layout, seen as a flat run of bytes that is read or written a piece at a time."""
+"""An array of any layout, seen as a flat sequence of bytes that is read or written a chunk at a time."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
@@ -12,7 +12,7 @@ Array: TypeAlias = NDArray[Any]
 
 
 def whole_chunk_bytes(chunk_bytes: int, itemsize: int) -> int:
-    """The size of a piece: the most whole elements that fit a chunk, and at least one."""
+    """Return a chunk's size: the most whole elements that fit in `chunk_bytes`, and at least one."""
     return max(1, chunk_bytes // itemsize) * itemsize
 
 
@@ -45,8 +45,8 @@ def _blocks(array: Array, start: int, stop: int) -> Iterator[Array]:
 class BufferView:
     """The elements of `array` in C order, as `dtype`. Offsets count bytes, and fall between elements.
 
-    `direct` is the memory itself where the array already has that form. Otherwise each piece is converted
-    when asked for, so a strided array is never copied whole. One thread at a time may touch a span.
+    `direct` is the memory itself where the array already has that form. Otherwise each chunk is converted
+    when asked for, so a strided array is never copied whole. One thread at a time may touch a view.
     """
 
     __slots__ = ("array", "dtype", "nbytes", "itemsize", "direct")
@@ -65,7 +65,7 @@ class BufferView:
 
     @classmethod
     def discarding(cls, nbytes: int, itemsize: int) -> "BufferView":
-        """A span that takes writes but has no memory: all its elements are one."""
+        """Return a view that discards what is written: all its elements share one address."""
         one = np.empty(1, f"V{itemsize}")
         return cls(np.ndarray(nbytes // itemsize, one.dtype, one, strides=(0,)))
 
@@ -101,7 +101,7 @@ class BufferView:
 def chunk_batches(
     views: Iterable[BufferView], chunk_bytes: int, chunks: int = 1
 ) -> Iterator[tuple[BufferView, int, int]]:
-    """Cut spans into runs of whole pieces: (span, start, stop)."""
+    """Cut views into batches of whole chunks: (view, start, stop)."""
     for view in views:
         step = chunks * whole_chunk_bytes(chunk_bytes, view.itemsize)
         for start in range(0, view.nbytes, step):

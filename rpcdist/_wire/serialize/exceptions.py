@@ -31,7 +31,7 @@ def _heading(worker: WorkerInfo) -> str:
 
 
 def describe(error: BaseException, here: WorkerInfo | None = None) -> RemoteTraceback:
-    """The traceback starts at the first frame that is not the library's.
+    """Return an exception as text. The traceback starts at the first frame that is not the library's.
 
     An exception that was raised `here` earlier, and is only being passed on, keeps the traceback that it had.
     """
@@ -51,7 +51,7 @@ def describe(error: BaseException, here: WorkerInfo | None = None) -> RemoteTrac
 
 
 def serialize_exception(error: BaseException) -> Any:
-    """What to pickle so that the receiver gets `error`; None if it must get a RemoteError."""
+    """Return what to pickle so that the receiver gets `error`, or None if it must get a RemoteError."""
     if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):
         return None  # these would end the caller's process, task or iteration
     reducers = type(error).__reduce__, type(error).__reduce_ex__
@@ -101,7 +101,7 @@ def _add_code(frame: re.Match[str]) -> str:
 
 
 def deserialize_exception(error: object, remote: RemoteTraceback, worker: WorkerInfo) -> Exception:
-    """The exception to raise for one that `worker` raised. `error` is its unpickled form, or None."""
+    """Return the exception to raise for one that `worker` raised. `error` is its unpickled form, or None."""
     type_name, message, text = remote
     text = _FRAME_WITHOUT_CODE.sub(_add_code, text)
     if not isinstance(error, Exception):

@@ -45,7 +45,7 @@ class _Parts:
         self.stream.append(part if type(part) is bytes else memoryview(part))
 
     def reserve(self, view: BufferView | None) -> PickleBuffer:
-        """An object to pickle next, in whose place the receiver gets this buffer or the next reference."""
+        """Return a placeholder to pickle next. In its place the receiver gets this buffer or the next reference."""
         self.buffers.append(view)
         self._placeholder = PickleBuffer(bytearray())
         return self._placeholder
@@ -120,7 +120,7 @@ def _rebuild_reference(handle: Any, kind: type[Reference]) -> Reference:
     return kind._around(handle)
 
 
-_dump = pickle.Pickler.dump  # cloudpickle's own only rewords a RecursionError
+_dump = pickle.Pickler.dump  # cloudpickle's override only rewords a RecursionError
 _SCALARS = frozenset((type(None), bool, int, float))
 _picklers: list[_Pickler] = []  # making one costs more than pickling a small call
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # cannot take a descriptor.
 MIN_BATCH_CHUNKS = 8
 MAX_BATCH_CHUNKS = 64
-_MAX_BATCH_BYTES = 32 << 20  # worth a round trip between the two ends, and short enough not to hold up a cancellation
+_MAX_BATCH_BYTES = 32 << 20  # long enough to be worth a round trip, and short enough not to delay a cancellation
 
 _TAKEN, _DECLINED, _NEVER = b"tdx"  # the acks
 

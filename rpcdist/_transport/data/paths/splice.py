@@ -59,7 +59,7 @@ class PagePipe:
             sent = self._splice(sock, data) if self._descriptors else None
         except BlockingIOError:
             raise
-        except BaseException:  # nobody knows what is left in the pipe
+        except BaseException:  # the pipe may still hold bytes
             self.close()
             raise
         if sent is None:
