@@ -1,4 +1,4 @@
-"""Proof that one holds the job's token, without showing it."""
+"""MACs, which show that a peer holds the job's token without revealing it."""
 
 import hmac
 
@@ -13,7 +13,7 @@ TOKEN_ADVICE = (
 
 
 def auth_mac(token: bytes, *facts: bytes) -> bytes:
-    """An HMAC of the facts and the protocol version. Compare proofs with `hmac.compare_digest`."""
+    """Return an HMAC of the facts. Daemons of every release check these bytes, so the format must not change."""
     # Lengths keep ("ab", "c") apart from ("a", "bc").
     message = b"".join(len(fact).to_bytes(8, "little") + fact for fact in facts)
     return hmac.digest(token, b"rpcdist/%d/" % COORDINATOR_PROTOCOL_VERSION + message, "sha256")

@@ -16,7 +16,7 @@ def resolve(address: Address) -> list[Address]:
 
 
 def from_here(address: Address) -> Address:
-    """Where this host connects in order to reach a literal address, which may stand for every interface."""
+    """Return the address to connect to from this host: loopback for a wildcard, and otherwise the same one."""
     # Also for "::", which takes both families: containers often have IPv6 sockets, but no ::1.
     return Address("127.0.0.1", address.port) if is_wildcard(address.host) else address
 

@@ -1,4 +1,4 @@
-"""The connection to the coordinator and, in its host, the coordinator itself."""
+"""Owns the gRPC client and, on the rank that embeds it, the coordinator server."""
 
 import threading
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _DEPART_SECONDS = 1.0
 
 
 class CoordinatorConnection:
-    """Owns all that must be closed. One thread dials and embeds; any may close, which ends its waits."""
+    """One thread at a time connects and embeds. Any thread may call `close`, which ends that thread's waits."""
 
     def __init__(self, config: Config, seat: pb.Seat) -> None:
         self.config = config
@@ -40,8 +40,8 @@ class CoordinatorConnection:
     ) -> CoordinatorClient:
         """Replace the connection with an authenticated one to this address, and to this instance if given.
 
-        Raises Unanswered unless the other end shows within `seconds` that it is there, however busy. An
-        address that is not `trusted` gets no proof of the token: if it answers, that is an AuthenticationError.
+        Raises Unreachable unless the other end shows within `seconds` that it is there, however busy. An
+        address that is not `trusted` gets no MAC of the token: if it answers, that is an AuthenticationError.
         """
         self.disconnect()
         access = self.config.access
@@ -93,7 +93,7 @@ class CoordinatorConnection:
     def depart(self, client: CoordinatorClient | None, reason: str) -> bool:
         """Tell the coordinator why this worker leaves. Returns whether the others will hear it."""
         if self.server is not None:
-            return True  # from the server, as it closes
+            return True  # the server tells them as it closes
         if client is None:
             return False
         try:

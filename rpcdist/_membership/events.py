@@ -44,17 +44,17 @@ class SessionEvents(Protocol):
         """
 
     def announce(self, note: bytes) -> None:
-        """Deliver the note to `Session.announced` of every other live worker, over the message links."""
+        """Deliver the note to `Session.announced` of every other live worker, over the control channels."""
 
     def watch(self, rank: int) -> None:
-        """Open a link to the rank, so that its death leads to `Session.report_suspect`."""
+        """Open a control channel to the rank, so that its death leads to `Session.report_suspect`."""
 
     def status(self, operations: Sequence[Key]) -> WorkerStatus:
         """Answer a straggler query about these operations."""
 
 
 class EventQueue:
-    """Keeps events until there is someone to hear them. Any thread may use it."""
+    """Queues events until there is a listener. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # a listener may close the session, which announces

@@ -1,4 +1,4 @@
-"""Sending what this worker has to say to whichever coordinator it has."""
+"""Sends this worker's pending requests to the current coordinator, and again to one that replaces it."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ class Outbox:
         self._view = view
         self._seat = seat
         self._client: CoordinatorClient | None = None
-        self._sent: list[Request] = []  # what that client has delivered, of all that is still to be said
+        self._sent: list[Request] = []  # the pending requests that this client has delivered
 
     def run(self) -> None:
         view = self._view
@@ -33,7 +33,7 @@ class Outbox:
                 self._client.send(request)
                 self._sent.append(request)
             except CALL_FAILURES:
-                # The stream is about to break, or to bring the end. If it does neither, say it again.
+                # The stream is about to break, or to report the job's end. If it does neither, retry.
                 with view.changed:
                     view.changed.wait_for(lambda: view.ended or view.client is not self._client, _RETRY_SECONDS)
 

@@ -1,4 +1,4 @@
-"""Members, to and from their form on the wire."""
+"""Converts members and their status to and from protobuf messages."""
 
 import os
 import secrets
@@ -46,7 +46,7 @@ def write_status(status: CollectiveStatus) -> pb.Standing:
 
 
 def as_seen_from(roster: pb.Roster, coordinator_host: str) -> pb.Roster:
-    """Members that listen on every interface of the coordinator's host are reached the way that it is."""
+    """Replace each wildcard address with the one at which this worker reaches the coordinator's host."""
     seen = pb.Roster(generation=roster.generation, members=roster.members)
     for member in seen.members:
         if is_wildcard(member.endpoint.host):

@@ -33,7 +33,7 @@ _OLD_COORDINATOR = (
 
 
 class Session:
-    """Made by `join`. Any thread may call any method; only `settle` and `close` block."""
+    """Made by `join`. Any thread may call any method; only `join_round` and `close` block."""
 
     def __init__(self, connection: CoordinatorConnection, joined: JoinResult) -> None:
         client = joined.client
@@ -43,8 +43,8 @@ class Session:
         self._events = EventQueue()
         self._view = View(connection.config.rank, connection.config.world_size, self._events.lost)
         self._view.apply(client, joined.start)
-        host = self.roster.members[0].info if client.embedded else None
-        self.store = StoreClient(self._view, connection.seat, client.instance, host)
+        embedder = self.roster.members[0].info if client.embedded else None
+        self.store = StoreClient(self._view, connection.seat, client.instance, embedder)
         self._closing = threading.RLock()
         failover = Failover(connection, self._view, self._events, roster, joined.listening)
         watcher = Watcher(connection, self._view, self._events, failover)
@@ -78,7 +78,7 @@ class Session:
         self._events.start(events)
 
     def report_suspect(self, rank: int, reason: str) -> None:
-        """The link to `rank` broke. Unless the job has finished, it or this worker will be declared lost."""
+        """The control channel to `rank` broke. Unless the job has finished, it or this worker will be declared lost."""
         view = self._view
         with view.changed:
             if rank != view.rank and rank not in view.lost:
@@ -155,9 +155,9 @@ class Session:
         return RoundResult.DONE
 
     def close(self, reason: str) -> None:
-        """Leave the job. If it has not finished, the others hear `reason`. May be repeated.
+        """Leave the job. If it has not finished, the others are given `reason`. May be repeated.
 
-        Close the message links only afterwards: their breaking would be taken for the cause.
+        Close the control channels only afterwards, or the others would report their breaking as the reason.
         """
         view, reason = self._view, printable(reason)
         ours = threading.current_thread() in self._threads

@@ -17,19 +17,19 @@ from rpcdist._runtime.promise import failure
 
 T = TypeVar("T")
 
-_ANSWER_SECONDS = 5.0  # on top of a time limit, which the coordinator keeps unless it is busy
-_ENDLESS_SECONDS = 1e8  # gRPC takes a far deadline for one that has passed
+_ANSWER_SECONDS = 5.0  # added to a timeout, which the coordinator enforces unless it is busy
+_ENDLESS_SECONDS = 1e8  # gRPC mistakes a deadline beyond this for one that has passed
 _MOST_WAIT_BYTES = 2 << 20
 
 
 class StoreClient:
     """Any thread may call. A bad argument raises at once; everything else comes through the future."""
 
-    def __init__(self, view: View, seat: pb.Seat, instance: bytes, host: WorkerInfo | None) -> None:
+    def __init__(self, view: View, seat: pb.Seat, instance: bytes, embedder: WorkerInfo | None) -> None:
         self._view = view
         self._seat = seat
-        self._instance = instance  # of the coordinator that the job started with. A successor has none of the keys
-        self._host = host
+        self._instance = instance  # of the job's first coordinator; one that replaces it has none of the keys
+        self._embedder = embedder
 
     def set(self, key: str, value: bytes | str) -> Future[None]:
         return self._ask(pb.SetRequest(key=_key(key), value=_value(value)), lambda _: None)
@@ -109,13 +109,13 @@ class StoreClient:
             return RpcTimeoutError(
                 f"The store did not answer within {seconds:g} s: the coordinator is busy, or out of reach.",
                 timeout=seconds,
-                worker=self._host,
+                worker=self._embedder,
             )
         if self._view.ended or isinstance(error, UnknownMember):
             return RpcdistError("This worker is no longer in the job, and so cannot use its store.")
-        if self._host is not None:
-            reason = self._view.lost.get(self._host.id, "it no longer answers")
-            return WorkerLostError(self._host, f"{reason}. The job's store was in its memory, and is gone")
+        if self._embedder is not None:
+            reason = self._view.lost.get(self._embedder.id, "it no longer answers")
+            return WorkerLostError(self._embedder, f"{reason}. The job's store was in its memory, and is gone")
         return RpcdistError("The job's store is gone, with the coordinator that held it. Calls and collectives go on.")
 
 

@@ -24,7 +24,7 @@ class View:
         self.rank = rank
         self._on_lost = on_lost
 
-        # What the coordinator has said.
+        # These come from the coordinator.
         self.client: CoordinatorClient | None = None  # None while there is no stream
         self.embedder: int | None = None  # the rank that runs the coordinator, or None for a daemon
         self.lost: dict[int, str] = {}
@@ -34,14 +34,14 @@ class View:
         self.round_result = RoundResult.AGAIN
         self._instance = b""
 
-        # What this worker has to say. It is kept until it has had its effect, since a successor needs it too.
+        # The outbox sends these. Each is kept until it has taken effect, since a new coordinator needs it too.
         self.suspects: dict[int, str] = {}
         self.serving: bool | None = None  # None until shutdown begins
         self.round_report: tuple[int, bool] | None = None
         self.answer: pb.AnswerRollCallRequest | None = None
 
         self.successors: dict[int, pb.Successor] = {}  # by the rank that announced it
-        self.on_standby: set[int] = set()  # the ranks that have said so since this worker came to its coordinator
+        self.on_standby: set[int] = set()  # the ranks that announced standby since the last failover
         self.closed = False
 
     @property
@@ -67,7 +67,7 @@ class View:
     def apply(self, client: CoordinatorClient, update: pb.JobUpdate) -> None:
         self.client = client
         if client.instance != self._instance:
-            # A successor counts rounds afresh, since the last verdict may have reached only some workers.
+            # A new coordinator counts rounds afresh, since the last result may have reached only some workers.
             self._instance, self.round, self.answer = client.instance, 0, None
             self.on_standby.clear()
         if update.round > self.round:

@@ -44,7 +44,7 @@ class Watcher:
                 coordinator = successor
                 self._resume(coordinator, self._config.peer_timeout)
         except Exception as error:
-            # Without this thread no loss would ever be heard of, and waits would hang.
+            # Without this thread no loss would ever be noticed, and waits would hang.
             _log.exception("%s can no longer follow its job", self._config.name)
             self._view.lose(self._config.rank, f"it could no longer follow its job ({error!r})")
         finally:

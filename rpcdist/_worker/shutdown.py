@@ -39,7 +39,7 @@ def wait_for_job_end(
     deadline = monotonic() + seconds
 
     def wait_until(ready: Callable[[], bool], limit: float) -> bool:
-        # Polled, since a signal would cost every call something.
+        # This polls, since signalling a condition would slow down every call.
         pause = 0.0005
         while not ready() and not stopped.is_set():
             if monotonic() >= limit:

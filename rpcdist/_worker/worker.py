@@ -1,4 +1,4 @@
-"""One worker in one job: its parts, how they are joined up, and the one path that takes them down."""
+"""Builds one worker's parts, connects them, and closes them again."""
 
 import asyncio
 import contextlib
@@ -83,7 +83,7 @@ class Worker:
             self._session = join(
                 config, listen=listen, script=_script_digest(), cancelled=cancelled, address_store=address_store
             )
-            # The others would wait for good on a member that never serves.
+            # The others would wait forever for a member that never serves.
             undo.callback(self._session.close, "it failed or was interrupted just after joining")
             self.world = make_group(self._build(listener, loop, undo))
             undo.pop_all()
@@ -176,7 +176,7 @@ class Worker:
         self._stop_waiting.set()
 
     def close(self, reason: str) -> None:
-        """Leave at once. If the job goes on, `reason` is what the others hear."""
+        """Leave at once. If the job goes on, the others are given `reason`."""
         if self.peers.forked:
             return
         with self._close_lock:
@@ -200,7 +200,7 @@ class Worker:
                     self._mpi.close()
 
     def after_fork(self) -> None:
-        """In a forked child: let go of the parent's job, and tell nobody."""
+        """In a forked child: close the parent's sockets, without telling any peer."""
         port, address = self._session.embedded_port, self._session.coordinator_address
         served = [port] if port else []
         if self._metrics is not None:

@@ -154,7 +154,7 @@ def test_a_result_past_the_limit_raises_everywhere(run):
 
 def test_a_result_that_cannot_be_allocated_raises_everywhere(run):
     def check(g):
-        assert_works(g)  # so that its connections and rings exist
+        assert_works(g)  # so that its connections and shm buffers exist
         huge, limits = np.broadcast_to(np.uint8(1), LIMIT), resource.getrlimit(resource.RLIMIT_AS)
         if g.rank == 2:
             resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + LIMIT // 2, limits[1]))
@@ -202,7 +202,7 @@ def test_closed_groups_leave_nothing(run):
         def held():
             return psutil.Process().num_fds(), len(current.get()._registry.waits())
 
-        rpcdist.run_on_all(int)  # links are made on first use, and stay
+        rpcdist.run_on_all(int)  # control channels are made on first use, and stay
         g.barrier()
         before = held()
         for _ in range(20):

@@ -86,7 +86,7 @@ class Ending(RuleBasedStateMachine):
 
     @rule(reporter=ranks, suspect=ranks)
     def break_a_channel(self, reporter, suspect):
-        self.job.report_suspect(reporter, suspect, "the link broke")
+        self.job.report_suspect(reporter, suspect, "the channel broke")
         if reporter != suspect and not self.job.over:
             assert not (self.job.is_live(reporter) and self.job.is_live(suspect))
         self.pending = [call for call in self.pending if all(map(self.job.is_live, call))]
@@ -96,7 +96,7 @@ class Ending(RuleBasedStateMachine):
         now = lost(self.job)
         assert now[: len(self.seen)] == self.seen
         assert len(set(now)) == len(now) < SIZE
-        assert self.job.host not in now
+        assert self.job.embedder not in now
         self.seen = now
 
     @invariant()

@@ -1,4 +1,4 @@
-"""Worker processes, with the test standing in for their message links."""
+"""Worker processes, with the test standing in for their control channels."""
 
 import contextlib
 import json

@@ -26,16 +26,16 @@ def join_round(threads, worker, calls=0, busy=False, deadline=math.inf):
 
 def test_rounds(threads, log):
     first, second = threads.start(2)
-    for calls, busy, verdict in [
+    for calls, busy, result in [
         (1, False, RoundResult.AGAIN),
         (2, True, RoundResult.AGAIN),
         (2, True, RoundResult.ORPHANS),
         (2, False, RoundResult.DONE),
     ]:
         rounds = join_round(threads, first), join_round(threads, second, calls, busy)
-        assert [round_.result() for round_ in rounds] == [verdict, verdict]
+        assert [round_.result() for round_ in rounds] == [result, result]
     first.session.close("it shut down")
-    second.session.report_suspect(0, "its link closed")
+    second.session.report_suspect(0, "its channel closed")
     second.session.close("it shut down")
     assert first.events == second.events == log.all("WARNING") == []
 
@@ -91,17 +91,17 @@ def test_events_wait_for_start(threads):
 @pytest.mark.parametrize(("suspect", "evicted"), [(2, 2), (0, 1)])
 def test_a_broken_channel_evicts_one_end_but_never_the_host(threads, suspect, evicted):
     workers = threads.start(3)
-    workers[1].session.report_suspect(suspect, "its link broke")
+    workers[1].session.report_suspect(suspect, "its channel broke")
     for worker in workers:
-        assert "its link broke" in worker.expect("lost", evicted)[0]
+        assert "its channel broke" in worker.expect("lost", evicted)[0]
     threads.shut_down(*workers)
     assert [worker.events for worker in workers] == [[]] * 3
 
 
 def test_mutual_suspicions_evict_only_one(threads):
     host, first, second = threads.start(3)
-    first.session.report_suspect(2, "its link broke")
-    second.session.report_suspect(1, "its link broke")
+    first.session.report_suspect(2, "its channel broke")
+    second.session.report_suspect(1, "its channel broke")
     threads.shut_down(host, first, second)
     assert len(host.events) == 1
 

@@ -75,7 +75,7 @@ def test_a_daemon(cluster, threads, issue):
     with pytest.raises(AuthenticationError, match="refused the certificate"):
         threads.join(0, 1, {"RPCDIST_COORDINATOR": address, **issue("b.invalid", by=OTHER_CA)}).result()
     daemon.terminate()
-    assert all(b" INFO " in line for line in daemon.communicate()[1].splitlines())  # strangers cannot fill its log
+    assert all(b" INFO " in line for line in daemon.communicate()[1].splitlines())  # no peer can fill its log
 
 
 def test_files_are_checked_when_read(threads, issue):

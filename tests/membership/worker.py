@@ -88,7 +88,7 @@ def main():
                 case ["announced", sender, note]:
                     worker.session.announced(sender, bytes.fromhex(note))
                 case ["report_suspect", rank]:
-                    worker.session.report_suspect(rank, "its link broke")
+                    worker.session.report_suspect(rank, "its channel broke")
                 case command:
                     commands.put(command)
         os._exit(0)

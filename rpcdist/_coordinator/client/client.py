@@ -25,9 +25,9 @@ Request: TypeAlias = (
 
 
 class CoordinatorClient:
-    """One thread greets and authenticates; after that, any thread may call. `close` ends every wait.
+    """One thread calls `hello` and `authenticate`; after that, any thread may call. `close` ends every wait.
 
-    Calls have no deadline of their own: the coordinator's host may be busy for any time, and keepalive
+    Calls have no deadline of their own: the coordinator's process may be busy for any time, and keepalive
     finds one that is frozen. Failures are Unavailable, Refused, UnknownMember or AuthenticationError.
     """
 
@@ -52,7 +52,7 @@ class CoordinatorClient:
         self._store: Any = StoreStub(self._channel)  # type: ignore[no-untyped-call]
 
     def hello(self, instance: bytes | None = None, timeout: float | None = None) -> None:
-        """Given an `instance`, any other coordinator counts as none."""
+        """Ask who the coordinator is. Given an `instance`, any other coordinator raises Unreachable."""
         with self._translating():
             hello = self._stub.Hello(pb.HelloRequest(protocol_version=COORDINATOR_PROTOCOL_VERSION), timeout=timeout)
         if instance not in (None, hello.instance):
@@ -85,7 +85,7 @@ class CoordinatorClient:
         self._metadata = ((CREDENTIAL_KEY, response.credential),)
 
     def follow(self, request: pb.JoinRequest | pb.ResumeRequest) -> Iterator[pb.JobUpdate]:
-        """The job's updates. They end only by an exception."""
+        """Yield the job's updates. The stream always ends with an exception."""
         with self._translating():
             yield from self._method(request)(request, metadata=self._metadata)
         raise Unavailable("it closed")
@@ -99,7 +99,7 @@ class CoordinatorClient:
             return list(self._stub.Status(pb.StatusRequest(job=job), metadata=self._metadata, timeout=timeout).jobs)
 
     def call_async(self, request: Any, timeout: float | None, done: Callable[[Any], None]) -> Callable[[], object]:
-        """Pass the response, or the failure, to `done` on a thread of gRPC's. Returns the way to cancel."""
+        """Pass the response, or the failure, to `done` on a gRPC thread. Return a cancel function."""
 
         def finish(call: Any) -> None:
             if call.code() == grpc.StatusCode.OK:

@@ -1,4 +1,4 @@
-"""Finding out what listens at an address. Plain sockets tell that sooner, and more exactly, than gRPC."""
+"""Finds out what listens at an address. Plain sockets tell that sooner, and more exactly, than gRPC."""
 
 import enum
 import errno
@@ -33,9 +33,9 @@ class _Answer(enum.Enum):
 
 
 def probe(address: Address, tls: Tls | None, seconds: float, stopped: threading.Event) -> str | None:
-    """Return if gRPC may be spoken at a literal address; with TLS, give a name that its certificate holds.
+    """Check that a literal address speaks HTTP/2. With TLS, return a name from its certificate.
 
-    Raises Unanswered, ForeignPort, or AuthenticationError if the two ends differ on TLS.
+    Raises Unreachable, ForeignPort, or AuthenticationError if the two ends differ on TLS.
     """
 
     def greet(context: ssl.SSLContext | None) -> _Greeting:
@@ -71,7 +71,7 @@ def probe(address: Address, tls: Tls | None, seconds: float, stopped: threading.
         raise ForeignPort(address)
     if greeting.answer is _Answer.NOBODY:
         raise Unreachable("nothing listens there")
-    # Not final: a port forwarder does this until rank 0 is up.
+    # This is worth a retry, since a port forwarder behaves so until rank 0 is up.
     raise Unreachable("the port seems held by another program, which does not answer as a coordinator", held=True)
 
 
@@ -106,12 +106,12 @@ class _Greeting:
     def _talk(self, address: Address, context: ssl.SSLContext | None) -> None:
         sock = self._sock
         sock.setblocking(False)
-        # Leave no TIME_WAIT behind: the kernel may have lent this socket the very port we wait for.
+        # Leave no TIME_WAIT behind: the kernel may have given this socket the very port that is awaited.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         if sock.connect_ex((address.host, address.port)) not in (0, errno.EINPROGRESS):
             return
         self._wait(select.POLLOUT)
-        if sock.getpeername() == sock.getsockname():  # and in that case it connects to itself
+        if sock.getpeername() == sock.getsockname():  # a socket that was given that port connects to itself
             return
         self.answer = _Answer.SILENT
         if context is not None:
@@ -150,7 +150,7 @@ class _Greeting:
 
 
 def _anonymous_context() -> ssl.SSLContext:
-    """Only for asking whether TLS is spoken. Nothing that it hears is trusted."""
+    """Return a context that only finds out whether TLS is spoken. Nothing received through it is trusted."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE

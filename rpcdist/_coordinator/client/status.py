@@ -1,4 +1,4 @@
-"""Asking a coordinator about its jobs without being a member, and its answer as plain data."""
+"""Asks a coordinator about its jobs, without being a member, and returns plain data."""
 
 import contextlib
 import threading
@@ -20,7 +20,7 @@ _STATUS_SECONDS = 240.0  # with a silent member, two straggler queries of the la
 
 @contextlib.contextmanager
 def visit(address: Address, access: Access) -> Iterator[CoordinatorClient]:
-    """An authenticated client. Fails as its methods do."""
+    """Yield an authenticated client. It raises what the client's methods do."""
     try:
         literals = [from_here(literal) for literal in resolve(address)]
     except OSError as error:

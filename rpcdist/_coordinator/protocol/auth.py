@@ -1,4 +1,4 @@
-"""Turning proof of the token into a credential for one job, at one coordinator."""
+"""Exchanges a MAC of the token for a credential, which is valid for one job at one coordinator."""
 
 import hmac
 import secrets
@@ -28,15 +28,12 @@ def _facts(request: pb.AuthenticateRequest) -> tuple[bytes, ...]:
 
 
 class Issuer:
-    """Seals challenges and credentials instead of storing them, so strangers cost it no memory.
-
-    It never changes, so any thread may use it.
-    """
+    """Signs challenges and credentials, so that it stores nothing per peer. Immutable, so any thread may use it."""
 
     def __init__(self, token: bytes) -> None:
         self.instance = secrets.token_bytes(16)
         self._token = token
-        self._key = secrets.token_bytes(32)  # not the token, which a stranger could then guess at offline
+        self._key = secrets.token_bytes(32)  # signing with the token would let anyone guess at it offline
         self._born = time.monotonic()
 
     def challenge(self) -> bytes:

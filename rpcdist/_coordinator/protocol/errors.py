@@ -1,4 +1,4 @@
-"""The ways in which the coordinator says no. Those that are gRPC statuses are raised at both ends."""
+"""The errors of a call to the coordinator. Those that map to gRPC statuses are raised at both ends."""
 
 from rpcdist._base.config import Address
 

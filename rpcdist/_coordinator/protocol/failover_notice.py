@@ -1,7 +1,7 @@
-"""Telling a frozen coordinator that its members have left it.
+"""Tells a frozen coordinator that its members have failed over.
 
-When its host wakes, it finds every stream closed, just as if the members had died. So a member whose stream breaks
-sends one datagram, which the host's kernel keeps. Across a partition it is lost, as it should be: that host
+When its process wakes, it finds every stream closed, just as if the members had died. So a member whose stream breaks
+sends one datagram, which the kernel keeps. Across a partition the datagram is lost, as it should be: that coordinator
 is not frozen, and goes on with the members that it has.
 """
 
@@ -28,18 +28,18 @@ def _notice(token: bytes, instance: bytes, rank: int) -> bytes:
 
 
 class NoticeReceiver:
-    """The UDP port with the coordinator's number. Belongs to the coordinator's loop."""
+    """Listens on the coordinator's port number, over UDP. Belongs to the coordinator's loop."""
 
     def __init__(self, address: Address, token: bytes, instance: bytes) -> None:
         self._token = token
         self._instance = instance
         self._sock = socket_for(address, socket.SOCK_DGRAM)
         self._sock.setblocking(False)
-        with contextlib.suppress(OSError):  # a job runs without, too
+        with contextlib.suppress(OSError):  # a job can run without notices
             self._sock.bind((address.host, address.port))
 
     def senders(self) -> Iterator[int]:
-        """The ranks whose notices have come since the last time."""
+        """Yield the ranks whose notices have arrived since the last call."""
         for _ in range(_MAX_AT_ONCE):
             try:
                 notice = self._sock.recv(64)

@@ -1,4 +1,4 @@
-"""Pieces of messages for people."""
+"""Formats text, ranks and members for messages."""
 
 from collections.abc import Iterable
 from itertools import groupby

@@ -14,11 +14,11 @@ Options = list[tuple[str, int | str]]
 def server_options(peer_timeout: float) -> Options:
     return [
         *_keepalive(peer_timeout),
-        ("grpc.so_reuseport", 0),  # else two coordinators share a port without a word
+        ("grpc.so_reuseport", 0),  # else two coordinators share a port silently
         # Workers ping at the pace of their own peer timeout, which may be shorter than ours.
         ("grpc.http2.min_ping_interval_without_data_ms", 1),
         ("grpc.http2.max_ping_strikes", 0),
-        # Requests pile up while the hosting worker holds the GIL, and by default are then cancelled.
+        # Requests pile up while the embedding worker holds the GIL, and by default are then cancelled.
         ("grpc.server_max_unrequested_time_in_server", 86400),
         ("grpc.server.max_pending_requests", 1 << 17),
         ("grpc.server.max_pending_requests_hard_limit", 1 << 17),

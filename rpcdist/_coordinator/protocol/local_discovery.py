@@ -1,8 +1,8 @@
-"""Finding the coordinators on this host, whose ports are often picked by a launcher or at random.
+"""Finds the coordinators on this host, whose ports are often picked by a launcher or at random.
 
 Each holds an empty memfd whose name gives its address. Linux lists those names, and forgets each with its process,
 so nothing is left behind. Unlike a socket's name, a file has an owner. That matters, since whoever is asked gets a
-proof of the token, and could pass it on to a real coordinator.
+MAC of the token, and could pass it on to a real coordinator.
 """
 
 import contextlib
@@ -13,12 +13,12 @@ from collections.abc import Iterator
 
 from rpcdist._base.config import Address
 
-_LINK = re.compile(r"/memfd:rpcdist-coordinator (\S+) (\d+) (\d+) (\d+) \(deleted\)")
+_MEMFD_PATH = re.compile(r"/memfd:rpcdist-coordinator (\S+) (\d+) (\d+) (\d+) \(deleted\)")
 
 
 @contextlib.contextmanager
 def beacon(address: Address, first_port: int) -> Iterator[None]:
-    """`first_port` is the one that the job was told to meet at, or 0."""
+    """Publish a coordinator's address. `first_port` is the one that the job was told to meet at, or 0."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(AttributeError, OSError):  # not Linux
             name = f"rpcdist-coordinator {address.host} {address.port} {first_port} {os.getpid()}"
@@ -27,11 +27,11 @@ def beacon(address: Address, first_port: int) -> Iterator[None]:
 
 
 def local_coordinators(first_port: int | None = None) -> list[Address]:
-    """This user's, by port; with `first_port`, only those of jobs that met there."""
+    """Return this user's coordinators, by port. With `first_port`, return only those of jobs that met there."""
     found = []
     for path in glob.iglob("/proc/[0-9]*/fd/*"):
         with contextlib.suppress(OSError):  # another user's, or closed by now
-            if match := _LINK.fullmatch(os.readlink(path)):
+            if match := _MEMFD_PATH.fullmatch(os.readlink(path)):
                 host, port, met_at, pid = match.groups()
                 if first_port in (None, int(met_at)) and _is_ours(path, pid):
                     found.append(Address(host, int(port)))

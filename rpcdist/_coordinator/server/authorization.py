@@ -1,4 +1,4 @@
-"""Checking who calls, and turning refusals into gRPC statuses."""
+"""Authorizes calls, and turns refusals into gRPC statuses."""
 
 import contextlib
 import logging
@@ -37,12 +37,12 @@ class Authorizer:
         try:
             yield
         except (AuthenticationError, Refused, Unavailable, UnknownMember) as error:
-            # Only text is logged. A record that is kept would hold an error's frames, and the server with them.
+            # Log only text: a stored record of the error would keep its frames, and so the server, alive.
             if isinstance(error, AuthenticationError):
                 self._log_unauthenticated(context.peer(), str(error))
             await context.abort(_STATUS[type(error)], printable(str(error)))
 
     def _log_unauthenticated(self, peer: str, problem: str) -> None:
         self._unauthenticated += 1
-        if self._unauthenticated.bit_count() == 1:  # the 1st, 2nd, 4th, 8th..., so that none can fill the log
+        if self._unauthenticated.bit_count() == 1:  # the 1st, 2nd, 4th, 8th..., so that no peer can fill the log
             _log.warning("The coordinator refused %s: %s (%d so far)", peer, problem, self._unauthenticated)

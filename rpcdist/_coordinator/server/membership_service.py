@@ -1,4 +1,4 @@
-"""The gRPC methods: check the caller, change the job, publish."""
+"""The gRPC methods of membership. Each authorizes the caller, changes the job, and publishes the change."""
 
 import asyncio
 import contextlib
@@ -117,7 +117,7 @@ class MembershipService:
         try:
             await stream.serve(seat, context.write, with_roster=with_roster)
         except grpc.aio.BaseError:
-            pass  # the member hung up during a write
+            pass  # the member disconnected during a write
         finally:
             self._registry.forget_if_over(stream)
 

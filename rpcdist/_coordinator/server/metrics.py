@@ -27,7 +27,7 @@ class RequestMeter(grpc.aio.ServerInterceptor):  # type: ignore[misc]
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
         handler = await continuation(details)
-        if handler is None:  # a stranger's method names must not become labels
+        if handler is None:  # an unknown method name must not become a label
             return None
         method, kind = details.method.rpartition("/")[2], "unary_unary" if handler.unary_unary else "unary_stream"
         serve = getattr(handler, kind)

@@ -31,7 +31,7 @@ class Registry:
             try:
                 stream.job.admit(request)
             finally:
-                stream.publish()  # those who wait also hear of a refusal
+                stream.publish()  # the members that wait are told of a refusal too
         elif self.embedded is None:
             if len(self.streams) >= self._max_jobs:
                 raise Refused(

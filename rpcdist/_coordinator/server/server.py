@@ -1,4 +1,4 @@
-"""Running the coordinator on a thread of its own."""
+"""Runs the coordinator on a thread of its own."""
 
 import asyncio
 import contextlib
@@ -36,12 +36,12 @@ _stubs: Any = coordinator_pb2_grpc
 
 
 def failover_timeout(peer_timeout: float) -> float:
-    """How long survivors wait for each other. They notice a frozen coordinator at different moments."""
+    """Return how long survivors wait for each other, since they notice a frozen coordinator at different times."""
     return peer_timeout + 2.0
 
 
 class CoordinatorServer:
-    """A daemon or, given a job, the coordinator embedded in that job's host. Any thread may call its methods."""
+    """A daemon or, given a job, the coordinator that one of its workers embeds. Any thread may call its methods."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class CoordinatorServer:
     ) -> None:
         """Listen on a literal address, where port 0 picks one of `free_ports`. Raises OSError if that fails.
 
-        With `give_port_back`, the port only leads joiners to a free one, and is closed when the job starts.
+        With `give_port_back`, the port only redirects joiners to a free one, and is closed when the job starts.
         `first_port` is the one that the job was told to meet at, by which `rpcdist status` may ask for it.
         """
         self._access = access
@@ -81,7 +81,7 @@ class CoordinatorServer:
         self.instance = self._authorizer.issuer.instance
 
     def jobs(self) -> list[pb.JobStatus]:
-        """The jobs as they stand, without a roll call."""
+        """Return the jobs' status, without a straggler query."""
 
         async def describe() -> list[pb.JobStatus]:
             return [stream.job.status() for stream in self._registry.streams.values()]
@@ -89,7 +89,7 @@ class CoordinatorServer:
         return asyncio.run_coroutine_threadsafe(describe(), self._loop).result()
 
     def close(self, reason: str = "it stopped its coordinator") -> None:
-        """Free the port. If the host's job still runs, its members first hear that it left for `reason`."""
+        """Free the port. If the embedded job still runs, first tell its members that this rank left for `reason`."""
         with self._lock:
             if not self._stop_reason.done():
                 self._stop_reason.set_result(reason)
@@ -104,7 +104,7 @@ class CoordinatorServer:
         except BaseException as error:
             if self._port.done():
                 raise
-            self._port.set_exception(error.with_traceback(None))  # whose frames hold gRPC's sockets
+            self._port.set_exception(error.with_traceback(None))  # its frames hold gRPC's sockets
 
     async def _serve(self, bind: Address, give_port_back: bool) -> None:
         registry, stream = self._registry, self._registry.embedded
@@ -133,15 +133,15 @@ class CoordinatorServer:
             self._port.set_result(port)
 
             reason = await asyncio.wrap_future(self._stop_reason)
-            if stream is not None and stream.job.host is not None:
-                stream.job.remove(stream.job.host, reason)
+            if stream is not None and stream.job.embedder is not None:
+                stream.job.remove(stream.job.embedder, reason)
                 stream.publish()
                 if stream.job.roster is not None:
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(stream.drained(), _DRAIN_SECONDS)
 
     def _listen(self, host: str, ports: Iterable[int]) -> tuple[Any, int]:
-        """A server that is not yet started, on the first of the ports that is free."""
+        """Bind the first free port, and return the server, not yet started, and the port."""
         server = grpc.aio.server(options=server_options(self._access.peer_timeout), interceptors=self._interceptors)
         credentials = self._access.tls and server_credentials(self._access.tls)
         for port in ports:
@@ -168,7 +168,7 @@ class CoordinatorServer:
 
 
 async def _add_health(server: Any) -> Any:
-    from grpc_health.v1 import health, health_pb2, health_pb2_grpc  # which workers have no use for
+    from grpc_health.v1 import health, health_pb2, health_pb2_grpc  # only a daemon needs these
 
     servicer = health.aio.HealthServicer()
     for name in ("", *(service.full_name for service in pb.DESCRIPTOR.services_by_name.values())):
@@ -178,6 +178,6 @@ async def _add_health(server: Any) -> Any:
 
 
 def _report_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    # All loops that use grpc.aio share one wake-up socket, and before gRPC 1.86 a read's loser complains.
+    # All loops that use grpc.aio share one wake-up socket, and before gRPC 1.86 a loop that finds it empty raises.
     if not isinstance(context.get("exception"), BlockingIOError):
         loop.default_exception_handler(context)

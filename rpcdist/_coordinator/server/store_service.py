@@ -19,7 +19,7 @@ class StoreService:
     def __init__(self, authorizer: Authorizer, registry: Registry) -> None:
         self._authorizer = authorizer
         self._registry = registry
-        # Each gets the value that ends its wait, which may be deleted before it runs again.
+        # A waiter gets the value through its future, since the key may be deleted before the waiter runs.
         self._waiting: dict[tuple[KeyValueStore, str], set[asyncio.Future[bytes]]] = {}
 
     async def Set(self, request: pb.SetRequest, context: Any) -> pb.SetResponse:
@@ -68,7 +68,7 @@ class StoreService:
             yield job.store
 
     async def _await_keys(self, store: KeyValueStore, keys: Iterable[str], seconds: float) -> dict[str, bytes]:
-        """The keys that are there, or come in time."""
+        """Return the keys that are set already, or within `seconds`."""
         found = {key: store.values[key] for key in keys if key in store.values}
         awaited = {key: asyncio.Future[bytes]() for key in keys if key not in found}
         if not awaited or not seconds > 0:

@@ -1,4 +1,4 @@
-"""Streaming one job's changes to its members."""
+"""Streams one job's changes to its members."""
 
 import asyncio
 import logging
@@ -18,8 +18,8 @@ class UpdateStream:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.stragglers = StragglerQuery(job)
-        self.before_start: Callable[[], Awaitable[None]] | None = None  # no member hears of the start before it is done
-        self.notices: Callable[[], Iterable[int]] = tuple  # the ranks that have newly given up on the coordinator
+        self.before_start: Callable[[], Awaitable[None]] | None = None  # awaited before any member is sent the roster
+        self.notices: Callable[[], Iterable[int]] = tuple  # returns the senders of new failover notices
         self._readers: dict[int, object] = {}  # each rank's newest stream
         self._wakeup = asyncio.Event()
         self._reader_left = asyncio.Event()
@@ -71,7 +71,7 @@ class UpdateStream:
             if self._readers.get(seat.rank) is this:
                 del self._readers[seat.rank]
                 self._reader_left.set()
-                if not self._ended and job.holds(seat) and seat.rank != job.host:
+                if not self._ended and job.holds(seat) and seat.rank != job.embedder:
                     self.read_notices()
                     job.remove(seat.rank, "its process ended, or it stopped answering the coordinator")
                     self.publish()
@@ -85,35 +85,35 @@ class UpdateStream:
         return status
 
     def read_notices(self) -> None:
-        """Call before blaming a member, since the silence may have been the host's own."""
+        """Read failover notices before declaring a member lost: this process may be the one that froze."""
         self.job.record_failovers(self.notices())
 
     def resume(self, rank: int, losses: Iterable[pb.Loss]) -> None:
-        """A member that resumes has not given up after all, so a notice of its that is still unread is void."""
+        """Take a member back. It has not failed over after all, so an unread notice from it is ignored."""
         self.job.adopt_losses(rank, losses)
         self.job.record_failovers(sender for sender in self.notices() if sender != rank)
 
     def remove_absent(self) -> None:
-        """Give up on the members that have not come to a coordinator that took over."""
-        for rank in self.job.members.keys() - self._readers.keys() - {self.job.host}:
+        """After a failover, declare lost the members that have not resumed here."""
+        for rank in self.job.members.keys() - self._readers.keys() - {self.job.embedder}:
             self.job.remove(rank, "it did not come to the new coordinator")
         self.publish()
 
     async def drained(self) -> None:
-        """Wait until the live members have hung up, which shows that they have read their last update."""
+        """Wait until the live members have disconnected, which shows that they have read their last update."""
         while any(map(self.job.is_live, self._readers)):
             self._reader_left.clear()
             await self._reader_left.wait()
 
     def end(self) -> None:
-        """End every stream, and blame no member for it."""
+        """End every stream, without declaring any member lost."""
         self._ended = True
         self._wake()
 
     def _update(self, losses: int, refusals: int, starts: bool) -> pb.JobUpdate:
-        """For a member that has heard so many of each. Members share it: n copies of the roster would grow as n²."""
+        """Build the update for a member that has already received that many losses and refusals."""
         job, key = self.job, (losses, refusals, starts)
-        if key not in self._updates:
+        if key not in self._updates:  # members share an update, since n copies of the roster would grow as n²
             update = self._updates[key] = job.state()
             update.roll_call = self.stragglers.number
             update.operations.extend(self.stragglers.operations)

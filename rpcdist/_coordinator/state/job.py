@@ -12,28 +12,28 @@ from rpcdist._coordinator.state.termination import TerminationDetector
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 _MAX_REFUSALS = 32  # a worker that is restarted in a loop must not fill the others' logs
-_ENOUGH_NOTICES = 64  # a socket's buffer holds the notices of not many more
+_ENOUGH_NOTICES = 64  # a socket's buffer holds few more failover notices than this
 
 
 class Job:
-    """Fills its seats, starts, and from then on only loses members until it is over.
+    """Admits its members, starts, and from then on only loses members until it is over.
 
     One thread at a time: whoever builds it, then the coordinator's loop.
     """
 
     def __init__(self, name: str, first_member: pb.JoinRequest, *, embedded: bool) -> None:
-        """The founder has its seat at once, so no other joiner can take it or set another world size."""
+        """Admit the first member at once, so that no other joiner can take its rank or set another world size."""
         self.name = name
         self.world_size = first_member.world_size
         self.backend = first_member.backend
-        self.host = first_member.member.seat.rank if embedded else None  # the rank that the coordinator lives in
+        self.embedder = first_member.member.seat.rank if embedded else None  # the rank that runs the coordinator
         self.members: dict[int, pb.Member] = {}
         self.roster: pb.Roster | None = None  # set by the start
         self.losses: list[pb.Loss] = []
         self.refusals: list[str] = []
         self.termination = TerminationDetector()
         self.store = KeyValueStore()
-        self.over = False  # finished, emptied or left by its host; nothing changes after that
+        self.over = False  # finished, emptied or left by its embedder; nothing changes after that
         self._ranks_by_name: dict[str, int] = {}
         self._withdrawn: set[int] = set()
         self._lost: set[int] = set()
@@ -43,9 +43,9 @@ class Job:
         self.admit(first_member)
 
     @classmethod
-    def inherited(cls, name: str, backend: str, roster: pb.Roster, host: int) -> Self:
-        """A running job, taken over by the member `host` after its coordinator went."""
-        first_member = pb.JoinRequest(member=roster.members[host], world_size=len(roster.members), backend=backend)
+    def inherited(cls, name: str, backend: str, roster: pb.Roster, embedder: int) -> Self:
+        """Return a running job whose coordinator the rank `embedder` takes over."""
+        first_member = pb.JoinRequest(member=roster.members[embedder], world_size=len(roster.members), backend=backend)
         job = cls(name, first_member, embedded=True)
         job.members = dict(enumerate(roster.members))
         job.roster = roster
@@ -83,7 +83,7 @@ class Job:
             self.roster = pb.Roster(generation=secrets.token_bytes(16), members=members)
 
     def remove(self, rank: int, reason: str) -> None:
-        """Before the start, free the seat. After it, declare the member lost."""
+        """Before the start, free the rank. After it, declare the member lost."""
         if self.over or not self.is_live(rank):
             return
         if self.roster is None:
@@ -93,33 +93,33 @@ class Job:
             self._lost.add(rank)
             self.losses.append(pb.Loss(rank=rank, reason=printable(reason)))
             self.termination.reports.pop(rank, None)
-        # The survivors of a host move to a new coordinator. Their leaving this one must not count as a loss.
-        self.over = rank == self.host or len(self._lost) == len(self.members)
+        # When the embedder is lost, the survivors fail over. Their leaving this coordinator must not count as a loss.
+        self.over = rank == self.embedder or len(self._lost) == len(self.members)
         self._close_round()
 
     def report_suspect(self, reporter: int, suspect: int, reason: str) -> None:
-        """Two members that cannot talk cannot both stay."""
+        """Remove one of two members that cannot reach each other: the suspect, unless it is the embedder."""
         if self.roster is None or reporter == suspect or not (self.is_live(reporter) and self.is_live(suspect)):
             return
-        if suspect == self.host:  # alive, or this code would not run
+        if suspect == self.embedder:  # it is alive, or this code would not run
             self.remove(reporter, f"it was cut off from rank {suspect}, which hosts the coordinator ({reason})")
         else:
             self.remove(suspect, reason)
 
     def record_failovers(self, ranks: Iterable[int]) -> None:
-        """These members have given up on the coordinator. If most have, its host is the one that is lost."""
+        """Record members that gave up on this coordinator. If most have, the embedder is the one that is lost."""
         self._failed_over = {
-            rank for rank in (*self._failed_over, *ranks) if rank != self.host and self._runs_with(rank)
+            rank for rank in (*self._failed_over, *ranks) if rank != self.embedder and self._runs_with(rank)
         }
         others = len(self.members) - len(self._lost) - 1
-        if self.host is not None and len(self._failed_over) >= min(others // 2 + 1, _ENOUGH_NOTICES):
-            self.remove(self.host, "it stopped answering, and the others went on without it")
+        if self.embedder is not None and len(self._failed_over) >= min(others // 2 + 1, _ENOUGH_NOTICES):
+            self.remove(self.embedder, "it stopped answering, and the others went on without it")
 
     def adopt_losses(self, rank: int, losses: Iterable[pb.Loss]) -> None:
-        """Take in what a member learned elsewhere. It has acted on that, so there is no going back."""
+        """Apply the losses that a resuming member reports. It has acted on them, so they cannot be undone."""
         self._failed_over.discard(rank)
-        # If it has given up on the host, then it goes, and its other claims with it.
-        for loss in sorted(losses, key=lambda loss: loss.rank != self.host):
+        # A member that reports the embedder is removed itself. Do that first, so that its other reports are ignored.
+        for loss in sorted(losses, key=lambda loss: loss.rank != self.embedder):
             self.report_suspect(rank, loss.rank, loss.reason)
 
     def begin_shutdown(self, rank: int, serving: bool) -> None:
@@ -132,7 +132,7 @@ class Job:
             self._close_round()
 
     def state(self) -> pb.JobUpdate:
-        """The part of an update that is the same for every member."""
+        """Return the part of an update that is the same for every member."""
         if self.roster is None:
             missing = set(range(self.world_size)).difference(self.members, self._withdrawn)
             return pb.JobUpdate(missing=sorted(missing), withdrawn=sorted(self._withdrawn))

@@ -1,8 +1,8 @@
-"""Finding the moment at which no call is left anywhere.
+"""Detects the moment at which no call is left anywhere in a job.
 
 A member reports when it has no call pending, with the number that it ever started. One round proves nothing,
-since a member that has reported may be called, and call on. If the next round shows the same numbers, no call
-was pending between the two, and only a handler whose caller gave up could start another.
+since a member that has reported may be called, and then make a call itself. If the next round shows the same numbers,
+no call was pending between the two, and only a handler whose caller gave up could start another.
 """
 
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb

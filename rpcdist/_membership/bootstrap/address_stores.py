@@ -1,8 +1,8 @@
-"""Boards: where rank 0 posts its coordinator's address, in jobs that have no port of their own to meet at.
+"""Address stores: where rank 0 publishes its coordinator's address, in jobs that have no port of their own.
 
-A post may outlive its run, so it is only a hint. It names the coordinator's instance, and a worker that does not
-find that instance there reads the board again. Posts are signed, since strangers can write to torch's store, and one
-who led the workers through a relay of their own would be on the job's network path.
+A record may outlive its run, so it is only a hint. It names the coordinator's instance, and a worker that does not
+find that instance there reads the store again. Records are signed, since anyone can write to torch's store, and could
+otherwise lead the workers through a relay and so get on the job's network path.
 """
 
 import contextlib
@@ -59,10 +59,10 @@ class AddressStore(Protocol):
     near: Address | None  # an address that every worker can reach, if one is known
 
     def publish(self, data: bytes) -> Callable[[], None] | None:
-        """May return the way to take the post down, which any thread may then call."""
+        """Store the record. This may return a function that removes it, which any thread may call."""
 
     def read(self) -> bytes | None:
-        """The latest post, if there is one."""
+        """Return the latest record, if there is one."""
 
 
 class MpiAddressStore:
@@ -103,7 +103,7 @@ class FileAddressStore:
             draft.replace(self._path)
         finally:
             draft.unlink(missing_ok=True)
-        return partial(self._take_down, data)
+        return partial(self._remove, data)
 
     def read(self) -> bytes | None:
         try:
@@ -115,7 +115,7 @@ class FileAddressStore:
         except FileNotFoundError:
             return None
 
-    def _take_down(self, data: bytes) -> None:
+    def _remove(self, data: bytes) -> None:
         with contextlib.suppress(OSError):
             if self.read() == data:
                 self._path.unlink()

@@ -1,4 +1,4 @@
-"""Finding or embedding the coordinator, and holding a seat there until the job starts."""
+"""Finds or embeds the coordinator, joins there, and waits until the job starts."""
 
 import errno
 import logging
@@ -45,7 +45,7 @@ class JoinResult:
 
 
 class Joiner:
-    """One thread calls `apply`. Others may read the public attributes, and end it by closing the line."""
+    """One thread calls `apply`. Others may read the public attributes, and end it by closing the connection."""
 
     def __init__(
         self,
@@ -54,8 +54,8 @@ class Joiner:
         script: bytes,
         address_store: AddressStore | None,
     ) -> None:
-        self.client: CoordinatorClient | None = None  # set while this worker may have a seat
-        self.obstacle = "it has not answered yet"  # why it has none
+        self.client: CoordinatorClient | None = None  # set while this worker may have been admitted
+        self.obstacle = "it has not answered yet"  # why it has not been
         self.unreachable = False  # whether that is because no coordinator is there
         self.last_update: pb.JobUpdate | None = None
         self.address = connection.config.coordinator if address_store is None else None
@@ -118,7 +118,7 @@ class Joiner:
 
     def _reach(self) -> CoordinatorClient:
         if self._connection.server is None:
-            # Rank 0 gets a seat only from a daemon. Another's embedded coordinator says who holds it.
+            # Only a daemon admits rank 0. Another rank 0's coordinator refuses it, and says who holds the rank.
             try:
                 if self._address_store is not None:
                     return self._connect_to_record(self._address_store)
@@ -178,8 +178,8 @@ class Joiner:
             hosts_to_publish(self._config, self._listening, near), server.address.port, server.instance
         )
         try:
-            if take_down := address_store.publish(record.encode(self._config.token)):
-                self._connection.on_close(take_down)
+            if remove := address_store.publish(record.encode(self._config.token)):
+                self._connection.on_close(remove)
         except OSError as error:
             raise Refused(f"Rank 0 cannot post its address {address_store.description} ({error}).") from None
 

@@ -1,4 +1,4 @@
-"""Which of this host's addresses to listen on, and which to tell the others."""
+"""Chooses which of this host's addresses to listen on, and which to advertise."""
 
 import socket
 
@@ -11,7 +11,7 @@ def every_interface() -> str:
 
 
 def listening_host(config: Config, written: str | None, literal: Address | None) -> str:
-    """Where a worker listens, given a host that all workers reach: as it was written, and as it resolved here.
+    """Return the address to listen on, given a host that all workers reach, both as written and as resolved here.
 
     Raises OSError if there is no route to it.
     """
@@ -27,7 +27,7 @@ def listening_host(config: Config, written: str | None, literal: Address | None)
 
 
 def others_come_another_way(config: Config, written: str, literal: str) -> bool:
-    """Whether a name leads to loopback only on the host that bears it, as Debian's do."""
+    """Return whether a host name resolves to loopback only on that host itself, as on Debian."""
     kept_local = config.one_host or (bool(config.interface) and all(map(is_loopback, config.interface)))
     return is_loopback(literal) and not is_loopback(written) and not kept_local
 
@@ -43,7 +43,7 @@ def hosts_to_publish(config: Config, listening: str, near: Address | None) -> tu
 
 
 def advertised_bind(host: str) -> str:
-    """Where to listen for those who are told this host. Behind NAT, it is none of this host's addresses."""
+    """Return the address to bind for an advertised host, which behind NAT is not a local address."""
     try:
         address = resolve(Address(host, 0))[0]
         check_bindable(address)

@@ -1,4 +1,4 @@
-"""Joining a job: the wait, its limits, and what is said about it."""
+"""Joins a job, with a timeout, and reports what the join waits for."""
 
 import logging
 import threading
@@ -35,8 +35,8 @@ def join(
     """Block until every rank has come.
 
     `listen` is called once, on another thread, with the literal address to bind, and the endpoint that it
-    returns is advertised. Ctrl-C or `cancelled` ends the wait. A failure frees the seat and the port.
-    Given a `address_store`, the workers meet through it, unless the settings name a daemon.
+    returns is advertised. Ctrl-C or `cancelled` ends the wait. A failure frees the rank and the port.
+    Given an `address_store`, the workers meet through it, unless the settings name a daemon.
     """
     if not config.may_embed:
         address_store = None
@@ -66,7 +66,7 @@ def join(
     except BaseException:
         reason = "it gave up joining"
         try:
-            # Hanging up frees the seat too, but a second try could overtake that.
+            # Disconnecting frees the rank too, but a retry could reach the coordinator first.
             connection.depart(joiner.client, reason)
         finally:
             connection.close(reason)
@@ -98,7 +98,7 @@ def _wait(config: Config, joiner: Joiner, done: threading.Event, cancelled: thre
 
 
 def _wait_reason(config: Config, joiner: Joiner) -> tuple[str, list[int]]:
-    """Why the job has not started, and the ranks to blame."""
+    """Return why the job has not started, and the ranks that it waits for."""
     update = joiner.last_update
     causes: list[str] = []
     missing: list[int] = []

@@ -1,4 +1,4 @@
-"""Meeting through torch's store, when that holds the job's port."""
+"""Publishes the coordinator's address in torch's store, when that store holds the job's port."""
 
 import sys
 from collections.abc import Callable
@@ -11,7 +11,7 @@ _CONNECT_TIME = timedelta(seconds=10)
 
 
 class TorchAddressStore:
-    """A `AddressStore` on a torch.distributed.Store, which `open_store` gives when it is first needed."""
+    """An `AddressStore` on a torch.distributed.Store, which `open_store` gives when it is first needed."""
 
     def __init__(self, open_store: Callable[[], Any], job: str, near: Address | None) -> None:
         self.description = "in torch's store" + (f" at {near}" if near else "")
