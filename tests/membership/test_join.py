@@ -133,7 +133,7 @@ def test_a_port_held_by_a_web_server(threads, port, rank):
 
 def test_a_port_held_by_a_silent_program(threads, port, monkeypatch):
     monkeypatch.setattr(discovery, "_PROBE_SECONDS", 0.05)
-    monkeypatch.setattr(discovery, "_PORT_PATIENCE", 0.1)
+    monkeypatch.setattr(discovery, "_PORT_TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", port)):
         for joining in (threads.join(0, 2), threads.join(1, 2, join_timeout=1)):
             with pytest.raises(RendezvousError, match="held by another program"):
