@@ -121,9 +121,9 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Join(self, request, context):
-        """Takes a seat. The open stream is the member's sign of life: if it ends before the job starts, the seat
+        """Takes a rank. The open stream is the member's sign of life: if it ends before the job starts, the rank
         is free again, and if it ends later, the member is lost. A member closes it once it has read its own
-        loss, the loss of the coordinator's host, or VERDICT_DONE.
+        loss, the loss of the rank that embeds the coordinator, or VERDICT_DONE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -162,7 +162,7 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Status(self, request, context):
-        """Describes the jobs, to a holder of any job's credential. It first calls the roll on their streams, and
+        """Describes the jobs, to a holder of any job's credential. It first sends a roll call on their streams, and
         gives the members a moment to answer, so that a job that nobody looks at reports nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
