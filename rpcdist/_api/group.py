@@ -101,7 +101,7 @@ class _Blocking(Operations[Any]):
             return "; closed"
         if lost := [rank for rank in comm.members if rank in comm.peers.lost]:
             return f"; lost world ranks {_abridged(lost)}, call shrink()"
-        if comm.broken_from <= comm.called:
+        if comm.broken_from <= comm.next_seq:
             return f"; broken, since {comm.reason}"
         status = comm.status()
         return f"; in {status.operation} for {status.seconds:.1f} s" if status.operation else ""

@@ -4,8 +4,6 @@ import hmac
 
 from rpcdist._base.version import COORDINATOR_PROTOCOL_VERSION
 
-PROTOCOL_VERSION = COORDINATOR_PROTOCOL_VERSION
-
 TOKEN_ADVICE = (
     "Every worker and the coordinator need the same token. Hosts that share no home directory do not share "
     "the default token file: set RPCDIST_TOKEN or RPCDIST_TOKEN_FILE to the same secret on all of them."

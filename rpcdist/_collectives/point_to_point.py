@@ -93,7 +93,7 @@ class PointToPoint:
         if progress and payload.nbytes >= EAGER_BYTES:
             progress.start(payload.nbytes)
         taken: Future[bool] = Future()
-        body = large_messages.wrap(peer, payload, taken, progress.advance if progress else None)
+        body = large_messages.make_body(peer, payload, taken, progress.advance if progress else None)
         self._worker_transport.post(peer, (frame_types.GROUP_MESSAGE, group, tag, meta, body, forks), True)
         if not isinstance(body, int):
             if progress:
@@ -221,7 +221,7 @@ class PointToPoint:
                     continue
             queue.take_message()
             if queue.is_paused:
-                operation_pool.submit(partial(self._complete, queue, receive, message))
+                operation_pool.submit(partial(self._deliver, queue, receive, message))
             elif receive._out or receive._progress:
                 unpack = partial(self._unpack_eager, message, receive._out, receive._progress)
                 operation_pool.submit(partial(promise.complete_with, receive, unpack))
@@ -236,7 +236,7 @@ class PointToPoint:
             progress.finish(len(pack(message.body)))
         return RecvBuffer(message.meta, message.body, None, out, self._limit).result(message.handles)
 
-    def _complete(self, queue: MatchQueue[_Pending], receive: _Pending, message: Message) -> None:
+    def _deliver(self, queue: MatchQueue[_Pending], receive: _Pending, message: Message) -> None:
         """Fetch a large message on this thread, and then resume the matching."""
         address, progress, (meta, number, handles) = receive._address, receive._progress, message
         assert isinstance(number, int)

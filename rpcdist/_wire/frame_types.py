@@ -22,7 +22,7 @@ FLUSH = 13  # whether this is the echo, a label; the echo shows that all earlier
 RETRACT = 17  # group id, tag, the id of a large message whose `send` gave up
 
 # On a data channel. If the body is None, the frame has the payload's layout, and its chunks follow the frame.
-BLOCKING_CALL = 20  # call id, target value id, body, layout, metadata
+BLOCKING_CALL = 20  # call id, target value id, metadata, body, layout
 BLOCKING_REPLY = 21  # remote traceback or None, body, layout
 REDIRECT = 22  # the reply will come on the control channel; the caller echoes this once it listens there
 FETCH = 23  # large message id; the answer is the layout, or None if the message was cancelled

@@ -7,7 +7,6 @@ from typing import Any
 from rpcdist._base.config import Address
 from rpcdist._base.metrics import LATENCY_BUCKETS, Exporter, prometheus
 from rpcdist._membership.peer_table import PeerTable
-from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.interceptors import CallDetails, Interceptor
 from rpcdist._runtime import promise
 
@@ -30,9 +29,6 @@ class WorkerMetrics(Interceptor):
         self._seconds = prometheus.Histogram(
             "call_seconds", "From the start of a call to its end", buckets=LATENCY_BUCKETS, **shared
         )
-
-    def time_calls(self, client: RpcClient) -> None:
-        client.interceptors.append(self)
 
     def intercept_client(self, call: CallDetails, proceed: Callable[[], Any], blocking: bool) -> Any:
         began, failed = perf_counter(), False

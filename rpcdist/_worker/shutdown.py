@@ -49,7 +49,7 @@ def wait_for_job_end(
         return True
 
     def is_quiet() -> bool:
-        return not server.incoming and not calling_back
+        return not server.active_calls and not calling_back
 
     grace_end = math.inf
     while True:

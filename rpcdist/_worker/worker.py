@@ -114,7 +114,7 @@ class Worker:
         handlers = Handlers(
             control={
                 frame_types.CALL: server.on_call,
-                frame_types.REPLY: client.async_calls.on_reply,
+                frame_types.REPLY: client.pending_calls.on_reply,
                 frame_types.CANCEL: server.on_cancel,
                 frame_types.REJECT: large_messages.on_reject,
                 frame_types.UPDATE_FORKS: rrefs.on_update_forks,
@@ -133,7 +133,7 @@ class Worker:
             peer_listeners=(
                 large_messages.on_unreachable,  # first: users may reuse their arrays as soon as a wait fails
                 rrefs.on_unreachable,
-                client.async_calls.on_unreachable,
+                client.pending_calls.on_unreachable,
                 server.on_unreachable,
                 registry.on_unreachable,
                 point_to_point.on_unreachable,
@@ -149,7 +149,7 @@ class Worker:
 
     def start(self) -> None:
         if self._metrics is not None:
-            self._metrics.time_calls(self.client)
+            self.client.interceptors.append(self._metrics)
             self._metrics.watch(self.peers, self.stats, lambda: self.server.received)
         self._session.start(_SessionEvents(self._transport, self._status))
         self._transport.start()
@@ -159,7 +159,7 @@ class Worker:
         sent, received = self._transport.traffic()
         return {
             "calls_in_flight": self.client.in_flight,
-            "calls_being_served": len(self.server.incoming),
+            "calls_being_served": len(self.server.active_calls),
             "owned_rrefs": owned,
             "held_rrefs": held,
             "bytes_sent": sent,
@@ -188,11 +188,11 @@ class Worker:
                 self._session.close(reason)
             finally:
                 # Threads that are idle end in a moment. One that is in a user's handler is not waited for.
-                timeout = 0.1 if self.server.incoming else 1.0
+                timeout = 0.1 if self.server.active_calls else 1.0
                 self._transport.close()
                 self.rrefs.close()
                 self.server.close(timeout)
-                self._transport.channels.join(timeout)
+                self._transport.channels.server.join(timeout)
                 drain_pools(timeout)
                 if self._metrics is not None:
                     self._metrics.exporter.close()
@@ -209,7 +209,7 @@ class Worker:
 
     def _status(self, operations: Sequence[Key]) -> WorkerStatus:
         entered = {key for key in operations if any(source.is_engaged(key) for source in self._watchdog.sources)}
-        idle = self._leaving and not self.client.in_flight and not self.server.incoming
+        idle = self._leaving and not self.client.in_flight and not self.server.active_calls
         return WorkerStatus(
             self._registry.waits(), entered, self.client.started + self.server.received if idle else None
         )

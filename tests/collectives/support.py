@@ -13,7 +13,7 @@ from rpcdist._transport.data.paths.shm import SLOTS
 from rpcdist.testing import Ranks, requires
 
 CHUNK = 256
-CARRIERS = [pytest.param("shm", marks=requires("shm")), "tcp", pytest.param("mpi", marks=requires("mpi"))]
+TRANSPORTS = [pytest.param("shm", marks=requires("shm")), "tcp", pytest.param("mpi", marks=requires("mpi"))]
 
 UFUNCS = {
     "sum": np.add,
@@ -30,7 +30,7 @@ UFUNCS = {
 def ranks_over(transport, n, **env):
     if transport == "mpi":
         return Ranks(n, env=env, backend="mpi")
-    if transport == "rings":
+    if transport == "shm without cma":
         env["RPCDIST_DIRECT_COPY"] = "off"
     return Ranks(n, env={"RPCDIST_TRANSPORT": "tcp" if transport == "tcp" else "auto", **env})
 

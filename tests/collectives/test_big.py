@@ -6,7 +6,7 @@ import pytest
 import rpcdist
 from rpcdist.testing import requires
 from tests.bigdata import check, extra_memory_at_most, fill
-from tests.collectives.support import CARRIERS, ranks_over
+from tests.collectives.support import TRANSPORTS, ranks_over
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -40,7 +40,7 @@ def assert_sum(array, n, seeds, offset=0):
 
 
 @pytest.mark.big(gib=9)
-@pytest.mark.parametrize("transport", CARRIERS)
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_broadcast_past_4_gib(transport):
     def job(n):
         g = rpcdist.world()
@@ -66,7 +66,7 @@ def test_an_object_with_a_strided_array_past_2_gib_is_never_copied_whole():
 
 
 @pytest.mark.big(gib=9)
-@pytest.mark.parametrize("transport", CARRIERS)
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_all_reduce_past_2_to_the_31_elements(transport):
     def job(n):
         g = rpcdist.world()

@@ -55,7 +55,7 @@ def configuration(transport, size):
     return pytest.param((transport, size), id=f"{transport}-{size}", marks=marks)
 
 
-CONFIGURATIONS = [*itertools.product(("shm", "tcp", "mpi"), SIZES), ("rings", 3)]
+CONFIGURATIONS = [*itertools.product(("shm", "tcp", "mpi"), SIZES), ("shm without cma", 3)]
 
 
 @pytest.fixture(scope="module", params=list(itertools.starmap(configuration, CONFIGURATIONS)))

@@ -188,7 +188,7 @@ def test_ctrl_c_at_any_step_leaves_a_group_in_step_or_broken(ranks, form):
                 interrupted = is_interrupted(step, (g.aio if form == "aio" else g).all_reduce, 1)
                 comm = g._state.comm
                 eventually(lambda: comm.running is None)  # else later collectives, and shutdown, would wait for good
-                assert comm.called == comm.latest[0] + 1 or "broken" in repr(g)
+                assert comm.next_seq == comm.latest[0] + 1 or "broken" in repr(g)
                 assert g.shrink().all_reduce(2) == 2
             if not interrupted:
                 assert step > 10

@@ -48,7 +48,7 @@ def test_a_worker(port):
             with pytest.raises(ValueError):
                 wait()
         rpcdist.rpc_sync(0, asyncio.sleep, (0.1,))
-        rpcdist.rpc_sync(0, lambda: asyncio.sleep(0))  # it starts on a lane, and ends on the link
+        rpcdist.rpc_sync(0, lambda: asyncio.sleep(0))  # it starts on a data channel, and ends on the control channel
         return rpcdist.stats()
 
     with Ranks(1, env={"RPCDIST_METRICS": f"127.0.0.1:{port}"}) as ranks:

@@ -39,7 +39,7 @@ def worker1_without_threads():
 
 def is_fetching():
     stacks = [traceback.extract_stack(frame) for frame in sys._current_frames().values()]
-    return any(frame.name in ("fetch", "_complete") for stack in stacks for frame in stack)
+    return any(frame.name in ("fetch", "_deliver") for stack in stacks for frame in stack)
 
 
 async def large_result():
@@ -76,7 +76,7 @@ def test_a_cancelled_call_stops_waiting_for_its_payload(func):
         kit.eventually(is_fetching)
         assert call.cancel()
         kit.eventually(lambda: not is_fetching())
-    kit.eventually(lambda: rpc_sync(1, lambda: not current.get().client._large_messages._offers))
+    kit.eventually(lambda: rpc_sync(1, lambda: not current.get().client._large_messages._announced))
     assert "ran" not in kit.notes
 
 

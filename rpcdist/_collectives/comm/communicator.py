@@ -41,7 +41,7 @@ class Communicator:
         self.peers = deps.worker_transport.peers
         self.max_message_bytes = self.peers.members[self.peers.rank].max_message_bytes
         self.members: tuple[int, ...] = ()
-        self.called = 0  # how many collectives have been called, which is the next sequence number
+        self.next_seq = 0  # also how many collectives have been called
         self.running: int | None = None  # the sequence number of the collective whose turn it is
         self.latest = (-1, "", 0.0)  # the sequence number, name and call time of the last collective to start
         self.broken_from: float = math.inf  # the first sequence number that cannot finish
@@ -72,8 +72,8 @@ class Communicator:
     def status(self) -> CollectiveStatus:
         seq, name, since = self.latest
         if seq != self.running:
-            return CollectiveStatus(self.id, self.members, self.called)
-        return CollectiveStatus(self.id, self.members, self.called, name, seq, monotonic() - since)
+            return CollectiveStatus(self.id, self.members, self.next_seq)
+        return CollectiveStatus(self.id, self.members, self.next_seq, name, seq, monotonic() - since)
 
     # Running collectives in order
 
@@ -83,8 +83,8 @@ class Communicator:
         try:  # this also covers taking and passing the turn, since Ctrl-C can strike there
             with self._lock:
                 if self.running is None:
-                    seq = self.running = self.called
-                    self.called += 1
+                    seq = self.running = self.next_seq
+                    self.next_seq += 1
             if seq is None:
                 return promise.wait_or_cancel(self.submit(job, deadline))
             self.deps.watchdog.notice()
@@ -134,8 +134,8 @@ class Communicator:
         promise.on_cancel(future, abort)
         try:
             with self._lock:
-                seq = self.called
-                self.called += 1
+                seq = self.next_seq
+                self.next_seq += 1
                 first = self.running is None
                 if first:
                     self.running = seq
@@ -157,7 +157,7 @@ class Communicator:
             if self._handles:
                 self._handles = {key: held for key, held in self._handles.items() if key[0] != self.running}
             self.running, run = self._queue.popleft() if self._queue else (None, None)
-            if self.broken_from <= (self.called if self.running is None else self.running):
+            if self.broken_from <= (self.next_seq if self.running is None else self.running):
                 self._release()
         if run is not None:
             operation_pool.submit(run)
@@ -168,7 +168,7 @@ class Communicator:
         with self._changed:
             self._accepted[peer] = what
             self._changed.notify_all()
-            if self.running is None and self.broken_from <= self.called:
+            if self.running is None and self.broken_from <= self.next_seq:
                 self._release()
 
     def await_accepted(self, peer: int, deadline: float) -> Any:
@@ -176,7 +176,7 @@ class Communicator:
 
     def receive_handles(self, seq: int, origin: int, handles: list[Any]) -> None:
         with self._changed:
-            if (self.called if self.running is None else self.running) <= seq < self.broken_from:
+            if (self.next_seq if self.running is None else self.running) <= seq < self.broken_from:
                 self._handles[seq, origin] = handles
                 self._changed.notify_all()
 
@@ -203,7 +203,7 @@ class Communicator:
             self._changed.notify_all()
             if self._running_is_broken():
                 self.transport.abort()
-            elif self.running is None and self.broken_from <= self.called:
+            elif self.running is None and self.broken_from <= self.next_seq:
                 self._release()
 
     def revoke(self, seq: int, reason: str) -> None:
@@ -234,7 +234,7 @@ class Communicator:
     def close(self, then: Callable[[], object]) -> None:
         """Let the collectives called so far finish, refuse later ones, and call `then` once the channels are closed."""
         with self._lock:
-            seq, self.closed = self.called, True
+            seq, self.closed = self.next_seq, True
             self._after_release = then
         reason = f"{self.peers.infos[self.peers.rank]} closed the group"
         # The others need to know only if they go on, and then these partners tell them.

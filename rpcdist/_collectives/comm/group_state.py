@@ -110,7 +110,7 @@ class GroupState:
         self._require_open()
         called_at, old = monotonic(), self.comm
         # Otherwise a member that went on to another collective would wait there forever.
-        old.revoke(old.called, f"{old.peers.infos[self.me]} called shrink()")
+        old.revoke(old.next_seq, f"{old.peers.infos[self.me]} called shrink()")
         future: Future[T] = Future()
         attempt = partial(self._shrink, timeout, called_at, progress, future)
         operation_pool.submit(partial(promise.complete_with, future, lambda: wrap(attempt())))

@@ -61,7 +61,7 @@ class CommunicatorRegistry:
     def is_engaged(self, key: Key) -> bool:
         comm_id, seq = key
         comm = self._comms.get(comm_id)
-        return seq >= 0 and (comm_id in self._closed or (comm is not None and comm.called > seq))
+        return seq >= 0 and (comm_id in self._closed or (comm is not None and comm.next_seq > seq))
 
     def _forget(self, comm_id: bytes) -> None:
         with self._lock:

@@ -32,17 +32,17 @@ class RpcClient:
         self._channels = transport.channels
         self._large_messages = large_messages
         self._rrefs = rrefs
-        self.async_calls = PendingCalls(transport, large_messages, rrefs)
+        self.pending_calls = PendingCalls(transport, large_messages, rrefs)
         self._on_channels: set[int] = set()
 
     @property
     def started(self) -> int:
         """How many calls ever started. It changes after `in_flight` does."""
-        return self.async_calls.started
+        return self.pending_calls.started
 
     @property
     def in_flight(self) -> int:
-        return len(self._on_channels) + len(self.async_calls.pending)
+        return len(self._on_channels) + len(self.pending_calls.pending)
 
     def start(
         self,
@@ -60,10 +60,10 @@ class RpcClient:
         request = self._request(peer, func, args, kwargs, attached)
         created = self._rrefs.create(peer) if creates else None
         if self.interceptors:
-            send = partial(self.async_calls.start, peer, func, request, seconds, target, created)
+            send = partial(self.pending_calls.start, peer, func, request, seconds, target, created)
             future = intercept_client(self.interceptors, peer, func, send, blocking=False)
         else:
-            future = self.async_calls.start(peer, func, request, seconds, target, created)
+            future = self.pending_calls.start(peer, func, request, seconds, target, created)
         return created or future
 
     def call(
@@ -86,15 +86,15 @@ class RpcClient:
         # Forks, cancellations and a value that its owner may not know yet all need the control channel's ordering.
         if request.handles or is_coroutine_function(func) or (target and not target.ready):
             return promise.wait_or_cancel(
-                self.async_calls.start(peer, func, request, seconds, target, None, metadata, blocking=True)
+                self.pending_calls.start(peer, func, request, seconds, target, None, metadata, blocking=True)
             )
         if target:
             self._rrefs.check(target)
-        call_id = next(self.async_calls.ids)
+        call_id = next(self.pending_calls.ids)
         deadline = monotonic() + seconds
         try:
             self._on_channels.add(call_id)
-            self.async_calls.started += 1
+            self.pending_calls.started += 1
             channel = self._channels.acquire(peer, deadline)
             try:
                 send_payload(
@@ -102,7 +102,7 @@ class RpcClient:
                 )
                 reply = unpack(channel.receive_frame())
                 if reply[0] == frame_types.REDIRECT:
-                    redirected = ClientCall(self.async_calls, call_id, peer, func, seconds)
+                    redirected = ClientCall(self.pending_calls, call_id, peer, func, seconds)
                     self._follow_redirect(channel, redirected)
                 else:
                     redirected = None
@@ -132,10 +132,10 @@ class RpcClient:
         return request
 
     def _follow_redirect(self, channel: DataChannel, call: ClientCall) -> None:
-        self.async_calls.expect_reply(call)
+        self.pending_calls.expect_reply(call)
         try:
             channel.send_frame(pack((frame_types.REDIRECT,)))
         except BaseException:
             call.cancel()
             raise
-        self.async_calls.start_timeout(call, channel.deadline)
+        self.pending_calls.start_timeout(call, channel.deadline)

@@ -129,7 +129,7 @@ class PendingCalls:
         return call
 
     def _register(self, call: ClientCall, request: Payload) -> Body:
-        body = self._large_messages.wrap(call._peer, request)
+        body = self._large_messages.make_body(call._peer, request)
         if type(body) is int:
             call._message_id = body
         self.expect_reply(call)

@@ -98,7 +98,7 @@ class Replies:
             send_payload(call.channel, (frame_types.BLOCKING_REPLY, remote_tb), payload)
         else:
             peer, call_id = call.key
-            frame = (frame_types.REPLY, call_id, remote_tb, self._large_messages.wrap(peer, payload), forks)
+            frame = (frame_types.REPLY, call_id, remote_tb, self._large_messages.make_body(peer, payload), forks)
             self._transport.post(peer, frame, len(self.active_calls) <= FEW_FRAMES)
 
     def _pickle(self, call: ServerCall, obj: Any) -> tuple[Payload, Sequence[Any]]:

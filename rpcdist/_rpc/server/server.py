@@ -24,8 +24,6 @@ from rpcdist._transport.data.channel import ChannelClosed, DataChannel
 from rpcdist._transport.data.large_messages import LargeMessages
 from rpcdist._transport.transport import Transport
 
-_HANDLER = Role.HANDLER  # looking up an enum member is slow
-
 
 class RpcServer:
     """Any thread may touch it."""
@@ -43,20 +41,20 @@ class RpcServer:
         self._large_messages = large_messages
         self._rrefs = rrefs
         self._max_threads = max_threads
-        self._pool = ThreadPool("rpcdist-handler", max_threads, self._refuse, _HANDLER)
+        self._pool = ThreadPool("rpcdist-handler", max_threads, self._refuse, Role.HANDLER)
         self._loop = HandlerLoop(loop)
         self._replies = Replies(transport, large_messages, rrefs)
         dispatcher = Dispatcher(large_messages, self._replies, self._loop, self._me)
         self._run, self.interceptors = dispatcher.run, dispatcher.interceptors
-        self.incoming = self._replies.active_calls
+        self.active_calls = self._replies.active_calls
         self.received = 0
 
     def describe_running(self) -> list[str]:
-        calls = self.incoming.copy().values()
+        calls = self.active_calls.copy().values()
         return [f"{name_of(call.func)} for {self._peers.infos[call.key[0]]}" for call in calls]
 
     def is_in_handler(self) -> bool:
-        return this_thread.role is _HANDLER or self._loop.is_in_handler()
+        return this_thread.role is Role.HANDLER or self._loop.is_in_handler()
 
     def close(self, seconds: float) -> None:
         self._loop.close()
@@ -66,7 +64,7 @@ class RpcServer:
 
     def on_call(self, peer: int, frame: Any) -> None:
         _, call_id, is_coroutine, target, created, body, forks, metadata = frame
-        call = self.incoming[peer, call_id] = ServerCall(self._run, (peer, call_id), body, metadata, None)
+        call = self.active_calls[peer, call_id] = ServerCall(self._run, (peer, call_id), body, metadata, None)
         self.received += 1
         if forks:
             call.handles = self._rrefs.adopt(forks)
@@ -80,10 +78,9 @@ class RpcServer:
             self._pool.submit(call)
 
     def on_blocking_call(self, channel: DataChannel, frame: Any) -> None:
-        this_thread.role = _HANDLER
         _, call_id, target, metadata, body, layout = frame
         call = ServerCall(self._run, (channel.peer, call_id), body, metadata, channel)
-        self.incoming[call.key] = call
+        self.active_calls[call.key] = call
         self.received += 1
         try:
             if body is None:
@@ -118,11 +115,11 @@ class RpcServer:
             error = RpcdistError("The call that was to create this RRef's value was interrupted.")
         if unsent:
             self._fail_value(self._rrefs.claim(unsent), error)
-        elif call := self.incoming.get((peer, call_id)):
+        elif call := self.active_calls.get((peer, call_id)):
             self._cancel(call, error)
 
     def on_unreachable(self, peer: int) -> None:
-        for call in self.incoming.copy().values():
+        for call in self.active_calls.copy().values():
             # Others may hold a reference to the value that a lost worker's call creates.
             if call.key[0] == peer and (call.created is None or self._peers.closed):
                 self._cancel(call, self._peers.error(peer))

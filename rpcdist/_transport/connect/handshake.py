@@ -24,8 +24,8 @@ _CHALLENGE_BYTES = 16
 _BUSY = "busy"
 
 # What a connection is for. Any other purpose is the id of the communicator whose data channel it is.
-CONTROL = b"link"
-DATA = b"lane"
+CONTROL = b"control"
+DATA = b"data"
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class LargeMessages:
         self._limit = self._peers.members[self._peers.rank].max_message_bytes
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._offers: dict[int, _Announced] = {}
+        self._announced: dict[int, _Announced] = {}
 
     # The sender's side
 
@@ -93,13 +93,15 @@ class LargeMessages:
         member = self._peers.members[peer]
         check_size(payload.nbytes, member.max_message_bytes, member.info)
 
-    def wrap(self, peer: int, payload: Payload, taken: Future[bool] | None = None, advance: Advance = None) -> Body:
+    def make_body(
+        self, peer: int, payload: Payload, taken: Future[bool] | None = None, advance: Advance = None
+    ) -> Body:
         """Return the body for a control frame. If it announces the payload, `taken` says whether all of it left."""
         if payload.nbytes < EAGER_BYTES:
             return payload.eager()
         number = next(self._numbers)
         with self._lock:
-            self._offers[number] = _Announced(peer, payload, taken, advance)
+            self._announced[number] = _Announced(peer, payload, taken, advance)
         if self._peers.unreachable(peer):
             self.cancel(number)
         return number
@@ -107,7 +109,7 @@ class LargeMessages:
     def cancel(self, number: int) -> None:
         """Once this returns, no more of the payload's memory reaches the peer."""
         with self._lock:
-            message = self._offers.pop(number, None)
+            message = self._announced.pop(number, None)
             if message and message.channel:
                 message.channel.abort()
         if message and message.taken:
@@ -119,7 +121,7 @@ class LargeMessages:
     def on_fetch(self, channel: DataChannel, frame: Any) -> None:
         _, number = frame
         with self._lock:
-            message = self._offers.get(number)
+            message = self._announced.get(number)
             if message and not message.channel:
                 message.channel = channel
         if not message or message.channel is not channel:
@@ -129,7 +131,7 @@ class LargeMessages:
             channel.send_frame(pack(message.payload.layout()))
             _send_chunks(channel, message.payload, message.advance)
             with self._lock:
-                whole = self._offers.pop(number, None) is not None
+                whole = self._announced.pop(number, None) is not None
             # Until this frame the channel may be aborted, so the receiver must not use it for anything else.
             channel.send_frame(pack(whole))
             channel.flush()
@@ -143,7 +145,7 @@ class LargeMessages:
 
     def on_unreachable(self, peer: int) -> None:
         with self._lock:
-            numbers = [number for number, message in self._offers.items() if message.peer == peer]
+            numbers = [number for number, message in self._announced.items() if message.peer == peer]
         for number in numbers:
             self.cancel(number)
 

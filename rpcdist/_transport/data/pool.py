@@ -27,7 +27,6 @@ class ChannelPool:
         self, loop: asyncio.AbstractEventLoop, peers: PeerTable, dialer: Dialer, settings: ChannelSettings
     ) -> None:
         self.server = ChannelServer(self.discard)
-        self.join = self.server.join
         self._loop = loop
         self._peers = peers
         self._dialer = dialer

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from queue import SimpleQueue
 from typing import Any
 
+from rpcdist._runtime.thread_role import Role, this_thread
 from rpcdist._transport.data.channel import ChannelClosed, DataChannel
 from rpcdist._wire.frames import unpack
 
@@ -46,6 +47,7 @@ class ChannelServer:
             inbox.put(channel)
 
     def _serve(self, inbox: SimpleQueue[DataChannel | None]) -> None:
+        this_thread.role = Role.HANDLER
         if (channel := inbox.get()) is None:
             return
         try:
