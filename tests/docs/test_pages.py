@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from rpcdist._base.auth import PROTOCOL_VERSION
+from rpcdist._base.version import COORDINATOR_PROTOCOL_VERSION, WORKER_PROTOCOL_VERSION
 from rpcdist._wire import frame_types
 from tests.docs import reference
 from tests.programs import ROOT
@@ -46,8 +46,16 @@ def test_the_api_reference_is_current():
     assert reference.PAGE.read_text() == reference.render(), "run `make reference`"
 
 
-def test_the_design_has_the_protocol_as_it_is():
-    design = (ROOT / "docs/design.md").read_text()
-    listed = {name: int(number) for number, name in re.findall(r"[|,] (\d+) `([A-Z_]+)`", design)}
+def test_the_wire_format_has_the_protocol_as_it_is():
+    page = (ROOT / "docs/wire-format.md").read_text()
+    listed = {name: int(number) for number, name in re.findall(r"[|,] (\d+) `([A-Z_]+)`", page)}
     assert listed == {name: number for name, number in vars(frame_types).items() if name.isupper()}
-    assert f"protocol version {PROTOCOL_VERSION}." in design
+    assert f"| A worker and the coordinator | {COORDINATOR_PROTOCOL_VERSION} |" in page
+    assert f"| Workers | {WORKER_PROTOCOL_VERSION} |" in page
+
+
+def test_the_design_names_files_that_exist_and_every_folder():
+    design = (ROOT / "docs/design.md").read_text()
+    named = set(re.findall(r"`(_\w+/[\w/]*(?:\.py)?)`", design)) - {"_autograd/"}
+    assert [path for path in named if not (ROOT / "rpcdist" / path).exists()] == []
+    assert {f"{path.parent.name}/" for path in ROOT.glob("rpcdist/_*/__init__.py")} <= named
