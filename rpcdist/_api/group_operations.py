@@ -1,4 +1,7 @@
-"""The signature and meaning of each operation, declared once for its blocking and its awaitable form."""
+"""The signature and meaning of each operation, declared once for its blocking and its awaitable form.
+
+`group.py` implements `_run` for both. `_collectives/__init__.py` lists the steps that follow.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps

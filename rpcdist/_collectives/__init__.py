@@ -6,7 +6,8 @@ A collective runs from the top down:
 2. `comm/collective.py` calls the collective's function, such as `algorithms.reduce.all_reduce`.
 3. That function checks its arguments against those of the other members (`comm/rounds.py`),
 4. gets an algorithm from `algorithms/select.py`,
-5. and the algorithm moves the data over the communicator's transport (`transports/`).
+5. and the algorithm moves the data over the communicator's transport (`transports/`), whose data channels pass it
+   to a copy path (`_transport/data/paths/`).
 
 Every rank here is a world rank, once `GroupRanks.resolve` has translated the user's. `op` is a reduction operator.
 """

@@ -12,7 +12,7 @@ from rpcdist._collectives.algorithms.partition import (
     Shard,
     bounds,
     check_counts,
-    count_rounds,
+    count_steps,
     even_counts,
     even_shards,
     slice_elements,
@@ -43,15 +43,15 @@ def test_shards_cover_every_element_once(elements, size):
 @given(sizes, sizes, st.integers(1, 2**22), st.data())
 def test_slices_cover_a_shard_without_gap_or_overlap(start, length, width, data):
     shard = Shard(0, start, start + length, ())
-    rounds = count_rounds([shard], width)
+    rounds = count_steps([shard], width)
     assert shard.slice(-1, width) is None and shard.slice(rounds, width) is None
     assert (rounds == 0) == (length == 0)
     if rounds:
         assert shard.slice(0, width)[0] == start and shard.slice(rounds - 1, width)[1] == start + length
     if rounds > 1:
-        round = data.draw(st.integers(0, rounds - 2))
-        first, last = shard.slice(round, width)
-        assert last - first == width and shard.slice(round + 1, width)[0] == last
+        step = data.draw(st.integers(0, rounds - 2))
+        first, last = shard.slice(step, width)
+        assert last - first == width and shard.slice(step + 1, width)[0] == last
 
 
 @given(st.lists(sizes.filter(lambda n: n < 2**63), min_size=1, max_size=9), st.sampled_from([np.int32, np.int64]))

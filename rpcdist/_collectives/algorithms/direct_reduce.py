@@ -3,13 +3,15 @@
 The owner of each shard receives its slices from every contributor, reduces them in rank order straight out of the
 transport's memory, and sends the results out. For all_reduce, each member sends and receives 2n(p-1)/p bytes. A ring
 moves as much, but it rotates the order of the ranks and rounds the values at each hop.
+
+A slice is at most one chunk, so on one host it goes through shared memory, never CMA.
 """
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rpcdist._collectives.algorithms.partition import Fold, ReducePlan, count_rounds, slice_elements
+from rpcdist._collectives.algorithms.partition import Fold, ReducePlan, count_steps, slice_elements
 from rpcdist._collectives.comm.collective import Collective
 from rpcdist._wire.buffers.view import Array, BufferView
 
@@ -43,21 +45,21 @@ class DirectReduce:
         transport.begin(peers - {me}, self._coll.deadline)
         if progress:
             progress.start(sum(s.stop - s.start for s in sending + owned + receiving) * self._in)
-        # The three stages run `lag` rounds apart, so that each finds its slices waiting.
+        # The three stages run `lag` steps apart, so that each finds its slices waiting.
         lag, zero_copy = transport.window, self._coll.zero_copy
-        for round in range(count_rounds(shards, width) + 2 * lag):
+        for step in range(count_steps(shards, width) + 2 * lag):
             self._coll.raise_if_revoked()
             done = 0
             for shard in sending:
-                if place := shard.slice(round, width):
+                if place := shard.slice(step, width):
                     transport.send(shard.owner, self._source, place[0] * self._in, place[1] * self._in, zero_copy)
                     done += place[1] - place[0]
             for shard in owned:
-                if place := shard.slice(round - lag, width):
+                if place := shard.slice(step - lag, width):
                     self._reduce_slice(shard.folds, *place)
                     done += place[1] - place[0]
             for shard in receiving:
-                if place := shard.slice(round - 2 * lag, width):
+                if place := shard.slice(step - 2 * lag, width):
                     transport.receive(shard.owner, self._target, *self._in_target(*place))
                     done += place[1] - place[0]
             transport.flush(2 * lag + 2)

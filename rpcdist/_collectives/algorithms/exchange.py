@@ -1,4 +1,4 @@
-"""The algorithms that stream large buffers. Each round moves a chunk batch for each peer, to keep all channels busy."""
+"""The algorithms that stream large buffers. Each step moves a chunk batch for each peer, to keep all channels busy."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -27,7 +27,7 @@ def direct(coll: Collective, sends: Views, receives: Views, relay_to: int | None
     Every member passes `relayed` if any relays. A batch is then one chunk, so that the pipeline fills quickly. It is
     also one chunk if a member shows its progress.
 
-    This cannot deadlock: the member in the earliest round finds its chunks already sent, and its own received up to
+    This cannot deadlock: the member in the earliest step finds its chunks already sent, and its own received up to
     the window.
     """
     if not sends and not receives:
@@ -45,7 +45,7 @@ def direct(coll: Collective, sends: Views, receives: Views, relay_to: int | None
     copies = zip(
         chunk_batches(sends.get(me, ()), chunk_bytes), chunk_batches(receives.get(me, ()), chunk_bytes), strict=True
     )
-    copies_a_round = min(chunks.values(), default=1)
+    copies_a_step = min(chunks.values(), default=1)
     if progress:
         counted = [*(sends[peer] for peer in outgoing), *receives.values()]
         progress.start(sum(view.nbytes for views in counted for view in views))
@@ -59,7 +59,7 @@ def direct(coll: Collective, sends: Views, receives: Views, relay_to: int | None
         if ahead:
             ahead -= 1
         else:
-            for (source, start, stop), (target, _, _) in islice(copies, copies_a_round):
+            for (source, start, stop), (target, _, _) in islice(copies, copies_a_step):
                 target.write(start, source.read(start, stop))
                 moved += stop - start
             for peer, view, start, stop in _next_of_each(incoming):

@@ -8,7 +8,7 @@ from rpcdist._collectives.algorithms.reduce_ops import Reducer
 from rpcdist._collectives.comm.ranks import whole_number
 from rpcdist._wire.buffers.view import Array
 
-_ROUND_BYTES = 4 << 20
+_STEP_BYTES = 4 << 20
 _MIN_SLICE_BYTES = 16 << 10
 
 
@@ -43,15 +43,15 @@ class Fold(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """The elements start:stop, which `owner` reduces for everyone, one *slice* in each round."""
+    """The elements start:stop, which `owner` reduces for everyone, one *slice* in each step."""
 
     owner: int
     start: int
     stop: int
     folds: Sequence[Fold]
 
-    def slice(self, round: int, elements: int) -> tuple[int, int] | None:
-        start = self.start + round * elements
+    def slice(self, step: int, elements: int) -> tuple[int, int] | None:
+        start = self.start + step * elements
         return (start, min(start + elements, self.stop)) if self.start <= start < self.stop else None
 
 
@@ -72,10 +72,10 @@ def even_shards(elements: int, owners: Sequence[int], folds: Sequence[Fold]) -> 
     return [Shard(owner, *share, folds) for owner, share in zip(owners, shares, strict=True)]
 
 
-def count_rounds(shards: Iterable[Shard], width: int) -> int:
+def count_steps(shards: Iterable[Shard], width: int) -> int:
     return max((-((shard.start - shard.stop) // width) for shard in shards), default=0)
 
 
 def slice_elements(chunk_bytes: int, itemsize: int, members: int) -> int:
-    """A slice is at most one chunk. It is smaller in a large group, so that a round's memory stays bounded."""
-    return max(1, min(chunk_bytes, max(_MIN_SLICE_BYTES, _ROUND_BYTES // members)) // itemsize)
+    """A slice is at most one chunk. It is smaller in a large group, so that a step's memory stays bounded."""
+    return max(1, min(chunk_bytes, max(_MIN_SLICE_BYTES, _STEP_BYTES // members)) // itemsize)

@@ -15,7 +15,10 @@ from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout
 
 
 class Collective(Rounds):
-    """The caller's thread makes it. From then on, only the thread that runs it may touch it."""
+    """The caller's thread makes it. From then on, only the thread that runs it may touch it.
+
+    `check_arguments`, `allocate` and `finish`, which its function calls, come from `Rounds`.
+    """
 
     def __init__(
         self,

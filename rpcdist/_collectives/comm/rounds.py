@@ -1,7 +1,7 @@
 """The small all-gathers that keep the members of a collective in step.
 
-The *argument check* opens every collective, and carries eager data. A *ready round* tells all members of an error
-that one has met since. *Completion barriers* follow zero-copy sends.
+The *argument check* opens every collective, and carries eager data. A *ready round* tells every member if any has
+failed since then, for example to allocate. *Completion barriers* follow zero-copy sends.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -18,9 +18,9 @@ from rpcdist._wire.frames import pack, unpack
 T = TypeVar("T")
 
 # The stage of a collective decides what an error means. These are ints, since an enum's members are slow to look up.
-PREPARING = 0  # it is a bad argument, which the argument check tells the other members
-MOVING = 1  # it leaves the members out of step, and revokes the communicator
-OVER = 2  # it concerns this member alone
+PREPARING = 0  # an error is a bad argument, which the argument check tells the other members
+MOVING = 1  # an error leaves the members out of step, and revokes the communicator
+OVER = 2  # an error concerns this member alone
 
 # In a ready round, a member that is ready sends one of these false values. Any other sends its error.
 _READY, _READY_WITH_PROGRESS = None, False
@@ -42,7 +42,7 @@ class Rounds:
     stage = PREPARING
     progress: Progress | None = None
     any_progress = False  # whether any member shows its progress; set by a ready round
-    zero_copy = False  # whether to send without a copy what stays unchanged until `finish`
+    zero_copy = False  # whether sends may skip the copy; their memory must then stay unchanged until `finish`
 
     def check_arguments(
         self,
@@ -125,7 +125,7 @@ class Rounds:
         self.comm.transport.flush()
         if self.zero_copy:  # a member that gives up may change memory that a peer has yet to read
             self.raise_if_revoked()  # a cancellation does not wait for a thread that is held up
-            for _ in range(self.comm.transport.closing_rounds):
+            for _ in range(self.comm.transport.completion_barriers):
                 self._all_gather(None)
         self.stage = OVER
         if self.progress:

@@ -16,7 +16,7 @@ class CollectiveTransport(Protocol):
     # These are the same on every member.
     window: int  # how many rounds an algorithm should send ahead
     zero_copy_from: int | None  # the bytes that some member must send for `zero_copy` to pay, or None if it never does
-    closing_rounds: int  # the barriers needed to show that no member gave up before its zero-copy sends were read
+    completion_barriers: int  # how many it takes to show that no member gave up before its zero-copy sends were read
 
     def begin(self, peers: Collection[int], deadline: float) -> None:
         """Get ready to talk to `peers`, each of whom names this worker in its own call."""

@@ -29,7 +29,7 @@ class MpiTransport:
     """See `CollectiveTransport`. All share one MPI communicator, and each receiver picks a new tag."""
 
     window = 4
-    closing_rounds = 1  # a member enters it once its sends are complete, and so have been read
+    completion_barriers = 1  # a member enters it once its sends are complete, and so have been read
 
     def __init__(
         self,

@@ -1,4 +1,7 @@
-"""The native backend: a communicator has its own data channel to each member that it talks to."""
+"""The native backend: a communicator has its own data channel to each member that it talks to.
+
+On one host, the channel's large chunks bypass its socket: see `_transport/data/paths/`.
+"""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,13 +11,13 @@ from rpcdist._transport.data.channel import ChannelClosed, DataChannel
 from rpcdist._transport.transport import Transport
 from rpcdist._wire.buffers.view import BufferView
 
-_ZERO_COPY_FROM_CHUNKS = 32  # from here on, saving a copy is worth the closing rounds
+_ZERO_COPY_FROM_CHUNKS = 32  # from here on, saving a copy is worth the completion barriers
 
 
 class SocketTransport:
     """See `CollectiveTransport`. Of each pair, the lower rank dials."""
 
-    closing_rounds = 2  # the first shows that all has been read, and the second that no member had given up by then
+    completion_barriers = 2  # one proves that every zero-copy send was read, and one that nobody had given up
 
     def __init__(
         self, transport: Transport, comm_id: bytes, members: tuple[int, ...], await_arrival: AwaitArrival
@@ -30,6 +33,7 @@ class SocketTransport:
         self._aborted = False
         self._all_local = all(map(transport.peers.is_local, members))
         self.window = 1 if self._all_local else 4  # over shm, a deep window would only push chunks out of the cache
+        # Zero-copy sends are splices into TCP sockets, so a group on one host has none.
         can_zero_copy = not self._all_local and transport.peers.allow_zero_copy(members)
         self.zero_copy_from = _ZERO_COPY_FROM_CHUNKS * transport.chunk_bytes if can_zero_copy else None
 

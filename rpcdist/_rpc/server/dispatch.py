@@ -12,7 +12,7 @@ from rpcdist._base.errors import RpcdistError
 from rpcdist._base.members import WorkerInfo
 from rpcdist._rpc.codec import name_of, replies_with_future
 from rpcdist._rpc.interceptors import CallDetails, Interception, Interceptor
-from rpcdist._rpc.server.call import ServerCall
+from rpcdist._rpc.server.call_state import ServerCall
 from rpcdist._rpc.server.handler_loop import Done, HandlerLoop
 from rpcdist._rpc.server.replies import Replies
 from rpcdist._runtime.loop_thread import call_on

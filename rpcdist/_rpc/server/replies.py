@@ -8,7 +8,7 @@ from typing import Any
 
 from rpcdist._rpc.codec import load_error, name_of
 from rpcdist._rpc.rref.table import RRefTable, fail_value
-from rpcdist._rpc.server.call import NOT_LOADED, ServerCall
+from rpcdist._rpc.server.call_state import NOT_LOADED, ServerCall
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
 from rpcdist._transport.control_channel import FEW_FRAMES

@@ -12,7 +12,7 @@ from typing import Any
 from rpcdist._base.errors import OverloadedError, RpcdistError
 from rpcdist._rpc.codec import name_of, timeout_error
 from rpcdist._rpc.rref.table import RRefTable, fail_value
-from rpcdist._rpc.server.call import ServerCall
+from rpcdist._rpc.server.call_state import ServerCall
 from rpcdist._rpc.server.dispatch import Dispatcher
 from rpcdist._rpc.server.handler_loop import HandlerLoop
 from rpcdist._rpc.server.replies import Replies

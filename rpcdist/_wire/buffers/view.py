@@ -73,10 +73,10 @@ class BufferView:
         if self.direct is not None:
             return self.direct[start:stop]
         chunk = np.empty(stop - start, np.uint8).data
-        self.read_into(start, chunk)
+        self.copy_to(start, chunk)
         return chunk
 
-    def read_into(self, start: int, chunk: memoryview) -> None:
+    def copy_to(self, start: int, chunk: memoryview) -> None:
         if self.direct is not None:
             copy(chunk, self.direct[start : start + len(chunk)])
             return

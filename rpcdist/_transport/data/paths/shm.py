@@ -5,7 +5,7 @@ The reader acks on a separate socket with a slot that the writer may use next. T
 accesses on every CPU. A memfd, unlike a file in /dev/shm, has no name to leak and no small mount to fill.
 
 A reader that also sends keeps the slot that it just read for its own next chunk, and acks with another. Between
-cores that share no cache, writing over what the other core has read is several times slower than that.
+cores that share no cache, that is several times faster than overwriting a slot that the peer read last.
 """
 
 import mmap
@@ -67,7 +67,7 @@ class ShmPath(CopyPath):
         while not self._free:
             self._await_acks()
         slot = self._free.pop()
-        view.read_into(start, self._slots[slot][:nbytes])
+        view.copy_to(start, self._slots[slot][:nbytes])
         return start + nbytes, (memoryview(_AT_PEER[slot]),)
 
     def open(self) -> bool:
