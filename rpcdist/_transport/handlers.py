@@ -1,4 +1,4 @@
-"""What the layers above the transport do with each thing that arrives. `_worker/worker.py` fills in the table."""
+"""What the layers above the transport do with each thing that arrives. `_worker/handler_table.py` fills it in."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple

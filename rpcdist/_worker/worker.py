@@ -34,9 +34,9 @@ from rpcdist._runtime.pools import drain_pools
 from rpcdist._transport.connect.handshake import Credentials
 from rpcdist._transport.connect.listener import Listener
 from rpcdist._transport.data.large_messages import LargeMessages
-from rpcdist._transport.handlers import Handlers
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
+from rpcdist._worker.handler_table import handler_table
 from rpcdist._worker.shutdown import wait_for_job_end
 
 if TYPE_CHECKING:
@@ -111,34 +111,7 @@ class Worker:
         self._registry = registry = CommunicatorRegistry(deps)
         point_to_point = PointToPoint(deps)
         watchdog.sources += [registry, point_to_point]
-        handlers = Handlers(
-            control={
-                frame_types.CALL: server.on_call,
-                frame_types.REPLY: client.pending_calls.on_reply,
-                frame_types.CANCEL: server.on_cancel,
-                frame_types.REJECT: large_messages.on_reject,
-                frame_types.UPDATE_FORKS: rrefs.on_update_forks,
-                frame_types.RECONCILE: rrefs.on_reconcile,
-                frame_types.RECONCILE_REPLY: rrefs.on_reconcile_reply,
-                frame_types.PEER_NOTE: lambda peer, frame: session.announced(peer, frame[1]),
-                frame_types.REVOKE: registry.on_revoke,
-                frame_types.GROUP_FORKS: registry.on_forks,
-                frame_types.GROUP_ADDRESS: registry.on_address,
-                frame_types.GROUP_MESSAGE: point_to_point.on_message,
-                frame_types.RETRACT: point_to_point.on_retract,
-                frame_types.FLUSH: watchdog.on_flush,
-            },
-            data={frame_types.BLOCKING_CALL: server.on_blocking_call, frame_types.FETCH: large_messages.on_fetch},
-            group_channel=registry.on_channel,
-            peer_listeners=(
-                large_messages.on_unreachable,  # first: users may reuse their arrays as soon as a wait fails
-                rrefs.on_unreachable,
-                client.pending_calls.on_unreachable,
-                server.on_unreachable,
-                registry.on_unreachable,
-                point_to_point.on_unreachable,
-            ),
-        )
+        handlers = handler_table(session, large_messages, rrefs, client, server, registry, point_to_point, watchdog)
         transport.register(handlers)
         everyone = GroupRanks.plain(tuple(range(config.world_size)))
         return GroupState(registry, point_to_point, derive_id("world"), everyone)

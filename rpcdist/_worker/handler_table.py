@@ -1,0 +1,56 @@
+"""Which part of a worker gets each frame, and the order in which the parts hear of a lost peer."""
+
+from typing import TYPE_CHECKING
+
+from rpcdist._collectives.comm.registry import CommunicatorRegistry
+from rpcdist._collectives.point_to_point import PointToPoint
+from rpcdist._collectives.watchdog import Watchdog
+from rpcdist._rpc.client.client import RpcClient
+from rpcdist._rpc.rref.table import RRefTable
+from rpcdist._rpc.server.server import RpcServer
+from rpcdist._transport.data.large_messages import LargeMessages
+from rpcdist._transport.handlers import Handlers
+from rpcdist._wire import frame_types
+
+if TYPE_CHECKING:
+    from rpcdist._membership.session import Session
+
+
+def handler_table(
+    session: "Session",
+    large_messages: LargeMessages,
+    rrefs: RRefTable,
+    client: RpcClient,
+    server: RpcServer,
+    registry: CommunicatorRegistry,
+    point_to_point: PointToPoint,
+    watchdog: Watchdog,
+) -> Handlers:
+    return Handlers(
+        control={
+            frame_types.CALL: server.on_call,
+            frame_types.REPLY: client.pending_calls.on_reply,
+            frame_types.CANCEL: server.on_cancel,
+            frame_types.REJECT: large_messages.on_reject,
+            frame_types.UPDATE_FORKS: rrefs.on_update_forks,
+            frame_types.RECONCILE: rrefs.on_reconcile,
+            frame_types.RECONCILE_REPLY: rrefs.on_reconcile_reply,
+            frame_types.PEER_NOTE: lambda peer, frame: session.announced(peer, frame[1]),
+            frame_types.REVOKE: registry.on_revoke,
+            frame_types.GROUP_FORKS: registry.on_forks,
+            frame_types.GROUP_ADDRESS: registry.on_address,
+            frame_types.GROUP_MESSAGE: point_to_point.on_message,
+            frame_types.RETRACT: point_to_point.on_retract,
+            frame_types.FLUSH: watchdog.on_flush,
+        },
+        data={frame_types.BLOCKING_CALL: server.on_blocking_call, frame_types.FETCH: large_messages.on_fetch},
+        group_channel=registry.on_channel,
+        peer_listeners=(
+            large_messages.on_unreachable,  # first: users may reuse their arrays as soon as a wait fails
+            rrefs.on_unreachable,
+            client.pending_calls.on_unreachable,
+            server.on_unreachable,
+            registry.on_unreachable,
+            point_to_point.on_unreachable,
+        ),
+    )
