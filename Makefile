@@ -6,8 +6,8 @@ PYTEST_ARGS ?=
 
 BIN = $(abspath $(VENV))/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PIP_ARGS)
-# mpirun and rpcdist are found on PATH.
-RUN = PATH="$(BIN):$$PATH"
+# mpirun and rpcdist are found on PATH. Without cached bytecode, each of the tests' ranks would compile the package.
+RUN = PATH="$(BIN):$$PATH" PYTHONDONTWRITEBYTECODE=
 NEED_GPU = $(BIN)/python -c 'import sys, rpcdist; sys.exit(rpcdist.capabilities()["cuda"].reason)'
 
 # proto/generate.sh needs this release, which holds protobuf back and so lives apart.
