@@ -5,6 +5,8 @@ import socket
 import sys
 from collections.abc import Mapping
 
+from rpcdist._base.resources import usable_cores
+
 LOOPBACK = "127.0.0.1"
 
 _OTHER_JOB_VARIABLES = (
@@ -35,8 +37,7 @@ def inherited(world_size: int) -> dict[str, str]:
     environ = {name: value for name, value in os.environ.items() if name not in stale}
     environ["PYTHONUNBUFFERED"] = "1"
     # Otherwise the math libraries of every rank start a thread on every core.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // world_size)))
+    environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // world_size)))
     return environ
 
 

@@ -1,6 +1,5 @@
 """Reading every setting, once. An argument beats the environment."""
 
-import os
 from collections.abc import Mapping
 
 from rpcdist._base.capabilities import capability
@@ -15,6 +14,7 @@ from rpcdist._base.config.tls import find_tls
 from rpcdist._base.config.tokens import find_token, token_origin
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import BackendUnavailableError, ConfigError
+from rpcdist._base.resources import usable_memory
 
 _BACKENDS = ("native", "mpi")
 _TRANSPORTS = ("auto", "tcp")
@@ -79,7 +79,7 @@ def load_config(
         direct_copy=_direct_copy(environment),
         chunk_bytes=environment.integer("RPCDIST_CHUNK_BYTES", 512 * 1024),
         max_threads=environment.integer("RPCDIST_MAX_THREADS", 2048),
-        max_message_bytes=environment.integer("RPCDIST_MAX_MESSAGE_BYTES", _physical_memory()),
+        max_message_bytes=environment.integer("RPCDIST_MAX_MESSAGE_BYTES", usable_memory()),
         token=find_token(environment, token),  # last, so that a wrong setting creates no file
         origins={
             **place.origins,
@@ -162,7 +162,3 @@ def _direct_copy(environment: Environment) -> bool:
     if given and given.text.lower() not in ("auto", "off"):
         raise given.error("is not valid: use auto or off.")
     return not given or given.text.lower() == "auto"
-
-
-def _physical_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
