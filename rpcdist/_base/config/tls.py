@@ -1,5 +1,7 @@
 """The three files of mutual TLS."""
 
+import base64
+import re
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +11,21 @@ from rpcdist._base.config.environment import Environment, Setting
 from rpcdist._base.errors import ConfigError
 
 _NAMES = ("RPCDIST_TLS_CERT", "RPCDIST_TLS_KEY", "RPCDIST_TLS_CA")
+
+# The object identifiers of key types, as DER encodes them.
+_KEY_TYPES = {
+    "RSA": "06092a864886f70d010101",
+    "P-256": "06082a8648ce3d030107",
+    "P-384": "06052b81040022",
+    "P-521": "06052b81040023",
+    "Ed25519": "06032b6570",
+    "Ed448": "06032b6571",
+    "RSA-PSS": "06092a864886f70d01010a",
+    "secp256k1": "06052b8104000a",
+}
+# Python's ssl takes them all, but gRPC's TLS library only these.
+_GRPC_SIGNS_WITH = {"RSA", "P-256", "P-384"}
+_GRPC_VERIFIES = {*_GRPC_SIGNS_WITH, "P-521", "Ed25519"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +58,7 @@ def find_tls(environment: Environment) -> Tls | None:
         )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     cert_path = _load(cert, context.load_verify_locations, "this worker's certificate")
-    return Tls(
+    tls = Tls(
         cert=cert_path,
         key=_load(
             key,
@@ -50,6 +67,18 @@ def find_tls(environment: Environment) -> Tls | None:
         ),
         ca=_load(ca, context.load_verify_locations, "the certificate of the job's CA"),
     )
+    _check_key_type(key, tls.key, b"PRIVATE KEY", _GRPC_SIGNS_WITH)
+    _check_key_type(ca, tls.ca, b"CERTIFICATE", _GRPC_VERIFIES)
+    return tls
+
+
+def _check_key_type(setting: Setting, path: Path, label: bytes, usable: set[str]) -> None:
+    """Refuse a file whose keys gRPC cannot use. gRPC itself would only say that it cannot bind or connect."""
+    blocks = re.findall(rb"-----BEGIN [A-Z ]*%b-----([^-]*)" % label, path.read_bytes())
+    der = b"".join(map(base64.b64decode, blocks))
+    found = [name for name, identifier in _KEY_TYPES.items() if bytes.fromhex(identifier) in der]
+    if found and usable.isdisjoint(found):
+        raise setting.error(f"has a key of type {found[0]}, which gRPC's TLS cannot use: use RSA, P-256 or P-384.")
 
 
 def _load(setting: Setting, load: Callable[[Path], None], content: str) -> Path:
