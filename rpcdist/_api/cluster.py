@@ -14,7 +14,7 @@ from typing import Self
 
 from rpcdist._api import current
 from rpcdist._api.lifecycle import init_rpc, serve, shutdown
-from rpcdist._base.config import MAX_WORLD_SIZE, load_config
+from rpcdist._base.config import MAX_WORLD_SIZE, load_config, token_for_local_job
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import ConfigError, RendezvousError, RpcdistError
 from rpcdist._launch.environment import LOOPBACK, hold_port, inherited, overridden, placement
@@ -107,6 +107,7 @@ class LocalCluster:
     def _start(self, n: int, env: Mapping[str, object], rpc_timeout: Duration, join_timeout: Duration) -> None:
         self._port: int = self._cleanup.enter_context(hold_port()).getsockname()[1]
         environ = overridden(inherited(n) | {"PYTHONIOENCODING": "utf-8:backslashreplace"}, env)
+        environ |= token_for_local_job(environ)
         config = load_config(
             rpc_timeout=rpc_timeout, join_timeout=join_timeout, environ=environ | placement(self._port, 0, n)
         )

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from rpcdist._base.config import MAX_WORLD_SIZE
+from rpcdist._base.config import MAX_WORLD_SIZE, token_for_local_job
 from rpcdist._base.errors import ConfigError
 from rpcdist._cli.supervisor import supervise
 from rpcdist._launch.environment import hold_port, inherited, placement
@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("Say how many ranks, before the script, as in `rpcdist run -n 4 script.py`.")
     command = _command(args.program, args.module)
     environ = inherited(args.n)
+    environ |= token_for_local_job(environ)
     with contextlib.ExitStack() as cleanup:
         port = args.port or cleanup.enter_context(hold_port()).getsockname()[1]
         return supervise(command, (environ | placement(port, rank, args.n) for rank in range(args.n)), args.keep_going)

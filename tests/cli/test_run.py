@@ -1,10 +1,12 @@
 import contextlib
+import os
 import signal
 import textwrap
 
 import psutil
 import pytest
 
+import rpcdist
 from rpcdist._launch.environment import hold_port
 from tests.programs import RPCDIST, finished, started, wait_until_gone
 
@@ -166,3 +168,23 @@ def test_more_ranks_than_descriptors_is_a_short_message(job):
     outcome = finished("sh", "-c", 'ulimit -n 32; exec "$@"', "sh", *job(20, "time.sleep(600)"), status=1)
     assert "Too many open files. Try fewer ranks." in outcome.stderr
     assert "Traceback" not in outcome.stderr
+
+
+@pytest.mark.parametrize("launcher", ["rpcdist run", "LocalCluster"])
+def test_a_local_job_needs_no_writable_home(job, monkeypatch, launcher):
+    monkeypatch.setenv("HOME", os.devnull)
+    if launcher == "LocalCluster":
+        with rpcdist.LocalCluster(2):
+            assert rpcdist.rpc_sync(1, abs, (-1,)) == 1
+    else:
+        source = "import rpcdist\nwith rpcdist.init_rpc(): print(rpcdist.world().all_reduce(1))"
+        assert sorted(finished(*job(2, source)).stdout.splitlines()) == ["[rank 0] 2", "[rank 1] 2"]
+
+
+def test_a_token_file_that_others_can_read_is_still_refused(tmp_path):
+    path = tmp_path / ".config/rpcdist/token"
+    path.parent.mkdir(parents=True)
+    path.write_text("secret")
+    path.chmod(0o644)
+    with pytest.raises(rpcdist.ConfigError, match="chmod 600"):
+        rpcdist.LocalCluster(2, env={"HOME": tmp_path})

@@ -8,6 +8,7 @@ from rpcdist._base.config.network import host_addresses
 from rpcdist._base.config.placement import MAX_WORLD_SIZE
 from rpcdist._base.config.settings import Access, Config
 from rpcdist._base.config.tls import Tls
+from rpcdist._base.config.tokens import token_for_local_job
 
 __all__ = [
     "MAX_WORLD_SIZE",
@@ -24,4 +25,5 @@ __all__ = [
     "load_coordinator_address",
     "name_problem",
     "parse_address",
+    "token_for_local_job",
 ]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from rpcdist._base.config.environment import Environment
@@ -41,6 +42,17 @@ def token_origin(environment: Environment, token: str | bytes | None) -> str:
     if environment.get("RPCDIST_TOKEN"):
         return "RPCDIST_TOKEN"
     return str(environment.get("RPCDIST_TOKEN_FILE") or _default_path(environment))
+
+
+def token_for_local_job(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variable to add for a launcher's ranks: a new secret, if no default token file can be made."""
+    environment = Environment(environ)
+    try:
+        find_token(environment, None)
+    except ConfigError:
+        if not environment.get("RPCDIST_TOKEN_FILE") and not os.path.exists(environment.user_directory() / "token"):
+            return {"RPCDIST_TOKEN": secrets.token_hex(32)}
+    return {}
 
 
 def _encode(text: str) -> bytes:
