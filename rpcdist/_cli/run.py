@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 
 from rpcdist._base.config import MAX_WORLD_SIZE, token_for_local_job
+from rpcdist._base.config.environment import Setting
 from rpcdist._base.errors import ConfigError
 from rpcdist._cli.supervisor import supervise
 from rpcdist._launch.environment import hold_port, inherited, placement
@@ -26,6 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--keep-going", action="store_true", help="let the others carry on when a rank fails; the status is still its"
     )
     parser.add_argument(
+        "--grace", default="5", metavar="SECONDS", help="how long ranks get to end before they are killed (default: 5)"
+    )
+    parser.add_argument(
         "program", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="all that follows the script is passed to it"
     )
 
@@ -34,11 +38,13 @@ def run(args: argparse.Namespace) -> int:
     if args.n is None:  # argparse would call it missing also where it follows the script
         raise ConfigError("Say how many ranks, before the script, as in `rpcdist run -n 4 script.py`.")
     command = _command(args.program, args.module)
+    grace = Setting("--grace", args.grace).seconds()
     environ = inherited(args.n)
     environ |= token_for_local_job(environ)
     with contextlib.ExitStack() as cleanup:
         port = args.port or cleanup.enter_context(hold_port()).getsockname()[1]
-        return supervise(command, (environ | placement(port, rank, args.n) for rank in range(args.n)), args.keep_going)
+        environs = (environ | placement(port, rank, args.n) for rank in range(args.n))
+        return supervise(command, environs, args.keep_going, grace)
 
 
 def _number_up_to(most: int) -> Callable[[str], int]:

@@ -10,20 +10,25 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from rpcdist._base.errors import RpcdistError
 from rpcdist._launch.log_forwarding import STDERR, LogForwarder
 from rpcdist._launch.processes import Processes, describe_exit
 
 _SETTLE_SECONDS = 1.0  # lets other failing ranks print their errors before they are ended
-_STOP_SECONDS = 5.0  # between asking the ranks to end and killing them
+_CAUSE_SECONDS = 5.0  # for the rank whose loss made others fail to exit too
+_FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)  # schedulers use these to warn of preemption
 
 # A failing rank tells its peers before it exits, so a peer that then raises can exit before it.
 _CONSEQUENCE = re.compile(rb"^\[rank \d+\] [ |]*rpcdist\.(WorkerLostError|GroupBrokenError): ", re.MULTILINE)
 
 
-def supervise(command: Sequence[str], environs: Iterable[Mapping[str, str]], keep_going: bool) -> int:
-    """Run the command once in each environment, and return the job's exit status. Only for the main thread."""
+def supervise(command: Sequence[str], environs: Iterable[Mapping[str, str]], keep_going: bool, grace: float) -> int:
+    """Run the command once in each environment, and return the job's exit status. Only for the main thread.
+
+    `grace` is the time between asking the ranks to end and killing them.
+    """
     supervisor = _Supervisor()
     with contextlib.closing(supervisor.forwarder), _signals() as wait, contextlib.closing(Processes()) as processes:
         for rank, environ in enumerate(environs):
@@ -33,7 +38,9 @@ def supervise(command: Sequence[str], environs: Iterable[Mapping[str, str]], kee
                 raise RpcdistError(f"Cannot start rank {rank}: {error.strerror}. Try fewer ranks.") from None
             supervisor.forwarder.add(rank, child.stdout, child.stderr)
         supervisor.forwarder.start()
-        supervisor.watch(processes, wait, keep_going)
+        wait_for_stop = partial(_wait_for_stop, wait, processes)
+        supervisor.watch(processes, wait_for_stop, keep_going)
+        supervisor.stop(processes, wait_for_stop, grace)
     return supervisor.conclude()
 
 
@@ -43,35 +50,39 @@ class _Supervisor:
     def __init__(self) -> None:
         self.forwarder = LogForwarder(self._show)
         self._failures: dict[int, int] = {}  # statuses by rank, in the order seen
+        self._reported: set[int] = set()
         self._saw_loss: set[int] = set()  # ranks that printed the error for a lost peer
         self._signal: int | None = None  # the signal that told this process to stop
         self._cut_short: list[int] = []
         self._unwritable: OSError | None = None
 
-    def watch(self, processes: Processes, wait: Callable[[float], bytes], keep_going: bool) -> None:
+    def watch(self, processes: Processes, wait: Callable[[float], int | None], keep_going: bool) -> None:
         running = dict(enumerate(processes.children))
         failed_at = math.inf
         while running and self._signal is None:
             # If every failure so far was caused by a lost peer, wait longer: that peer is about to exit.
-            grace = _SETTLE_SECONDS if self._failures.keys() - self._saw_loss else _STOP_SECONDS
-            if (left := failed_at + grace - time.monotonic()) <= 0:
+            delay = _SETTLE_SECONDS if self._failures.keys() - self._saw_loss else _CAUSE_SECONDS
+            if (left := failed_at + delay - time.monotonic()) <= 0:
                 break
-            self._signal = _stop_signal(wait(min(left, _SETTLE_SECONDS) if self._failures else left))
+            self._signal = wait(min(left, _SETTLE_SECONDS) if self._failures else left)
             for rank, child in list(running.items()):
                 if (status := child.poll()) is not None:
                     del running[rank]
                     if status:
                         self._failures[rank] = status
+                        if keep_going:
+                            self._report(rank)
             if self._failures and not keep_going:
                 failed_at = min(failed_at, time.monotonic())
-
         self._cut_short = list(running)
-        if running:
+
+    def stop(self, processes: Processes, wait: Callable[[float], int | None], grace: float) -> None:
+        if self._cut_short:
             processes.signal(signal.SIGINT if self._signal == signal.SIGINT else signal.SIGTERM)
             processes.signal(signal.SIGCONT)
-        deadline = time.monotonic() + _STOP_SECONDS
-        while any(child.poll() is None for child in running.values()) and (left := deadline - time.monotonic()) > 0:
-            if _stop_signal(wait(left)) in (signal.SIGINT, signal.SIGTERM):  # a second signal kills them now
+        deadline = time.monotonic() + grace
+        while any(child.poll() is None for child in processes.children) and (left := deadline - time.monotonic()) > 0:
+            if wait(left) in (signal.SIGINT, signal.SIGTERM):  # a second signal kills them now
                 break
 
     def conclude(self) -> int:
@@ -81,10 +92,15 @@ class _Supervisor:
             stopped_by = signal.SIGPIPE if self._unwritable else self._signal
             return 128 + stopped_by if stopped_by else 0
         rank = min(self._failures, key=lambda rank: rank in self._saw_loss)
+        if rank not in self._reported:
+            self._report(rank, f" Ended the {len(self._cut_short)} still running." if self._cut_short else "")
         status = self._failures[rank]
-        ended = f" Ended the {len(self._cut_short)} still running." if self._cut_short else ""
-        self._write(STDERR, f"rpcdist run: rank {rank} {describe_exit(status)}.{ended}\n".encode())
         return status if status > 0 else 128 - status
+
+    def _report(self, rank: int, more: str = "") -> None:
+        self._reported.add(rank)
+        self.forwarder.drain()  # the rank's last words come first
+        self._write(STDERR, f"rpcdist run: rank {rank} {describe_exit(self._failures[rank])}.{more}\n".encode())
 
     def _show(self, rank: int, stream: int, text: bytes) -> None:
         if stream == STDERR and _CONSEQUENCE.search(text):
@@ -105,19 +121,27 @@ class _Supervisor:
                 return
 
 
-def _stop_signal(numbers: bytes) -> int | None:
-    return next((number for number in numbers if number != signal.SIGCHLD), None)
+def _wait_for_stop(wait: Callable[[float], bytes], processes: Processes, seconds: float) -> int | None:
+    """Wait for signals, pass the warnings on to the ranks, and return any that means stop."""
+    stop = None
+    for number in wait(seconds):
+        if number in _FORWARDED:
+            for child in processes.children:  # not their descendants, which would die of it
+                child.send_signal(number)
+        elif number != signal.SIGCHLD:
+            stop = stop or number
+    return stop
 
 
 @contextlib.contextmanager
 def _signals() -> Iterator[Callable[[float], bytes]]:
     """Gives a function that waits up to some seconds for signals, and returns their numbers."""
-    numbers = [signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE]
+    numbers = [signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE, *_FORWARDED]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         numbers.append(signal.SIGHUP)
 
     def wait(seconds: float) -> bytes:
-        waiter.settimeout(None if seconds == math.inf else seconds)
+        waiter.settimeout(None if seconds > 1e9 else seconds)
         try:
             return waiter.recv(4096)
         except TimeoutError:

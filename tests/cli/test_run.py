@@ -188,3 +188,41 @@ def test_a_token_file_that_others_can_read_is_still_refused(tmp_path):
     path.chmod(0o644)
     with pytest.raises(rpcdist.ConfigError, match="chmod 600"):
         rpcdist.LocalCluster(2, env={"HOME": tmp_path})
+
+
+def test_keep_going_reports_each_failure_as_it_happens(job):
+    with waiting(*job(2, WAITING, "--keep-going")) as launcher:
+        ranks = {rank.environ().get("RANK"): rank for rank in psutil.Process(launcher.pid).children()}
+        for rank, blow in (("1", signal.SIGKILL), ("0", signal.SIGALRM)):
+            ranks[rank].send_signal(blow)
+            assert launcher.stderr.readline() == f"rpcdist run: rank {rank} was killed by {blow.name}.\n"
+        assert launcher.stderr.read() == ""
+    assert launcher.returncode == 128 + signal.SIGKILL
+
+
+def test_a_warning_of_preemption_reaches_the_ranks_and_ends_nothing(job):
+    source = WAITING.replace(
+        "signal.signal(signal.SIGINT", "signal.signal(signal.SIGUSR1, tidy_up); signal.signal(signal.SIGUSR2"
+    )
+    with waiting(*job(2, source, "--grace", "0.1"), "stubborn") as launcher:
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            launcher.send_signal(number)
+            lines = sorted(launcher.stdout.readline() for _ in range(2))
+            assert lines == [f"[rank {rank}] got {number.name}\n" for rank in range(2)]
+        assert all(process.status() != psutil.STATUS_ZOMBIE for process in family)
+        launcher.terminate()
+    assert launcher.returncode == 128 + signal.SIGTERM
+
+
+@pytest.mark.slow
+def test_a_longer_grace_lets_a_checkpoint_finish(job):
+    source = WAITING.replace("        sys.exit()", "        time.sleep(6); print('saved'); sys.exit()")
+    with waiting(*job(2, source, "--grace", "inf")) as launcher:
+        launcher.terminate()
+        assert launcher.communicate(timeout=60)[0].count("saved") == 2
+
+
+@pytest.mark.parametrize("grace", ["-1", "5s", "nan"])
+def test_a_bad_grace_is_named(job, grace):
+    assert f"--grace={grace!r} is not valid" in finished(*job(1, "", f"--grace={grace}"), status=2).stderr
