@@ -26,7 +26,9 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  backoffLimit: 0 # a worker that is restarted cannot come back into a job that runs
+  # A failed pod is not started again, since it could not come back into a job that runs, and the others go on.
+  # This needs Kubernetes 1.29. To end them all when one fails, use `backoffLimit: 0` instead.
+  backoffLimitPerIndex: 0
   template:
     spec:
       subdomain: hello-workers

@@ -1,6 +1,8 @@
-"""A job's own communicator. Only making an `MpiWorld` imports mpi4py, which initializes MPI."""
+"""A job's own communicator. Importing this module does not import mpi4py, which initializes MPI."""
 
+import atexit
 import itertools
+import os
 import threading
 import time
 from typing import Any
@@ -10,6 +12,8 @@ from rpcdist._base.errors import BackendUnavailableError, ConfigError, Rendezvou
 
 # MPI may yet read or write the buffers of these requests, so they live as long as the process.
 _abandoned: list[Any] = []
+_to_finalize: list[Any] = []  # the MPI module, if rpcdist initialized it
+os.register_at_fork(after_in_child=_to_finalize.clear)
 
 
 class MpiWorld:
@@ -54,14 +58,30 @@ class MpiWorld:
             self.comm.Free()
 
 
+def rank_and_size() -> tuple[int, int]:
+    """Initialize MPI, and return this process's place in COMM_WORLD."""
+    world = _initialized_mpi().COMM_WORLD
+    return world.rank, world.size
+
+
+@atexit.register  # at import, so that it runs after the worker has left its job
+def _finalize() -> None:
+    for mpi in _to_finalize:
+        if not mpi.Is_finalized():
+            mpi.Finalize()
+
+
 def _initialized_mpi() -> Any:
     try:
+        import mpi4py
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         problem = mpi_advice(f"{type(error).__name__}: {error}")
         raise BackendUnavailableError(f"backend='mpi' cannot run: {problem}", backend="mpi") from error
     if not MPI.Is_initialized():
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
+        if mpi4py.rc.finalize is None:  # by default, mpi4py finalizes only what it initialized
+            _to_finalize.append(MPI)
     if MPI.Is_finalized():
         raise BackendUnavailableError("backend='mpi' cannot run after MPI.Finalize().", backend="mpi")
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:

@@ -81,3 +81,15 @@ def test_an_unknown_backend_gets_the_known_names():
     with pytest.raises(rpcdist.BackendUnavailableError, match=r"native.*mpi") as caught:
         rpcdist.init_rpc(backend="smoke signals")
     assert caught.value.backend == "smoke signals"
+
+
+@requires("mpi")
+def test_mpi_gives_the_rank_that_the_launcher_does_not_and_is_finalized():
+    job = """
+import mpi4py, rpcdist
+mpi4py.rc.initialize = False
+with rpcdist.init_rpc(backend="mpi") as agent:
+    assert rpcdist.world().all_gather(agent.rank) == [0, 1]
+"""
+    as_with_pmi_port = ["env", "-u", "OMPI_COMM_WORLD_RANK", "-u", "OMPI_COMM_WORLD_SIZE", "PMI_ID=0"]
+    assert output_of([_find_mpirun(), "-n", "2", *as_with_pmi_port, sys.executable, "-c", job], _MPI_SETTINGS) == ""

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from rpcdist.testing import requires
+from tests.programs import started
 
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
 
@@ -50,3 +51,22 @@ def test_a_slurm_step_with_no_setting(launches, port):
     for rank in range(3):
         launches.start(SLURM_PROCID=rank, PMI_RANK=rank, PMI_SIZE=3, **step)
     launches.finish(3)
+
+
+@requires("mpi")
+@pytest.mark.slow
+def test_a_job_outlives_a_loss_under_a_recoverable_mpirun():
+    job = """
+import os, time, rpcdist
+with rpcdist.init_rpc() as agent:
+    if agent.rank == 1:
+        os.kill(os.getpid(), 9)
+    try:
+        rpcdist.world().barrier()
+    except rpcdist.WorkerLostError:
+        time.sleep(3)  # longer than mpirun takes to end a job
+        print("survivors:", rpcdist.world().shrink().all_reduce(1), flush=True)
+"""
+    mpirun = shutil.which("mpirun"), "--allow-run-as-root", "--oversubscribe", "--runtime-options", "recoverable"
+    with started(*mpirun, "-n", 3, sys.executable, "-c", job) as process:
+        assert process.communicate(timeout=100)[0].count("survivors: 2") == 2

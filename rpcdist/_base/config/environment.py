@@ -42,6 +42,7 @@ VARIABLES = frozenset(
         "OMPI_COMM_WORLD_LOCAL_SIZE",
         "PMIX_NAMESPACE",
         "PMIX_SERVER_TMPDIR",
+        "PMI_ID",
         "PMI_RANK",
         "PMI_SIZE",
         "SLURM_PROCID",

@@ -14,6 +14,7 @@ from rpcdist._base.config.tls import find_tls
 from rpcdist._base.config.tokens import find_token, token_origin
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import BackendUnavailableError, ConfigError
+from rpcdist._base.mpi import rank_and_size
 from rpcdist._base.resources import usable_memory
 
 _BACKENDS = ("native", "mpi")
@@ -51,8 +52,11 @@ def load_config(
     """A worker's settings. Creates the default token file if it is needed and missing."""
     environment = Environment(environ)
     backend = _backend(backend)
-    if backend == "mpi":
+    if backend == "mpi" and detect_launch(environment).world_size is None:
         _require_mpi_launcher(environment)
+        mpi_rank, mpi_size = rank_and_size()
+        rank = mpi_rank if rank in (None, -1) else rank
+        world_size = mpi_size if world_size in (None, -1) else world_size
     port_range = find_port_range(environment)
     place = find_placement(environment, init_method, rank, world_size, port_range, over_mpi=backend == "mpi")
     job = environment.get("RPCDIST_JOB")
@@ -116,7 +120,8 @@ def _backend(backend: object) -> str:
 
 
 def _require_mpi_launcher(environment: Environment) -> None:
-    if detect_launch(environment).world_size is None:
+    """Refuse unless a launcher that gives no size started this process, as MPICH's does with -pmi-port."""
+    if not environment.get("PMI_ID") and not environment.get("PMIX_NAMESPACE"):
         problem = capability("mpi").reason or "mpirun did not start this process: run `mpirun -n 4 python script.py`"
         raise BackendUnavailableError(f"backend='mpi' cannot run: {problem}", backend="mpi")
 
