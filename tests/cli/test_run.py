@@ -20,8 +20,8 @@ def tidy_up(number, frame):
     os.write(1, f"got {signal.Signals(number).name}\\n".encode())
     if "stubborn" not in sys.argv:
         sys.exit()
-signal.signal(signal.SIGINT, tidy_up)
-signal.signal(signal.SIGTERM, tidy_up)
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    signal.signal(number, tidy_up)
 print("ready")
 while True:
     time.sleep(0.1)
@@ -201,10 +201,7 @@ def test_keep_going_reports_each_failure_as_it_happens(job):
 
 
 def test_a_warning_of_preemption_reaches_the_ranks_and_ends_nothing(job):
-    source = WAITING.replace(
-        "signal.signal(signal.SIGINT", "signal.signal(signal.SIGUSR1, tidy_up); signal.signal(signal.SIGUSR2"
-    )
-    with waiting(*job(2, source, "--grace", "0.1"), "stubborn") as launcher:
+    with waiting(*job(2, WAITING, "--grace", "0.1"), "stubborn") as launcher:
         family = psutil.Process(launcher.pid).children(recursive=True)
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             launcher.send_signal(number)
