@@ -35,6 +35,7 @@ class Member:
     script: bytes  # a digest of the `__main__` script; empty if there is none
     max_message_bytes: int
     direct_copy: bool = False
+    cores: frozenset[int] = frozenset()  # its affinity mask; empty if unknown
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 Key = tuple[bytes, int]  # names an operation: a communicator's or group's id, and a number within it
@@ -24,6 +25,7 @@ class WorkerStatus(NamedTuple):
     collectives: Sequence[CollectiveStatus] = ()  # one for each open group
     entered: Collection[Key] = ()  # of the operations that it was asked about
     idle_calls: int | None = None  # all the calls that it made or served, if it is in shutdown with none in flight
+    detail: bytes = b""  # for the workers that ask about this one; dropped if longer than MAX_DETAIL_BYTES
 
 
 class Stragglers(NamedTuple):
@@ -32,6 +34,7 @@ class Stragglers(NamedTuple):
     absent: Mapping[Key, Collection[int]]  # the ranks that have not entered each operation
     silent: Collection[int]
     idle_calls: Mapping[int, int]  # by rank, as in WorkerStatus
+    details: Mapping[int, bytes] = MappingProxyType({})  # by rank, for those that were asked about and gave one
 
 
 class SessionEvents(Protocol):

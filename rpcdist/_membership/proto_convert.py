@@ -1,11 +1,13 @@
 """Converts members and their status to and from protobuf messages."""
 
+import functools
 import os
 import secrets
 import socket
 
 from rpcdist._base.config import Config, is_wildcard
 from rpcdist._base.members import Endpoint, Member, Roster, WorkerInfo
+from rpcdist._base.resources import allowed_cores
 from rpcdist._base.version import WORKER_PROTOCOL_VERSION
 from rpcdist._coordinator.protocol.formatting import printable
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -33,6 +35,7 @@ def join_request(config: Config, seat: pb.Seat, endpoint: Endpoint, script: byte
         direct_copy=config.direct_copy,
         chunk_bytes=min(config.chunk_bytes, _UINT64_MAX),
         worker_protocol_version=WORKER_PROTOCOL_VERSION,
+        cores=_write_cores(allowed_cores()),
     )
     return pb.JoinRequest(member=member, world_size=config.world_size, backend=config.backend)
 
@@ -72,4 +75,16 @@ def _read_member(member: pb.Member) -> Member:
         script=member.script,
         max_message_bytes=member.max_message_bytes,
         direct_copy=member.direct_copy,
+        cores=_read_cores(member.cores),
     )
+
+
+def _write_cores(cores: frozenset[int]) -> bytes:
+    mask = sum(1 << core for core in cores)
+    return mask.to_bytes((mask.bit_length() + 7) // 8, "little")
+
+
+@functools.lru_cache(maxsize=256)  # a large job has few distinct masks, and its members share the sets
+def _read_cores(written: bytes) -> frozenset[int]:
+    mask = int.from_bytes(written, "little")
+    return frozenset(core for core in range(mask.bit_length()) if mask >> core & 1)

@@ -112,7 +112,7 @@ class Session:
                 done(f"Not answering: {'the coordinator' if rank is None else self.roster.members[rank].info}.")
             else:
                 absent = {(op.group, op.number): set(op.ranks) for op in response.operations}
-                done(Stragglers(absent, set(response.silent), dict(response.idle_calls)))
+                done(Stragglers(absent, set(response.silent), dict(response.idle_calls), dict(response.details)))
 
         request = pb.FindStragglersRequest(seat=self._connection.seat)
         for (group, number), ranks in operations.items():

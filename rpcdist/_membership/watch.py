@@ -89,6 +89,7 @@ class Watcher:
             standings=map(write_status, status.collectives),
             not_entered=[index for key, index in asked.items() if key not in status.entered],
             idle_calls=status.idle_calls,
+            detail=status.detail if asked else b"",
         )
         with self._view.changed:
             self._view.answer = answer

@@ -1,4 +1,6 @@
 import math
+import os
+import queue
 import threading
 import time
 
@@ -6,6 +8,8 @@ import psutil
 import pytest
 
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
+from rpcdist._membership import proto_convert
+from rpcdist._membership.events import WorkerStatus
 from rpcdist._membership.view import RoundResult
 
 from .processes import TIMEOUT
@@ -38,6 +42,25 @@ def test_rounds(threads, log):
     second.session.report_suspect(0, "its channel closed")
     second.session.close("it shut down")
     assert first.events == second.events == log.all("WARNING") == []
+
+
+@pytest.mark.parametrize("cores", [None, frozenset(), frozenset({0, 7, 8, 255})])
+def test_the_roster_has_each_workers_cores(threads, monkeypatch, cores):
+    if cores is None:
+        cores = os.sched_getaffinity(0)
+    else:
+        monkeypatch.setattr(proto_convert, "allowed_cores", lambda: cores)
+    assert [member.cores for member in threads.start(2)[1].session.roster.members] == [cores, cores]
+
+
+def test_a_straggler_query_brings_the_small_details_of_the_ranks_that_it_names(threads):
+    workers = threads.start(5)
+    for worker, detail in zip(workers, [b"asker", b"x" * 4096, b"x" * 4097, b"", b"not named"], strict=True):
+        worker.status = lambda operations, detail=detail: WorkerStatus(detail=detail)
+    found = queue.SimpleQueue()
+    workers[1].session.find_stragglers({(b"other", 0): [4]}, TIMEOUT, lambda answers: None)
+    workers[0].session.find_stragglers({(b"group", 0): [1, 2, 3]}, TIMEOUT, found.put)
+    assert found.get(timeout=TIMEOUT).details == {1: b"x" * 4096}
 
 
 def test_leaving_omits_those_that_serve(threads):

@@ -1,6 +1,7 @@
 """How much a coordinator holds."""
 
 DEFAULT_MAX_JOBS = 1024
+MAX_DETAIL_BYTES = 4096  # of what a worker adds to its answer to a straggler query
 
 # Of each job's store.
 MAX_KEYS = 100_000

@@ -107,6 +107,7 @@ class MembershipService:
             response.operations.add(
                 group=asked.group, number=asked.number, ranks=answers.absent[asked.group, asked.number]
             )
+            response.details.update({rank: answers.details[rank] for rank in asked.ranks if rank in answers.details})
         return response
 
     async def _find(self, seat: pb.Seat, context: Any) -> UpdateStream:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rpcdist._coordinator.protocol.formatting import printable
+from rpcdist._coordinator.protocol.limits import MAX_DETAIL_BYTES
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
@@ -25,6 +26,7 @@ class Answers(NamedTuple):
     silent: list[int]
     absent: dict[tuple[bytes, int], list[int]]  # by operation
     idle_calls: dict[int, int]
+    details: dict[int, bytes]
 
 
 class StragglerQuery:
@@ -79,6 +81,7 @@ class StragglerQuery:
             silent=[rank for rank in live if rank not in answers],
             absent={key: [r for r in asked[key] if (r, index) in not_entered] for index, key in enumerate(asked)},
             idle_calls={rank: answer.idle_calls for rank, answer in answers.items() if answer.HasField("idle_calls")},
+            details={rank: a.detail for rank, a in answers.items() if 0 < len(a.detail) <= MAX_DETAIL_BYTES},
         )
 
 

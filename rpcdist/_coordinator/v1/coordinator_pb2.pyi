@@ -102,7 +102,7 @@ class Endpoint(_message.Message):
     def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., unix_name: _Optional[str] = ..., machine: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("seat", "name", "endpoint", "hostname", "pid", "script", "max_message_bytes", "chunk_bytes", "direct_copy", "worker_protocol_version")
+    __slots__ = ("seat", "name", "endpoint", "hostname", "pid", "script", "max_message_bytes", "chunk_bytes", "direct_copy", "worker_protocol_version", "cores")
     SEAT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +113,7 @@ class Member(_message.Message):
     CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
     DIRECT_COPY_FIELD_NUMBER: _ClassVar[int]
     WORKER_PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
     seat: Seat
     name: str
     endpoint: Endpoint
@@ -123,7 +124,8 @@ class Member(_message.Message):
     chunk_bytes: int
     direct_copy: bool
     worker_protocol_version: int
-    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., name: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., hostname: _Optional[str] = ..., pid: _Optional[int] = ..., script: _Optional[bytes] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., direct_copy: bool = ..., worker_protocol_version: _Optional[int] = ...) -> None: ...
+    cores: bytes
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., name: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., hostname: _Optional[str] = ..., pid: _Optional[int] = ..., script: _Optional[bytes] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., direct_copy: bool = ..., worker_protocol_version: _Optional[int] = ..., cores: _Optional[bytes] = ...) -> None: ...
 
 class Roster(_message.Message):
     __slots__ = ("generation", "members")
@@ -314,18 +316,20 @@ class Standing(_message.Message):
     def __init__(self, group: _Optional[bytes] = ..., begun: _Optional[int] = ..., operation: _Optional[str] = ..., number: _Optional[int] = ..., seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AnswerRollCallRequest(_message.Message):
-    __slots__ = ("seat", "roll_call", "standings", "not_entered", "idle_calls")
+    __slots__ = ("seat", "roll_call", "standings", "not_entered", "idle_calls", "detail")
     SEAT_FIELD_NUMBER: _ClassVar[int]
     ROLL_CALL_FIELD_NUMBER: _ClassVar[int]
     STANDINGS_FIELD_NUMBER: _ClassVar[int]
     NOT_ENTERED_FIELD_NUMBER: _ClassVar[int]
     IDLE_CALLS_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
     seat: Seat
     roll_call: int
     standings: _containers.RepeatedCompositeFieldContainer[Standing]
     not_entered: _containers.RepeatedScalarFieldContainer[int]
     idle_calls: int
-    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., roll_call: _Optional[int] = ..., standings: _Optional[_Iterable[_Union[Standing, _Mapping]]] = ..., not_entered: _Optional[_Iterable[int]] = ..., idle_calls: _Optional[int] = ...) -> None: ...
+    detail: bytes
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., roll_call: _Optional[int] = ..., standings: _Optional[_Iterable[_Union[Standing, _Mapping]]] = ..., not_entered: _Optional[_Iterable[int]] = ..., idle_calls: _Optional[int] = ..., detail: _Optional[bytes] = ...) -> None: ...
 
 class AnswerRollCallResponse(_message.Message):
     __slots__ = ()
@@ -350,7 +354,7 @@ class FindStragglersRequest(_message.Message):
     def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ...) -> None: ...
 
 class FindStragglersResponse(_message.Message):
-    __slots__ = ("operations", "silent", "idle_calls")
+    __slots__ = ("operations", "silent", "idle_calls", "details")
     class IdleCallsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -358,13 +362,22 @@ class FindStragglersResponse(_message.Message):
         key: int
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class DetailsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     OPERATIONS_FIELD_NUMBER: _ClassVar[int]
     SILENT_FIELD_NUMBER: _ClassVar[int]
     IDLE_CALLS_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
     operations: _containers.RepeatedCompositeFieldContainer[Operation]
     silent: _containers.RepeatedScalarFieldContainer[int]
     idle_calls: _containers.ScalarMap[int, int]
-    def __init__(self, operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., silent: _Optional[_Iterable[int]] = ..., idle_calls: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    details: _containers.ScalarMap[int, bytes]
+    def __init__(self, operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., silent: _Optional[_Iterable[int]] = ..., idle_calls: _Optional[_Mapping[int, int]] = ..., details: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class SetRequest(_message.Message):
     __slots__ = ("seat", "key", "value")
