@@ -16,7 +16,7 @@ from rpcdist._rpc.server.call_state import ServerCall
 from rpcdist._rpc.server.handler_loop import Done, HandlerLoop
 from rpcdist._rpc.server.replies import Replies
 from rpcdist._runtime.loop_thread import call_on
-from rpcdist._runtime.pools import callback_pool
+from rpcdist._runtime.pools import operation_pool
 from rpcdist._transport.data.large_messages import LargeMessages, TransferCancelled
 from rpcdist._wire.payload import loads
 
@@ -116,7 +116,7 @@ def _await_cancel(call: ServerCall) -> None:
 
 
 def _hand_off(deliver: Callable[[Any], None], future: Any) -> None:
-    callback_pool.submit(partial(deliver, future))
+    operation_pool.submit(partial(deliver, future))
 
 
 def _deliver(done: Done, future: Any) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import rpcdist
 from rpcdist._api import current
 from rpcdist._runtime import promise
-from rpcdist._runtime.pools import callback_pool
+from rpcdist._runtime.pools import operation_pool
 from rpcdist._worker.worker import Worker
 from rpcdist.torch._autograd import ddp
 
@@ -130,7 +130,7 @@ class Contexts:
         def check(rank: int, sent: rpcdist.Future[None]) -> None:
             promise.mark_retrieved(sent)
             if rank in self.peers.lost:  # only the lost worker knew its callees, so tell everyone
-                callback_pool.submit(partial(self._forward, set(self.peers.live()), everyone, creator, update))
+                operation_pool.submit(partial(self._forward, set(self.peers.live()), everyone, creator, update))
 
         for rank in ranks - informed:
             try:
@@ -173,5 +173,5 @@ def contexts() -> Contexts:
     with _latest_lock:
         if _latest is None or _latest.peers is not worker.peers:
             made = _latest = Contexts(worker)
-            worker.add_peer_listener(lambda rank: callback_pool.submit(partial(made.forget, rank)))
+            worker.add_peer_listener(lambda rank: operation_pool.submit(partial(made.forget, rank)))
         return _latest
