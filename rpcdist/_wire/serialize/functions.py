@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from rpcdist._base.errors import RpcdistError
+from rpcdist._wire.serialize import main_script
 
 _PYTHON = sys.implementation.cache_tag
 _SPAWNED_MAIN = "__mp_main__"
@@ -28,6 +29,8 @@ def reduce_definition(obj: Any, same_script: bool) -> Any:
     in_main = module is sys.modules["__main__"]
     if module is None or (not same_script if in_main else _is_local(module)):
         return None
+    if in_main:
+        module = main_script.under_tool or module
     if _find(module, obj.__qualname__) is obj:
         return (_load_from_main, (obj.__qualname__,)) if in_main else NotImplemented
     if type(obj) is not FunctionType or obj.__globals__ is not _globals_of(module):
@@ -70,7 +73,8 @@ def _globals_of(module: ModuleType) -> dict[str, Any]:
 
 
 def _make_function(code: CodeType, home: str, closure: tuple[CellType, ...] | None) -> FunctionType:
-    return FunctionType(code, _globals_of(importlib.import_module(home)), closure=closure)
+    module = main_script.main_module() if home == "__main__" else importlib.import_module(home)
+    return FunctionType(code, _globals_of(module), closure=closure)
 
 
 def _fill_function(function: FunctionType, attributes: tuple[Any, ...]) -> None:
@@ -96,7 +100,7 @@ def _load_code(python: str, data: bytes) -> Any:
 
 
 def _load_from_main(qualname: str) -> Any:
-    found = _find(sys.modules["__main__"], qualname)
+    found = _find(main_script.under_tool or sys.modules["__main__"], qualname)
     if found is None:
         raise AttributeError(
             f"This worker's script has not defined {qualname!r}. Calls can arrive as soon as init_rpc is "
