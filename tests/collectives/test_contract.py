@@ -89,6 +89,7 @@ def test_operation(job, check, form):
     "check",
     [
         reductions.every_dtype,
+        reductions.python_ints_are_exact,
         pytest.param(reductions.bfloat16, marks=requires("bf16")),
         reductions.members_may_call_all_reduce_in_different_ways,
         reductions.senseless_ops_move_no_data,

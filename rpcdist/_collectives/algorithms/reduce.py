@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rpcdist._collectives.algorithms import select
+from rpcdist._collectives.algorithms import exact_ints, select
 from rpcdist._collectives.algorithms.partition import Fold, ReducePlan, Shard, bounds, check_counts, even_shards
 from rpcdist._collectives.algorithms.reduce_ops import Reducer, reducer_for
 from rpcdist._collectives.buffers import arrays
@@ -20,14 +20,20 @@ from rpcdist._wire.frames import pack
 
 def all_reduce(coll: Collective, x: Any, op: Any, out: Any) -> Any:
     ranks = coll.ranks
-    source, kind, buffer = _buffers(x, out)
+    source, kind, buffer = _buffers(x, out, op)
     # The usual small call is the eager algorithm with a cached signature.
     is_usual = (out is None or out is x) and type(op) is str and len(ranks.sides) == 1
+    if kind == arrays.EXACT_INT:
+        is_usual &= len(_eager_bytes(source, kind)) == source.nbytes
     if is_usual and select.is_eager(coll, source.nbytes) and (cached := _cached(op, source.dtype, source.shape, kind)):
         head, reducer = cached
         target = source if buffer else np.empty(source.shape, source.dtype)
         if target.flags.c_contiguous:
-            inputs = [np.frombuffer(data, source.dtype) for data in coll.check_packed(head, source.tobytes())]
+            gathered = coll.check_packed(head, source.tobytes())
+            # The signatures were unpacked only if some member's differs, as in its kind.
+            if exact_ints.applies(coll, ranks.local) if hasattr(coll, "signatures") else kind == arrays.EXACT_INT:
+                return exact_ints.reduce(op, gathered)
+            inputs = [np.frombuffer(data, source.dtype) for data in gathered]
             reducer.reduce(inputs, {len(inputs): target.ravel()})
             return buffer.commit(coll.raise_if_revoked) if buffer else arrays.give(target, kind)
     folds = [Fold(side, {len(side): ranks.peers_of(side[0])}) for side in ranks.sides]
@@ -39,7 +45,7 @@ def reduce(coll: Collective, x: Any, op: Any, root: Any, out: Any) -> Any:
     senders = coll.ranks.peers_of(sink)
     if coll.rank != sink:
         out = None
-    buffers = _buffers(x, out) if coll.rank in senders else (None, arrays.ARRAY, OutBuffer.of(out))
+    buffers = _buffers(x, out, op) if coll.rank in senders else (None, arrays.ARRAY, OutBuffer.of(out))
     folds, mine = [Fold(senders, {len(senders): [sink]})], senders if coll.rank == sink else ()
     return _Reduction(coll, op, *buffers).of_whole({"root": int(root)}, senders, folds, mine)
 
@@ -47,25 +53,33 @@ def reduce(coll: Collective, x: Any, op: Any, root: Any, out: Any) -> Any:
 def scan(coll: Collective, x: Any, op: Any, out: Any) -> Any:
     ranks = coll.ranks.local
     folds = [Fold(ranks, {index + 1: [rank] for index, rank in enumerate(ranks)})]
-    return _Reduction(coll, op, *_buffers(x, out)).of_whole({}, ranks, folds, ranks[: ranks.index(coll.rank) + 1])
+    return _Reduction(coll, op, *_buffers(x, out, op)).of_whole({}, ranks, folds, ranks[: ranks.index(coll.rank) + 1])
 
 
 def exscan(coll: Collective, x: Any, op: Any, out: Any) -> Any:
     ranks = coll.ranks.local
     folds = [Fold(ranks[:-1], {index: [rank] for index, rank in enumerate(ranks) if index})] if ranks[1:] else []
     before = ranks[: ranks.index(coll.rank)]
-    return _Reduction(coll, op, *_buffers(x, out if before else None)).of_whole({}, ranks, folds, before)
+    return _Reduction(coll, op, *_buffers(x, out if before else None, op)).of_whole({}, ranks, folds, before)
 
 
 def reduce_scatter(coll: Collective, x: Any, op: Any, counts: Any, out: Any) -> Any:
     return _Reduction(coll, op, *_buffers(x, out)).of_rows(counts)
 
 
-def _buffers(x: Any, out: Any) -> tuple[Array, int, OutBuffer | None]:
+def _buffers(x: Any, out: Any, op: Any = None) -> tuple[Array, int, OutBuffer | None]:
     """Return the input, its kind, and the buffer for `out`. In place, one array serves as both."""
+    if isinstance(x, int) and type(x) is not bool and out is None and isinstance(op, str) and op in exact_ints.OPS:
+        return exact_ints.as_array(x), arrays.EXACT_INT, None
     buffer = None if out is None else OutBuffer(out, out is x)
     source, kind = (buffer.array, arrays.ARRAY) if buffer and out is x else arrays.take(x)
     return source, kind, buffer
+
+
+def _eager_bytes(source: Any, kind: int) -> bytes:
+    if kind == arrays.EXACT_INT:
+        return bytes(source.base)
+    return bytes((source if source.dtype.isnative else source.astype(arrays.native(source.dtype))).tobytes())
 
 
 @lru_cache(maxsize=256)
@@ -94,6 +108,7 @@ class _Reduction:
         self._coll, self._op, self._source, self._kind, self._out = coll, op, source, kind, out
         # A member without an input learns the dtype in the argument check. Until then, int64 suits every op.
         self._reducer = reducer_for(op, np.dtype(np.int64) if source is None else source.dtype)
+        self._itemsize = self._reducer.dtype.itemsize
 
     def of_whole(
         self, arguments: dict[str, Any], contributors: Sequence[int], folds: Sequence[Fold], senders: Sequence[int]
@@ -105,10 +120,14 @@ class _Reduction:
             if not (source is target or arrays.same_memory(source, target)) and arrays.overlap(source, target):
                 raise ValueError("out overlaps x; it must be x itself, or apart from it")
         self._check_arguments(arguments, contributors, None)
+        if exact_ints.applies(coll, contributors):
+            coll.finish()
+            return exact_ints.reduce(self._op, (coll.header(rank)[-1] for rank in senders)) if senders else None
         shape = coll.data_format(contributors[0])["shape"]
         if source is None:
-            code, self._kind, *_ = coll.header(contributors[0])
-            self._reducer = reducer_for(self._op, arrays.decode_dtype(code))
+            self._dtype_code, self._kind, self._itemsize, _ = coll.header(contributors[0])
+            if not coll.has_ready_round:  # all inputs are here, so a dtype that this member lacks concerns no other
+                coll.finish()
         size = math.prod(shape)
         return self._run(size, senders, shape, 0, partial(even_shards, size, contributors, folds))
 
@@ -135,26 +154,28 @@ class _Reduction:
         coll, source, reducer = self._coll, self._source, self._reducer
         arguments["op"] = reducer.name
         if source is None:
-            coll.check_arguments(arguments, None, [contributors], wants_ready_round=self._out is not None)
+            coll.check_arguments(
+                arguments, None, [contributors], wants_ready_round=bool(self._out or reducer.is_custom)
+            )
             return
         data_format = _format(source.dtype, source.shape)
         same_format: Sequence[Sequence[int]] = [contributors]
         if counts is not None:  # each side of an intergroup has its own counts
             arguments |= data_format
             data_format, same_format = {"counts": counts}, coll.ranks.sides
-        eager = None
-        if select.is_eager(coll, source.nbytes):
-            eager = (source if source.dtype.isnative else source.astype(reducer.dtype)).tobytes()
-        header = arrays.encode_dtype(reducer.dtype), self._kind, eager
+        is_eager = self._kind == arrays.EXACT_INT or select.is_eager(coll, source.nbytes)
+        eager = _eager_bytes(source, self._kind) if is_eager else None
+        header = arrays.encode_dtype(reducer.dtype), self._kind, self._itemsize, eager
         # With `out` there is nothing to allocate, and it has been checked already.
         coll.check_arguments(arguments, data_format, same_format, header, eager is None and self._out is None)
 
     def _run(
         self, size: int, senders: Sequence[int], shape: tuple[int, ...], offset: int, shards: Callable[[], list[Shard]]
     ) -> Any:
-        coll, reducer = self._coll, self._reducer
+        coll = self._coll
         target = coll.allocate(lambda: self._target(shape) if senders else None)
-        plan = ReducePlan(reducer, size * reducer.dtype.itemsize, self._source, target, offset, senders, shards)
+        reducer = self._reducer
+        plan = ReducePlan(reducer, size * self._itemsize, self._source, target, offset, senders, shards)
         error = select.for_reduction(coll, plan)()
         if reducer.is_custom:
             coll.ready_round(error)
@@ -164,6 +185,8 @@ class _Reduction:
         return self._out.commit(coll.raise_if_revoked) if self._out else arrays.give(target, self._kind)
 
     def _target(self, shape: tuple[int, ...]) -> Array:
+        if self._source is None:
+            self._reducer = reducer_for(self._op, arrays.decode_dtype(self._dtype_code))
         dtype = self._reducer.result
         if self._out:
             return self._out.check(dtype, shape)

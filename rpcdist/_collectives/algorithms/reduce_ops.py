@@ -112,4 +112,17 @@ def reducer_for(op: Any, dtype: np.dtype[Any]) -> Reducer:
         return _builtin(op, dtype)
     if not callable(op):
         raise TypeError(f"op must be one of {', '.join(_OPS)} or a function of two arrays, not {op!r}")
+    if type(op).__name__ == "RedOpType":  # the ops of torch, which are callable, but combine nothing
+        return Reducer(_refusing(op.name), dtype)
     return Reducer(op, dtype)
+
+
+def _refusing(name: str) -> Callable[[Array, Array], Any]:
+    """Return an op that says what to pass instead. A group of one never calls it, and so works."""
+    ours = {"PRODUCT": "prod", "AVG": "mean"}.get(name, name.removeprefix("B").lower())
+
+    def torch_op(left: Array, right: Array) -> Any:
+        advice = f"op={ours!r}" if ours in _OPS else f"one of {', '.join(_OPS)}"
+        raise TypeError(f"op is torch.distributed's ReduceOp.{name}: pass {advice} instead")
+
+    return torch_op

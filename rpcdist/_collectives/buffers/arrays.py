@@ -2,7 +2,8 @@
 
 import math
 import pickle
-from functools import lru_cache
+import warnings
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ from rpcdist._wire.buffers.view import Array
 from rpcdist._wire.payload import check_size
 
 # The kind of object that the user passed, and so gets back. A tensor on GPU n is ON_GPU + n.
-ARRAY, TENSOR, SCALAR, NUMBER, ON_GPU = range(5)
+ARRAY, TENSOR, SCALAR, NUMBER, EXACT_INT, ON_GPU = range(6)
 
 
 def take(x: Any, argument: str = "x") -> tuple[Array, int]:
@@ -21,6 +22,8 @@ def take(x: Any, argument: str = "x") -> tuple[Array, int]:
         array, kind = x, ARRAY
     elif isinstance(x, np.ndarray) and not hasattr(x, "mask"):
         array, kind = np.asarray(x), ARRAY
+        if argument == "x" and type(x) is not np.memmap:
+            _warn_of_subclass(type(x).__name__)
     elif isinstance(x, np.generic):
         array, kind = np.asarray(x), SCALAR
     elif isinstance(x, int) and not isinstance(x, bool):
@@ -36,6 +39,15 @@ def take(x: Any, argument: str = "x") -> tuple[Array, int]:
     if array.dtype.hasobject:
         raise TypeError(f"{argument} holds Python objects, which only broadcast, gather and their kin can move")
     return array, kind
+
+
+@cache
+def _warn_of_subclass(name: str) -> None:
+    warnings.warn(
+        f"A reduction or v-form takes a {name} as a plain array, and ignores all else about it, such as its "
+        "units. Pass numpy.asarray(x) to say that this is meant.",
+        stacklevel=1,
+    )
 
 
 def is_on_gpu(x: Any) -> bool:

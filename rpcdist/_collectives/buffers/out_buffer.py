@@ -33,7 +33,7 @@ class OutBuffer:
         if torch_views.is_tensor(out):
             self.array = torch_views.array_of(out, to_write=True)
         elif isinstance(out, np.ndarray):
-            self.array, _ = arrays.take(out, "out")
+            self.array, _ = arrays.take(out, "x" if is_input else "out")
         else:
             raise TypeError(f"out must be an array or a tensor, not {type(out).__name__}")
         if not self.array.flags.writeable:

@@ -69,7 +69,7 @@ def bad_arguments(g):
             (lambda: g.all_reduce(pick("text", x)), "x must be an array"),
             (lambda: g.all_reduce(pick(x.astype(object), x)), "Python objects"),
             (lambda: g.all_reduce(pick(np.ma.masked_less(x, 0), x)), "MaskedArray"),
-            (lambda: g.all_reduce(pick(2**64, 1)), "OverflowError"),
+            (lambda: g.all_reduce(pick(2**64, 1), "mean"), "OverflowError"),
             (lambda: g.all_reduce(x, pick("median", "sum")), "op must be one of"),
             (lambda: g.all_reduce(x, timeout=pick("soon")), "soon"),
             (lambda: g.all_reduce(x, progress=pick("bar")), "progress must be"),
@@ -92,6 +92,8 @@ def bad_arguments(g):
             cases += [
                 (lambda: g.all_reduce(longer[1:], out=pick(longer[:-1])), "overlaps"),
                 (lambda: g.all_to_allv(x, pick([n + 1, -1] + [0] * (g.size - 2))), "0 or more"),
+                (lambda: g.all_reduce(pick(2**63, np.int64(1))), "OverflowError"),
+                (lambda: g.scan(pick(-(2**63) - 1, 1), out=pick(None, np.array(0))), "OverflowError"),
                 (lambda: g.all_reduce(x, add), "ZeroDivisionError"),
                 (lambda: g.all_reduce(x, lambda a, b: pick(np.zeros(len(a) + 1, a.dtype), a)), "element by element"),
             ]
@@ -114,6 +116,15 @@ def a_dtype_that_one_member_lacks(g):
             with pytest.raises(ImportError) if g.rank == last else contextlib.nullcontext():
                 call(small)
         assert_works(g)
+    with g.intergroup([last], range(last)) as across:
+        for x, op, all_hear in ((large, "max", True), (small, np.maximum, True), (small, "max", False)):
+            if all_hear:
+                raises = pytest.raises(CollectiveMismatchError, match=f"worker{last}.*no such dtype")
+            else:
+                raises = pytest.raises(ImportError) if g.rank == last else contextlib.nullcontext()
+            with lacking if g.rank == last else contextlib.nullcontext(), raises:
+                across.reduce(None if g.rank == last else x, op, last)
+            across.barrier()
 
 
 def assert_broken_until_repaired(group):

@@ -1,6 +1,8 @@
 """The reductions, and the rank-order rule."""
 
 import itertools
+import math
+import operator
 
 import numpy as np
 import pytest
@@ -87,6 +89,24 @@ def check_numbers_keep_their_kind(g):
     assert_same(g.all_reduce(g.rank == 0, "and"), g.size == 1)
     assert_same(g.exscan(1), g.rank or None)
     assert_same(g.reduce(2**62, "xor"), None if g.rank else 2**62 * (g.size % 2))
+
+
+def python_ints_are_exact(g):
+    folds = {"sum": operator.add, "prod": operator.mul, "min": min, "max": max, "xor": operator.xor}
+    for first in (2**62, 2**63 - 1, -(2**63), -(2**63) - 1, 7**900):
+        values = [first, *(2**63 - rank for rank in range(1, g.size))]
+        for op, combine in folds.items():
+            running = list(itertools.accumulate(values, combine))
+            assert g.all_reduce(values[g.rank], op) == running[-1]
+            assert g.reduce(values[g.rank], op, g.size - 1) == (running[-1] if g.rank == g.size - 1 else None)
+        assert g.scan(values[g.rank], "prod") == math.prod(values[: g.rank + 1])
+        assert g.exscan(values[g.rank]) == (sum(values[: g.rank]) if g.rank else None)
+    if g.size > 1:
+        wrapped = np.full(g.size, 2**62).sum()
+        assert_same(g.all_reduce(2**62 if g.rank else np.int64(2**62)), int(wrapped) if g.rank else wrapped)
+        with rpcdist.world().intergroup([0], range(1, g.size)) as across:
+            assert across.all_reduce(2**70) == 2**70 * across.remote_size
+            assert across.reduce(2**70 if g.rank else None) == (None if g.rank else 2**70 * (g.size - 1))
 
 
 def members_may_call_all_reduce_in_different_ways(g):
