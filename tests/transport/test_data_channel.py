@@ -1,7 +1,9 @@
 """One contract for data channels over shared memory, TCP and TLS."""
 
+import gc
 import socket
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -49,6 +51,18 @@ def channels(request, tmp_path, monkeypatch):
 
 def noise(nbytes, seed):
     return np.random.default_rng(seed).integers(0, 256, nbytes, np.uint8)
+
+
+def test_a_closed_channel_is_freed_without_the_garbage_collector(channels):
+    channels[0].send_view(BufferView(noise(CHUNK, 0)), 0, CHUNK)
+    gc.disable()
+    try:
+        channels[0].close()
+        channels[0].close()
+        closed = weakref.ref(channels.pop(0))
+        assert closed() is None
+    finally:
+        gc.enable()
 
 
 def test_both_ends_may_send_everything_before_they_receive(channels):

@@ -276,6 +276,7 @@ class DataChannel:
                 sock.close()
             for path in self._all_paths:
                 path.close()
+                path.detach(self)
         while self.received_fds:
             os.close(self.received_fds.pop())
         self.send_queue.clear()

@@ -1,6 +1,7 @@
 """The interface between a data channel and its copy paths."""
 
 import socket
+import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -52,3 +53,7 @@ class CopyPath:
 
     def close(self) -> None:
         """Free all else that the path holds. This may be called twice."""
+
+    def detach(self, channel: "DataChannel") -> None:
+        """Refer to the closed channel only weakly, so that it is freed without the garbage collector."""
+        self._channel = weakref.proxy(channel)
