@@ -1,9 +1,11 @@
 """The table of a job's workers, and of those that are lost."""
 
+import itertools
 import math
 import operator
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, overload
 
 from rpcdist._base.errors import RpcdistError, WorkerLostError
@@ -12,12 +14,16 @@ from rpcdist._runtime.blocking import wait_until
 
 FORKED = "This process is a fork of a worker, and cannot use its parent's job."
 
+_RECENT_SECONDS = 10.0  # how long a failure is given as the likely cause of a broken data channel
+
 
 class PeerTable:
     """Any thread may read it. Only the I/O thread marks a worker lost.
 
     `report_suspect` tells the coordinator that a connection broke. Its decision comes back through `mark_lost`.
     """
+
+    send_ping: Callable[[int, int], None]  # takes a rank and a number, which comes back through `mark_answered`
 
     def __init__(self, roster: Roster, rank: int, report_suspect: Callable[[int, str], None]) -> None:
         self.members = roster.members
@@ -31,6 +37,9 @@ class PeerTable:
         self.same_script = [m is me or (bool(me.script) and m.script == me.script) for m in self.members]
         self._ranks: dict[Any, int] = {info.name: info.id for info in self.infos}
         self._changed = threading.Condition()
+        self._pings = itertools.count(1)
+        self._answers: dict[int, tuple[int, str]] = {}  # by rank: the highest ping answered, and its `recent_failure`
+        self._failures: dict[int, tuple[float, str]] = {}  # by rank: when a data channel last failed here, and why
 
     def resolve(self, worker: Any) -> int:
         """The rank of a worker given by name, rank or WorkerInfo."""
@@ -50,7 +59,7 @@ class PeerTable:
         return rank
 
     def is_local(self, rank: int) -> bool:
-        """Whether Unix sockets and shared memory reach the worker."""
+        """Whether the worker seems to share this host's Unix sockets. Both ends get the same answer."""
         mine, theirs = self.members[self.rank].endpoint, self.members[rank].endpoint
         return bool(mine.unix_name and theirs.unix_name) and mine.machine == theirs.machine
 
@@ -82,14 +91,36 @@ class PeerTable:
     def report_and_await_failure(self, rank: int, deadline: float) -> RpcdistError | None: ...
 
     def report_and_await_failure(self, rank: int, deadline: float = math.inf) -> RpcdistError | None:
-        """Report a worker whose data channel broke, and wait for the error to raise. Returns None at the deadline."""
+        """After a data channel broke, wait for the error to raise. Returns None at the deadline.
+
+        This pings the worker on its control channel. A dead one cannot answer: that channel breaks or cannot be dialed,
+        which reports it as a suspect. If it answers, the error is for the one operation.
+        """
+        number = next(self._pings)
         if not self.unreachable(rank):
-            self.report_suspect(rank, f"its connection to {self.infos[self.rank]} broke")
+            self.send_ping(rank, number)
         with self._changed:
             while not self.unreachable(rank):
+                answered, there = self._answers.get(rank, (0, ""))
+                if answered >= number:
+                    cause = self.recent_failure(rank) or there or "Neither end knows why."
+                    return RpcdistError(f"A connection to {self.infos[rank]} broke, but that worker is alive. {cause}")
                 if not wait_until(self._changed, deadline):
                     return None
         return self.error(rank)
+
+    def note_failure(self, rank: int, cause: str) -> None:
+        """Record why a data channel to the worker failed at this end, before closing it. Any thread may call this."""
+        self._failures[rank] = monotonic(), cause
+
+    def recent_failure(self, rank: int) -> str:
+        when, cause = self._failures.get(rank, (-math.inf, ""))
+        return f"On {self.infos[self.rank]}: {cause}" if monotonic() - when < _RECENT_SECONDS else ""
+
+    def mark_answered(self, rank: int, number: int, failure: str) -> None:
+        with self._changed:
+            self._answers[rank] = max(self._answers.get(rank, (0, "")), (number, failure))
+            self._changed.notify_all()
 
     def mark_lost(self, reasons: dict[int, str]) -> None:
         with self._changed:

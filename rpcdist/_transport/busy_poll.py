@@ -5,9 +5,11 @@ import ctypes
 import math
 import select
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 
+from rpcdist._base.members import Member
+from rpcdist._base.resources import allowed_cores
 from rpcdist._runtime.blocking import blocked_threads
 
 _SPIN_SECONDS = 150e-6
@@ -20,6 +22,22 @@ _STEP_SECONDS = 100e-6
 
 # Before Python 3.12, os.sched_yield keeps the GIL, so the thread that it yields to cannot run.
 _yield_core: Callable[[], int] = ctypes.CDLL(None).sched_yield
+
+
+def has_own_core(me: Member, members: Sequence[Member], quota: float) -> bool:
+    """Whether a worker can poll without taking time from another. `quota` is its cgroup's, in cores."""
+    # Workers with one host name are taken to share a cgroup. Containers differ in name, but share a kernel's cores.
+    if sum(member.hostname == me.hostname for member in members) > quota:
+        return False
+    boot = me.endpoint.machine.partition("/")[0]
+    mine = me.cores or allowed_cores()
+    masks = [
+        member.cores or mine
+        for member in members
+        if member.hostname == me.hostname or (boot and member.endpoint.machine.partition("/")[0] == boot)
+    ]
+    rivals = [mask for mask in masks if mask & mine]
+    return len(rivals) <= len(mine.union(*rivals)) and sum(mask <= mine for mask in rivals) <= len(mine)
 
 
 class _Backoff:

@@ -1,18 +1,19 @@
 """Owns a worker's connections: the I/O thread, a control channel to each peer, and the data channels."""
 
+import logging
 import math
-import os
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from rpcdist._base.errors import RpcdistError
+from rpcdist._base.resources import core_quota, usable_cores
 from rpcdist._membership.peer_table import PeerTable
 from rpcdist._runtime.loop_thread import LoopThread, call_on
 from rpcdist._runtime.pools import transfer_pool
 from rpcdist._transport.after_fork import cut_sockets
-from rpcdist._transport.busy_poll import LoopSpinner, SpinWaiter
+from rpcdist._transport.busy_poll import LoopSpinner, SpinWaiter, has_own_core
 from rpcdist._transport.connect.dialer import Dialer
 from rpcdist._transport.connect.handshake import CONTROL, DATA, Credentials
 from rpcdist._transport.connect.listener import Listener
@@ -22,12 +23,16 @@ from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings
 from rpcdist._transport.data.paths.shm import MAX_SLOT_BYTES
 from rpcdist._transport.data.pool import ChannelPool
 from rpcdist._transport.handlers import Handlers
+from rpcdist._transport.local_failure import local_cause
 from rpcdist._wire.frames import pack
 
+logger = logging.getLogger("rpcdist")
 
-def _has_a_core_each(peers: PeerTable) -> bool:
-    hostname = peers.members[peers.rank].hostname
-    return sum(member.hostname == hostname for member in peers.members) <= (os.cpu_count() or 1)
+# The one frame type that the transport handles itself: a number, then None or, in the answer, a recent failure.
+PING = 0
+
+_FIRST_REDIAL_SECONDS = 0.02
+_MAX_REDIAL_SECONDS = 1.0
 
 
 class Transport:
@@ -43,6 +48,7 @@ class Transport:
         direct_copy: bool,
     ) -> None:
         self.peers = peers
+        peers.send_ping = lambda peer, number: self.post(peer, (PING, number, None))
         self.chunk_bytes = min(chunk_bytes, MAX_SLOT_BYTES)
         self._handlers: Handlers
         self._peer_listeners: list[Callable[[int], None]] = []
@@ -50,9 +56,12 @@ class Transport:
         self._credentials = credentials
         self._io = LoopThread("rpcdist-io")
         self.loop = self._io.loop
-        may_spin = _has_a_core_each(peers)
+        may_spin = has_own_core(peers.members[peers.rank], peers.members, core_quota())
         self._spinner = LoopSpinner(self.loop, may_spin)
-        settings = ChannelSettings(self.chunk_bytes, SpinWaiter(may_spin), direct_copy, spare_core=may_spin)
+        spare_core = may_spin and usable_cores() > 1
+        settings = ChannelSettings(
+            self.chunk_bytes, SpinWaiter(may_spin), direct_copy, spare_core, note_failure=peers.note_failure
+        )
         self._dialer = Dialer(peers, credentials, listener.tls, peer_timeout)
         self.channels = ChannelPool(self.loop, peers, self._dialer, settings)
         self._server = self.channels.server
@@ -60,7 +69,7 @@ class Transport:
         self._lock = threading.Lock()
 
     def register(self, handlers: Handlers) -> None:
-        self._handlers = handlers
+        self._handlers = handlers._replace(control={**handlers.control, PING: self._on_ping})
         self._peer_listeners += handlers.peer_listeners
         self._server.handlers = handlers.data
 
@@ -132,26 +141,48 @@ class Transport:
     def _disconnect(self, peer: int) -> None:
         self.control(peer).close()
         for callback in self._peer_listeners:
-            callback(peer)
+            try:
+                callback(peer)
+            except BaseException:
+                logger.exception("Cleaning up after %s failed", self.peers.infos[peer])
         self.channels.abort(peer)
 
     def _deliver(self, peer: int, frame: Any) -> None:
         if not self.peers.unreachable(peer):
-            self._handlers.control[frame[0]](peer, frame)
+            try:
+                self._handlers.control[frame[0]](peer, frame)
+            except BaseException:  # the frames that were read with this one must still be delivered
+                logger.exception("Handling a frame from %s failed", self.peers.infos[peer])
+
+    def _on_ping(self, peer: int, frame: Any) -> None:
+        _, number, failure = frame
+        if failure is None:
+            self.post(peer, (PING, number, self.peers.recent_failure(peer)))
+        else:
+            self.peers.mark_answered(peer, number, failure)
 
     def _on_broken(self, peer: int) -> None:
         self.peers.report_suspect(peer, f"its connection to {self.peers.infos[self.peers.rank]} broke")
 
-    def _dial(self, peer: int, control: ControlChannel) -> None:
+    def _dial(self, peer: int, control: ControlChannel, pause: float = _FIRST_REDIAL_SECONDS) -> None:
+        """Dial a control channel until that works or the peer is lost. Its frames wait meanwhile."""
         try:
             sock = self._dialer.dial(peer, CONTROL, math.inf)
         except ChannelClosed:
-            return  # the peer is lost, or has been reported as suspect
-        except RpcdistError as error:
-            self.peers.report_suspect(peer, str(error))
+            pass  # the peer is lost, or has been reported as suspect
+        except BaseException as error:
+            if isinstance(error, RpcdistError) and not local_cause(error.__cause__ or error):
+                self.peers.report_suspect(peer, str(error))  # what answered is not this job's worker
+            elif pause == _FIRST_REDIAL_SECONDS:
+                cause = str(error) if isinstance(error, RpcdistError) else repr(error)
+                logger.warning("Messages to %s wait for a connection: %s", self.peers.infos[peer], cause)
+        else:
+            if not call_on(self.loop, control.attach, sock):
+                sock.close()
             return
-        if not call_on(self.loop, control.attach, sock):
-            sock.close()
+        if not self.peers.unreachable(peer):
+            again = partial(self._dial, peer, control, min(2 * pause, _MAX_REDIAL_SECONDS))
+            call_on(self.loop, self.loop.call_later, pause, transfer_pool.submit, again)
 
     def _admit(self, sock: Connection, peer: int, purpose: bytes) -> None:
         if purpose == CONTROL:
@@ -163,5 +194,10 @@ class Transport:
             return
         if purpose == DATA:
             self._server.serve(channel)
-        else:
+            return
+        try:
             self._handlers.group_channel(purpose, channel)
+        except BaseException as error:
+            self.peers.note_failure(peer, repr(error))
+            self.channels.discard(channel)
+            raise

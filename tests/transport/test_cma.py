@@ -21,6 +21,7 @@ from rpcdist._wire.buffers.view import BufferView
 from rpcdist.testing import requires
 from tests.interrupts import is_interrupted
 from tests.programs import ROOT
+from tests.transport.test_shm import open_shm
 
 pytestmark = requires("shm")
 
@@ -116,6 +117,7 @@ def test_a_batch_that_cannot_all_be_read_goes_through_shm(pair, monkeypatch, spa
 def test_memory_that_the_sender_took_back_is_never_accepted(pair, monkeypatch, give_up, while_copying):
     near, far = pair()
     data, read = noise(LEAST), cma._read
+    open_shm(near, far)
     near.send_view(BufferView(data), 0, LEAST)
     inherited = near.paths[ShmPath].acks_in.dup()  # as a child has it between fork and exec
 

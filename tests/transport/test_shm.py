@@ -46,10 +46,19 @@ class End:
         return slot
 
 
+def open_shm(near, far):
+    with pytest.raises(BlockingIOError):
+        near.paths[ShmPath].open()
+    assert far.paths[ShmPath].receive_view(far.read(1)[0], memoryview(b"")) is None
+    assert near.paths[ShmPath].open()
+
+
 @contextlib.contextmanager
 def two_ends():
     ends = [End(sock) for sock in socket.socketpair()]
     try:
+        for end, other in (ends, ends[::-1]):
+            open_shm(end.channel, other.channel)
         yield ends
     finally:
         for end in ends:
@@ -83,7 +92,7 @@ def test_an_end_writes_where_it_has_just_read(ahead):
         for turn in range(5 * SLOTS):
             for end, other in (ends, ends[::-1]):
                 read = end.receive_from(other)
-                assert end.send() == read or turn < SLOTS  # at first it cannot know that the other has its buffer
+                assert end.send() == read or turn < SLOTS  # at first it has slots of its own left
 
 
 def join_as_another_host():

@@ -1,5 +1,6 @@
 """Connects to a peer and authenticates it."""
 
+import contextlib
 import errno
 import math
 import os
@@ -13,8 +14,9 @@ from rpcdist._membership.peer_table import PeerTable
 from rpcdist._transport.busy_poll import sleep_on
 from rpcdist._transport.connect.handshake import MAX_HANDSHAKE_BYTES, Credentials, Dialing
 from rpcdist._transport.connect.socket_options import drop_pacing_on_loopback
-from rpcdist._transport.connect.tls import Connection, TlsContexts, TlsSocket, is_refusal
+from rpcdist._transport.connect.tls import Connection, TlsContexts, TlsSocket, is_refusal, make_connection
 from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout
+from rpcdist._transport.local_failure import is_from_signal_handler, local_cause
 from rpcdist._wire.frames import LENGTH, with_length
 
 _RETRY_SECONDS = 0.005
@@ -31,11 +33,13 @@ class Dialer:
         self._credentials = credentials
         self._tls = tls
         self._timeout = timeout
+        self._resolved: dict[int, tuple[socket.AddressFamily, Any]] = {}  # by rank
 
     def dial(self, peer: int, purpose: bytes, deadline: float) -> Connection:
         """Return a non-blocking socket, of which nothing past the handshake has been read.
 
-        Raises ChannelTimeout at the deadline, and ChannelClosed if the peer is lost or has been reported as suspect.
+        Raises ChannelTimeout at the deadline, ChannelClosed if the peer is lost or has been reported as suspect, and
+        RpcdistError from the OSError or MemoryError if the failure is local.
         """
         member = self._peers.members[peer]
         where = f"{member.info} at {member.endpoint.host} port {member.endpoint.port}"
@@ -53,25 +57,42 @@ class Dialer:
                             f"TLS with {where} failed: {error}. Each worker's certificate must be current, valid for "
                             "both clients and servers, and signed by the other's RPCDIST_TLS_CA."
                         ) from None
-                    if not isinstance(error, OSError):
+                    if not isinstance(error, OSError) or local_cause(error) or is_from_signal_handler(error):
                         raise
                 # A busy listener drops slow handshakes, and a dead one refuses the next connection.
                 hang_ups += 1
                 if hang_ups >= _MAX_HANG_UPS and time.monotonic() - began > self._timeout:
                     raise ConnectionAbortedError("it hangs up on every handshake")
-            except OSError as error:
-                if error.errno in (errno.EMFILE, errno.ENFILE):  # the peer is not to blame
-                    raise RpcdistError(f"Cannot connect to {where}: {error}. Raise `ulimit -n`.") from error
-                if not self._peers.unreachable(peer):
-                    me = self._peers.infos[self._peers.rank]
-                    self._peers.report_suspect(peer, f"{me} could not connect to {where}: {error}")
+            except (OSError, MemoryError) as error:
+                if is_from_signal_handler(error):
+                    raise
+                self._check(peer)
+                failed = f"{self._peers.infos[self._peers.rank]} could not connect to {where}"
+                if cause := local_cause(error):
+                    raise RpcdistError(f"{failed}: {cause}") from error
+                self._peers.note_failure(peer, f"{failed}: {error}")
+                self._peers.report_suspect(peer, f"{failed}: {error}")
                 raise ChannelClosed(peer) from error
             time.sleep(_RETRY_SECONDS)
 
     def _connect(self, peer: int, deadline: float) -> Connection:
         self._check(peer)
-        sock, address = self._new_socket(peer)
+        endpoint = self._peers.members[peer].endpoint
+        if self._peers.is_local(peer):
+            # Clones of a virtual machine look like one host, and a sandbox may forbid abstract sockets.
+            with contextlib.suppress(ConnectionRefusedError, FileNotFoundError, PermissionError):
+                return self._connect_to(socket.AF_UNIX, f"\0{endpoint.unix_name}", peer, deadline)
+        if peer not in self._resolved:
+            family, _, _, _, address = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)[0]
+            self._resolved[peer] = family, address
+        return self._connect_to(*self._resolved[peer], peer, deadline)
+
+    def _connect_to(self, family: socket.AddressFamily, address: Any, peer: int, deadline: float) -> Connection:
+        sock = socket.socket(family)
         try:
+            if family != socket.AF_UNIX:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                drop_pacing_on_loopback(sock, str(address[0]))
             self.dialed.add(address)
             sock.setblocking(False)
             limit = time.monotonic() + self._timeout
@@ -88,20 +109,10 @@ class Dialer:
                     code = errno.ETIMEDOUT
             if code:
                 raise OSError(code, os.strerror(code))
-            return self._tls.secure(sock, server_side=False) if self._tls and sock.family != socket.AF_UNIX else sock
+            return make_connection(sock, self._tls, server_side=False)
         except BaseException:
             sock.close()
             raise
-
-    def _new_socket(self, peer: int) -> tuple[socket.socket, Any]:
-        endpoint = self._peers.members[peer].endpoint
-        if self._peers.is_local(peer):
-            return socket.socket(socket.AF_UNIX), f"\0{endpoint.unix_name}"
-        family, _, _, _, address = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)[0]
-        sock = socket.socket(family)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        drop_pacing_on_loopback(sock, str(address[0]))
-        return sock, address
 
     def _shake_hands(self, sock: Connection, peer: int, handshake: Dialing, deadline: float) -> None:
         """Raises OSError if the listener hangs up."""

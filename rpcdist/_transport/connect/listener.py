@@ -17,7 +17,8 @@ from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
 from rpcdist._transport.connect.handshake import DATA, MAX_HANDSHAKE_BYTES, Credentials, Listening
 from rpcdist._transport.connect.socket_options import drop_pacing_on_loopback
-from rpcdist._transport.connect.tls import Connection, TlsContexts, TlsSocket, is_refusal
+from rpcdist._transport.connect.tls import Connection, TlsContexts, TlsSocket, is_refusal, make_connection
+from rpcdist._transport.local_failure import local_cause
 from rpcdist._wire.frames import LENGTH, with_length
 
 logger = logging.getLogger("rpcdist")
@@ -107,17 +108,15 @@ class Listener:
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:  # out of descriptors: the socket stays readable, so stop watching it for a while
-            self._warn_once(f"Cannot accept a connection: {error}")
+            self._warn_once(f"Cannot accept a connection yet: {local_cause(error) or error}")
             self._loop.remove_reader(server.fileno())
             self._loop.call_later(0.1, self._watch, server)
             return
-        plain.setblocking(False)
-        sock: Connection = plain
         try:
             if plain.family != socket.AF_UNIX:
                 plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                sock = self.tls.secure(plain, server_side=True) if self.tls else plain
-        except OSError:  # it has hung up already
+            sock = make_connection(plain, self.tls, server_side=True)
+        except (OSError, MemoryError):  # it has hung up already, or will dial again
             plain.close()
             return
         if len(self._handshakes) >= _MAX_HANDSHAKES:

@@ -5,6 +5,7 @@ import ssl
 import threading
 
 from rpcdist._base.config import Tls
+from rpcdist._transport.sigpipe import NoSignalSocket, without_sigpipe
 
 _BLOCKED = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _HUNG_UP = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
@@ -45,7 +46,7 @@ class TlsSocket:
     def shake_hands(self) -> bool:
         """Take the TLS handshake as far as it goes now. Returns True once it is complete."""
         try:
-            self._sock.do_handshake()
+            without_sigpipe(self._sock.do_handshake)
         except _BLOCKED:  # only a read blocks: a new socket's buffer has room for all that a handshake writes
             return False
         return True
@@ -55,7 +56,10 @@ class TlsSocket:
         return self._sock.pending()
 
     def send(self, data: bytes | memoryview) -> int:
-        view, sent = memoryview(data), 0
+        return without_sigpipe(self._send, memoryview(data))
+
+    def _send(self, view: memoryview) -> int:
+        sent = 0
         with self._lock:
             try:
                 while sent < len(view):  # each write is one record of 16 KiB
@@ -68,14 +72,14 @@ class TlsSocket:
     def recv(self, nbytes: int) -> bytes:
         with self._lock:
             try:
-                return self._sock.recv(nbytes)
+                return without_sigpipe(self._sock.recv, nbytes)  # a read that fails writes an alert
             except _BLOCKED:
                 raise BlockingIOError from None
 
     def recv_into(self, place: memoryview) -> int:
         with self._lock:
             try:
-                return self._sock.recv_into(place)
+                return without_sigpipe(self._sock.recv_into, place)
             except _BLOCKED:
                 raise BlockingIOError from None
 
@@ -88,3 +92,10 @@ class TlsSocket:
 
 
 Connection = socket.socket | TlsSocket
+
+
+def make_connection(sock: socket.socket, tls: TlsContexts | None, server_side: bool) -> Connection:
+    """Take over a connected socket. The result is non-blocking, and never raises SIGPIPE."""
+    if tls and sock.family != socket.AF_UNIX:
+        return tls.secure(sock, server_side)
+    return NoSignalSocket(sock.detach())

@@ -11,6 +11,7 @@ import os
 import select
 import socket
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NoReturn
@@ -22,6 +23,7 @@ from rpcdist._transport.connect.tls import Connection, TlsSocket
 from rpcdist._transport.data.paths import PATHS
 from rpcdist._transport.data.paths.base import IN_SOCKET, CopyPath
 from rpcdist._transport.data.send_queue import SendQueue
+from rpcdist._transport.local_failure import is_from_signal_handler, local_cause
 from rpcdist._wire.buffers.view import BufferView, whole_chunk_bytes
 from rpcdist._wire.frames import LENGTH, MAX_FRAME_BYTES
 
@@ -51,6 +53,9 @@ class ChannelSettings:
     direct_copy: bool = True  # whether this worker may read a sender's memory
     spare_core: bool = False  # whether a sender that waits leaves a core idle
     path_state: dict[type, Any] = field(default_factory=dict)  # what a copy path shares across the worker
+    note_failure: Callable[[int, str], None] = lambda peer, cause: (
+        None
+    )  # is told of a local failure that ends a channel
 
 
 class DataChannel:
@@ -254,14 +259,23 @@ class DataChannel:
     # Ending
 
     def fail(self, error: OSError) -> NoReturn:
-        if isinstance(error, TimeoutError) and error.errno is None:  # from the user's signal handler, not the socket
+        if is_from_signal_handler(error):
             raise error
+        if cause := local_cause(error):
+            self.settings.note_failure(self.peer, cause)
+            self.abort()  # the stream is out of step, and the other end may be waiting for the rest
         raise ChannelClosed(self.peer) from error
 
     def abort(self) -> None:
         """Make the driving thread, and the other end, raise ChannelClosed. Nothing more gets sent."""
         with self._closing:
             _shut_down(self.sock, *self._path_sockets())
+
+    def close_path_socket(self, sock: socket.socket) -> None:
+        """Close a socket that a path has given up. Its other end reads EOF, even if a forked child has it too."""
+        with self._closing:
+            _shut_down(sock)
+            sock.close()
 
     def after_fork(self) -> None:
         """In a forked child, close the paths' sockets: they have no address by which `cut_sockets` could find them."""

@@ -26,7 +26,7 @@ class ChannelPool:
     def __init__(
         self, loop: asyncio.AbstractEventLoop, peers: PeerTable, dialer: Dialer, settings: ChannelSettings
     ) -> None:
-        self.server = ChannelServer(self.discard)
+        self.server = ChannelServer(self.discard, peers.note_failure)
         self._loop = loop
         self._peers = peers
         self._dialer = dialer
@@ -63,7 +63,12 @@ class ChannelPool:
 
     def wrap(self, sock: Connection, peer: int) -> DataChannel:
         """Raises ChannelClosed if the peer is unreachable; if it becomes so later, the channel is aborted."""
-        channel = DataChannel(sock, peer, self._settings)
+        try:
+            channel = DataChannel(sock, peer, self._settings)
+        except BaseException as error:
+            self._peers.note_failure(peer, repr(error))
+            sock.close()
+            raise
         with self._lock:
             self._open.add(channel)
         if self._peers.unreachable(peer):

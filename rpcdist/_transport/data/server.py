@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from queue import SimpleQueue
 from typing import Any
@@ -17,21 +18,22 @@ logger = logging.getLogger("rpcdist")
 class ChannelServer:
     """Only the I/O thread may touch it, except for `join`."""
 
-    def __init__(self, discard: Callable[[DataChannel], None]) -> None:
+    def __init__(self, discard: Callable[[DataChannel], None], note_failure: Callable[[int, str], None]) -> None:
         self.handlers: Mapping[int, Callable[[DataChannel, Any], None]] = {}  # by frame type
         self._discard = discard
+        self._note_failure = note_failure
         self._threads: set[threading.Thread] = set()
         self._prepared: SimpleQueue[DataChannel | None] | None = None  # the inbox of a thread that has no channel yet
         self._warned = False
 
     def prepare_thread(self) -> bool:
-        """Start a thread before a channel is admitted, since closing it later would look like this worker's death."""
+        """Start a thread before a channel is admitted, so that the dialer can be told that nothing ran."""
         if self._prepared is None:
             inbox: SimpleQueue[DataChannel | None] = SimpleQueue()
             thread = threading.Thread(target=self._serve, args=(inbox,), name="rpcdist-data", daemon=True)
             try:
                 thread.start()
-            except RuntimeError:
+            except (RuntimeError, MemoryError):
                 if not self._warned:
                     logger.warning("The system allows no more threads, so calls are refused and large payloads wait")
                 self._warned = True
@@ -57,6 +59,9 @@ class ChannelServer:
                 del frame
         except ChannelClosed:
             pass
+        except BaseException as error:
+            self._note_failure(channel.peer, "".join(traceback.format_exception_only(error)).strip())
+            logger.exception("Closed a data channel from rank %d, since serving it failed", channel.peer)
         finally:
             self._discard(channel)
 

@@ -4,18 +4,25 @@ Each end that sends makes a buffer of slots. It copies a chunk into a slot, and 
 The reader acks on a separate socket with a slot that the writer may use next. The system calls order the memory
 accesses on every CPU. A memfd, unlike a file in /dev/shm, has no name to leak and no small mount to fill.
 
+The reader accepts a new buffer by acking all its slots. One that cannot map it, or take its descriptors, leaves the ack
+socket closed, and the channel's socket carries the chunks.
+
 A reader that also sends keeps the slot that it just read for its own next chunk, and acks with another. Between
 cores that share no cache, that is several times faster than overwriting a slot that the peer read last.
 """
 
+import array
 import mmap
 import os
 import socket
 from collections import deque
 from collections.abc import Iterable
+from time import monotonic
 from typing import TYPE_CHECKING, cast
 
 from rpcdist._transport.data.paths.base import CopyPath, Sent
+from rpcdist._transport.local_failure import is_from_signal_handler, local_cause
+from rpcdist._transport.sigpipe import NO_SIGNAL, NoSignalSocket
 from rpcdist._wire.buffers.view import BufferView, whole_chunk_bytes
 
 if TYPE_CHECKING:
@@ -26,6 +33,7 @@ MAX_DEFERRED_ACKS = 2  # how many acks a reader may put off while it has no othe
 MAX_SLOT_BYTES = 4 << 20
 _BUDGET_BYTES = 24 << 20  # for all the buffers that one worker makes
 _NEW_BUFFER = ord("n")  # the marker that comes with a buffer's memfd and its ack socket
+_RETRY_SECONDS = 0.1  # after the peer refused a buffer
 
 # Large arrays start just past a page boundary, most by 16 bytes. Copies are fastest far from that offset, and aligned.
 _FIRST_SLOT_AT = 2048 + 16
@@ -50,8 +58,9 @@ class ShmPath(CopyPath):
         self._slots = [memoryview(b"")] * (2 * SLOTS)
         self._free: deque[int] = deque()  # the most recently used last
         self._unsent_fds: list[int] = []
-        self._acked = False  # whether any ack has come, which shows that the peer has mapped this end's buffer
+        self._acked = False  # whether the peer has accepted this end's buffer
         self._taken = self._deferred = 0
+        self._retry_at = 0.0
 
     def _map(self, memfd: int, first: int) -> None:
         # The mapping ends with its last view, so a view that a traceback still holds stays valid.
@@ -71,15 +80,31 @@ class ShmPath(CopyPath):
         return start + nbytes, (memoryview(_AT_PEER[slot]),)
 
     def open(self) -> bool:
-        """Make and send this end's buffer, once. Returns False if memory or descriptors are short. Raises as `send`."""
+        """Have the peer map this end's buffer, once. Raises as `send` does, also while it waits for the peer's answer.
+
+        Returns False if either end is short of memory or descriptors.
+        """
+        if self._acked:
+            return True
         if not self.acks_in and not self._make():
             return False
-        if self._unsent_fds:
-            socket.send_fds(cast(socket.socket, self._channel.sock), [bytes([_NEW_BUFFER])], self._unsent_fds)
-            self._close_unsent_fds()
-        return True
+        try:
+            if self._unsent_fds:
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", self._unsent_fds)
+                cast(socket.socket, self._channel.sock).sendmsg([bytes([_NEW_BUFFER])], [rights], NO_SIGNAL)
+                self._close_unsent_fds()
+            self._await_acks()
+        except OSError as error:
+            # If the peer is gone, and has not just refused, the next path finds that out.
+            if not isinstance(error, ConnectionError) and not local_cause(error):
+                raise
+            self._unmake()
+            self._retry_at = monotonic() + _RETRY_SECONDS
+        return self._acked
 
     def _make(self) -> bool:
+        if monotonic() < self._retry_at:
+            return False
         self._holders.add(self)  # before the check, so that two threads cannot both take the last of the budget
         try:
             if len(self._holders) * SLOTS * self._slot_bytes > _BUDGET_BYTES:
@@ -88,14 +113,22 @@ class ShmPath(CopyPath):
             os.ftruncate(memfd, _FIRST_SLOT_AT + SLOTS * self._slot_bytes)
             self._map(memfd, 0)
             self.acks_in, far_end = socket.socketpair()
-        except OSError:
-            self._close_unsent_fds()
-            self._holders.discard(self)
+        except (OSError, MemoryError) as error:
+            self._unmake()
+            if is_from_signal_handler(error):
+                raise
             return False
         self._unsent_fds.append(far_end.detach())
         self.acks_in.setblocking(False)
-        self._free.extend(range(SLOTS))
         return True
+
+    def _unmake(self) -> None:
+        self._close_unsent_fds()
+        self._holders.discard(self)
+        self._slots[:SLOTS] = [memoryview(b"")] * SLOTS
+        if self.acks_in:
+            self._channel.close_path_socket(self.acks_in)
+            self.acks_in = self._channel.send_queue.awaited = None
 
     def next_ack(self) -> int:
         """Return the next ack that is no slot's number. Raises as `send` does if there is none."""
@@ -140,16 +173,21 @@ class ShmPath(CopyPath):
 
     def _adopt(self) -> None:
         fds = self._channel.received_fds
-        if len(fds) != 2:
-            self._channel.fail(OSError("out of file descriptors"))
-        memfd, acks = fds
-        del fds[:]
         try:
-            self.acks_out = socket.socket(fileno=acks)
-            self.acks_out.setblocking(False)
-            self._map(memfd, SLOTS)
+            if len(fds) == 2:  # the kernel drops those that this process has no room for
+                self.acks_out = NoSignalSocket(fds.pop())
+                self._map(fds[0], SLOTS)
+                self.acks_out.send(b"".join(_AT_PEER[SLOTS:]))
+        except (OSError, MemoryError) as error:
+            if is_from_signal_handler(error):
+                raise
+            self._slots[SLOTS:] = [memoryview(b"")] * SLOTS
+            if self.acks_out:
+                self._channel.close_path_socket(self.acks_out)
+                self.acks_out = None
         finally:
-            os.close(memfd)
+            while fds:
+                os.close(fds.pop())
 
     def release(self) -> None:
         assert self.acks_out
@@ -173,6 +211,8 @@ class ShmPath(CopyPath):
                 self.acks_out.send(acks)
         except ConnectionError:
             pass  # the writer may have finished and gone; if it had more to send, the channel will say so
+        except OSError as error:
+            self._channel.fail(error)
         if self._channel.send_queue.awaited:  # the ack that a send waits for may have been read above
             self._channel.pump()
 

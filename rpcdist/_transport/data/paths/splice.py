@@ -12,11 +12,13 @@ import socket
 from typing import cast
 
 from rpcdist._transport.data.paths.base import CopyPath, Sent
+from rpcdist._transport.local_failure import is_from_signal_handler
+from rpcdist._transport.sigpipe import without_sigpipe
 from rpcdist._wire.buffers.memcpy import address_of
 from rpcdist._wire.buffers.view import BufferView
 
 _PIPE_BYTES = 1 << 20  # the most that any user may ask for
-_REFUSALS = errno.EINVAL, errno.ENOSYS, errno.EPERM
+_REFUSALS = errno.EINVAL, errno.ENOSYS, errno.EPERM, errno.ENOMEM
 
 _vmsplice = getattr(ctypes.CDLL(None), "vmsplice", None)
 
@@ -50,7 +52,7 @@ class PagePipe:
             fcntl.fcntl(self._descriptors[1], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         except (OSError, AttributeError) as error:  # the latter on other systems than Linux
             self.close()
-            if isinstance(error, TimeoutError):  # from a signal handler
+            if is_from_signal_handler(error):
                 raise
 
     def send(self, sock: socket.socket, data: memoryview) -> int:
@@ -73,7 +75,7 @@ class PagePipe:
         if not _vmsplice or (held := _vmsplice(inlet, vector, ctypes.c_size_t(1), os.SPLICE_F_NONBLOCK)) <= 0:
             return None
         try:
-            sent = os.splice(outlet, sock.fileno(), held)
+            sent = without_sigpipe(os.splice, outlet, sock.fileno(), held)
         except BlockingIOError:
             self._discard(held)
             raise
