@@ -1,21 +1,30 @@
 """Pickling that copies no large buffer: arrays and tensors of every layout, and references, go beside the stream."""
 
+import hashlib
 import pickle
+from copyreg import dispatch_table as _registered_reducers
 from functools import cache
 from pickle import PickleBuffer
-from types import CellType, CodeType, FunctionType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 from typing import Any, Self
 
 import cloudpickle
 import numpy as np
 
 from rpcdist._wire.buffers.torch_views import TensorHook, is_tensor
-from rpcdist._wire.buffers.view import Array, BufferView
+from rpcdist._wire.buffers.view import Array, BufferView, chunk_batches
 from rpcdist._wire.payload import Payload
+from rpcdist._wire.serialize.classes import reduce_class, serial_of
 from rpcdist._wire.serialize.functions import reduce_cell, reduce_code, reduce_definition
+from rpcdist._wire.serialize.torchscript import is_script_module, reduce_script_module
 
 # A smaller array goes into the stream, where it costs less than a buffer's bookkeeping.
 _OUT_OF_BAND_BYTES = 1024
+
+_DIGEST_CHUNK_BYTES = 1024 * 1024
+
+# Libraries register reducers for these with copyreg, which would bypass the check of the Python version.
+_CODE_KINDS = (FunctionType, CodeType, CellType)
 
 
 class Reference:
@@ -66,9 +75,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if kind is FunctionType or isinstance(obj, type):
+        if kind in _registered_reducers and kind not in _CODE_KINDS:
+            return NotImplemented
+        if kind is FunctionType or issubclass(kind, type):
             reduced = reduce_definition(obj, self.same_script)
-            return super().reducer_override(obj) if reduced is None else reduced
+            return self._reduce_by_value(obj) if reduced is None else reduced
         if issubclass(kind, np.ndarray):
             return self._reduce_array(obj)
         if issubclass(kind, Reference):
@@ -82,7 +93,26 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _tensor_reducer()(obj, self.hook, self.parts.reserve, _OUT_OF_BAND_BYTES)
         if issubclass(kind, TensorHook):
             self.hook = obj
+        elif kind is not BuiltinFunctionType and is_script_module(kind):
+            return reduce_script_module(obj)
         return NotImplemented
+
+    def _reduce_by_value(self, definition: Any) -> Any:
+        reduced = super().reducer_override(definition)
+        if type(definition) is FunctionType or reduced is NotImplemented or len(reduced) == 2:  # 2: a builtin type
+            return reduced
+        return reduce_class(definition, reduced, self.same_script, self._digest)
+
+    def _digest(self, obj: Any) -> bytes:
+        """Return a hash of what would be sent for `obj`. It can be compared only within this process."""
+        pickler = _DigestPickler()
+        pickler.same_script = self.same_script
+        _dump(pickler, obj)
+        digest = hashlib.sha256()
+        views = Payload(pickler.parts.stream, pickler.parts.buffers, []).views()
+        for view, start, stop in chunk_batches(views, _DIGEST_CHUNK_BYTES):
+            digest.update(view.read(start, stop))
+        return digest.digest()
 
     def _reduce_array(self, array: Array) -> Any:
         kind, dtype = type(array), array.dtype
@@ -97,6 +127,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         described = dtype.str if dtype.isbuiltin == 1 else dtype
         subclass = None if kind in (np.ndarray, np.memmap) else kind
         return _rebuild_array, (memory, array.shape, described, fortran, subclass)
+
+
+class _DigestPickler(_Pickler):
+    """Writes a stream that is only hashed. One thread at a time may touch it."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        # Another class has versions of its own, and the bytes of a code object vary with reference counts.
+        if kind is CodeType or (issubclass(kind, type) and obj is not int):
+            return int, (serial_of(obj),)
+        if issubclass(kind, Reference):
+            return int, (hash(obj),)
+        return super().reducer_override(obj)
 
 
 @cache
