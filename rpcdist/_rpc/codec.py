@@ -9,7 +9,7 @@ from rpcdist._base.errors import RpcTimeoutError
 from rpcdist._base.members import WorkerInfo
 from rpcdist._rpc.rref.table import RRefHandle
 from rpcdist._wire.payload import Payload, Received, loads
-from rpcdist._wire.serialize.exceptions import RemoteTraceback, deserialize_exception
+from rpcdist._wire.serialize.exceptions import RemoteTraceback, add_note, deserialize_exception, load_exception
 from rpcdist._wire.serialize.pickler import dumps
 
 ASYNC_EXECUTION = "_rpcdist_async_execution"
@@ -21,7 +21,10 @@ def name_of(func: Any) -> str:
         return "to_here"
     while isinstance(func, partial):
         func = func.func
-    name = func if isinstance(func, str) else getattr(func, "__qualname__", None)
+    try:
+        name = func if isinstance(func, str) else func.__qualname__
+    except Exception:  # a callable object's `__getattr__` may raise anything
+        name = None
     return name if isinstance(name, str) else type(func).__qualname__
 
 
@@ -49,7 +52,7 @@ def pickle_request(attached: object, func: Any, args: Any, kwargs: Any, to: Work
     try:
         return dumps((attached, func, args, kwargs), same_script)
     except Exception as error:
-        error.add_note(f"The call of {name_of(func)} on {to} was not sent: it or its arguments cannot be pickled.")
+        add_note(error, f"The call of {name_of(func)} on {to} was not sent: it or its arguments cannot be pickled.")
         raise
 
 
@@ -57,18 +60,14 @@ def load_result(received: Received, handles: Sequence[RRefHandle], func: Any, wo
     try:
         return loads(received, handles)
     except Exception as error:
-        error.add_note(f"{name_of(func)} ran on {worker}, but its result cannot be unpickled here.")
+        add_note(error, f"{name_of(func)} ran on {worker}, but its result cannot be unpickled here.")
         raise
 
 
 def load_error(
     received: Received, handles: Sequence[RRefHandle], remote_tb: RemoteTraceback, worker: WorkerInfo
 ) -> Exception:
-    try:
-        error = loads(received, handles)
-    except Exception:
-        error = None
-    return deserialize_exception(error, remote_tb, worker)
+    return deserialize_exception(load_exception(received, handles), remote_tb, worker)
 
 
 def timeout_error(func: Any, worker: WorkerInfo, seconds: float, sent: bool = True) -> RpcTimeoutError:

@@ -5,9 +5,7 @@ interceptor to one call. It is pickled ahead of the function, so the callee need
 runs there innermost.
 """
 
-import contextlib
 from collections.abc import Callable, Iterable
-from contextvars import copy_context
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,7 +31,7 @@ class Interceptor:
 
         Context variables that are set here last for this call alone, and reach its coroutine. The returned function
         is called once, when the handler or its coroutine or future ends, or the call stops waiting for the future.
-        That may be on the I/O thread, so it must not block or raise.
+        That may be on the I/O thread, so it must not block. If either raises, the call fails with that exception.
         """
         return None
 
@@ -52,16 +50,21 @@ class Interception:
 
     def __init__(self, attached: Interceptor | None) -> None:
         self.attached = attached
-        self.context = copy_context()  # the handler runs in it
         self._on_end: list[OnEnd] = []
 
     def start(self, chain: Iterable[Interceptor], call: CallDetails) -> None:
         for interceptor in (*chain, self.attached):
-            if interceptor and (on_end := self.context.run(interceptor.intercept_server, call)):
+            if interceptor and (on_end := interceptor.intercept_server(call)):
                 self._on_end.append(on_end)
 
-    def end(self, result: Any, error: BaseException | None) -> Any:
-        with contextlib.suppress(IndexError):  # a cancellation may end the call from another thread
-            while self._on_end:
-                result = self._on_end.pop()(result, error)
-        return result
+    def end(self, result: Any, error: BaseException | None) -> tuple[Any, BaseException | None]:
+        """Return what to reply with. An interceptor's own exception becomes the error that the outer ones see."""
+        while True:
+            try:
+                on_end = self._on_end.pop()
+            except IndexError:  # a test before the `pop` would race with a cancellation on another thread
+                return result, error
+            try:
+                result = on_end(result, error)
+            except BaseException as failed:
+                result, error = None, failed

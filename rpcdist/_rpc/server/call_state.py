@@ -1,10 +1,13 @@
 """The callee's record of one call."""
 
+import sys
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from typing import Any
 
 from rpcdist._rpc.interceptors import Interception
 from rpcdist._rpc.rref.table import RRefHandle
+from rpcdist._rpc.server.torch_modes import reset_torch_modes
 from rpcdist._runtime.future import Future
 from rpcdist._transport.data.channel import DataChannel
 from rpcdist._transport.data.large_messages import Body
@@ -40,4 +43,11 @@ class ServerCall:
         return not self.cancelled
 
     def __call__(self) -> None:
-        self.run(self)
+        """Run on a thread that has served other calls, without what they left on it."""
+        if "torch" in sys.modules:
+            reset_torch_modes()
+        Context().run(self.run, self)
+
+    def run_on_loop(self) -> None:
+        """Leave torch's modes alone here, since they may belong to a coroutine that is suspended."""
+        Context().run(self.run, self)

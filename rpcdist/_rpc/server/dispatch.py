@@ -19,6 +19,7 @@ from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.pools import operation_pool
 from rpcdist._transport.data.large_messages import LargeMessages, TransferCancelled
 from rpcdist._wire.payload import loads
+from rpcdist._wire.serialize.exceptions import add_note
 
 _CANCEL_SECONDS = 1.0
 
@@ -30,24 +31,26 @@ class Dispatcher:
         self.interceptors: list[Interceptor] = []
         self._large_messages = large_messages
         self._replies = replies
+        self._unfetched = replies.unfetched
         self._loop = loop
         self._me = me
 
     def run(self, call: ServerCall) -> None:
+        if self._unfetched.over_budget and self._unfetched.hold(call, self._replies.end):
+            return
         call.stop = None
         try:
             result, is_pending = self._invoke(call)
+            if is_pending:
+                self._follow(call, result)
+                return
+        except TransferCancelled as error:
+            _await_cancel(call)
+            self._replies.finish(call, None, RpcdistError(str(error)))
         except BaseException as error:
-            if isinstance(error, TransferCancelled):
-                _await_cancel(call)
             self._replies.finish(call, None, error)
-            return
-        if not is_pending:
-            self._replies.finish(call, result, None)
-        elif call.interception:
-            call.interception.context.run(self._follow, call, result)  # a coroutine's task inherits the context
         else:
-            self._follow(call, result)
+            self._replies.finish(call, result, None)
 
     def _invoke(self, call: ServerCall) -> tuple[Any, bool]:
         """Return the result, and whether the reply must wait for it."""
@@ -60,7 +63,7 @@ class Dispatcher:
         try:
             attached, func, args, kwargs = loads(received, handles)
         except Exception as error:
-            error.add_note(f"The call did not run: {self._me} cannot unpickle the function or its arguments.")
+            add_note(error, f"The call did not run: {self._me} cannot unpickle the function or its arguments.")
             raise
         del received, handles
         if call.cancelled:
@@ -74,10 +77,7 @@ class Dispatcher:
             if func is None:
                 return value, False
             func = getattr(value, func) if type(func) is str else partial(func, value)
-        if call.interception:
-            result = call.interception.context.run(func, *args, **kwargs or {})
-        else:
-            result = func(*args, **kwargs) if kwargs else func(*args)
+        result = func(*args, **kwargs) if kwargs else func(*args)
         return result, type(result) is CoroutineType or replies_with_future(func)
 
     def _follow(self, call: ServerCall, pending: Any) -> None:

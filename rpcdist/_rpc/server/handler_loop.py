@@ -1,11 +1,13 @@
 """The event loop that runs coroutine handlers: the user's, or one made on first need."""
 
 import asyncio
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rpcdist._base.errors import RpcdistError
+from rpcdist._rpc.server.torch_modes import reset_torch_modes
 from rpcdist._runtime.blocking import handler_loops
 from rpcdist._runtime.loop_thread import LoopThread, call_on
 from rpcdist._runtime.thread_role import in_coroutine_handler
@@ -27,12 +29,15 @@ class HandlerLoop:
             handler_loops.add(loop)
 
     def call_soon(self, callback: Callable[[], object]) -> bool:
-        """Schedule the callback, starting the loop if need be. Returns False if the loop is closed."""
+        """Schedule the callback, starting the loop if need be. Returns False if it is closed or cannot start."""
         with self._lock:
             if self._closed:
                 return False
             if self._loop is None:
-                self._own = LoopThread("rpcdist-coroutines")
+                try:
+                    self._own = LoopThread("rpcdist-coroutines")
+                except (RuntimeError, OSError, MemoryError):  # the next call tries again
+                    return False
                 self._loop = self._own.loop
                 handler_loops.add(self._loop)
         return call_on(self._loop, callback)
@@ -65,14 +70,23 @@ class HandlerLoop:
 
         def start() -> None:
             nonlocal task
-            task = asyncio.get_running_loop().create_task(drive())
+            if self._own and not self._tasks and "torch" in sys.modules:
+                reset_torch_modes()
+            driver = drive()
+            try:
+                task = asyncio.get_running_loop().create_task(driver)
+            except BaseException as error:  # the user's loop may have a task factory
+                driver.close()
+                never_ran(error)
+                return
             self._tasks.add(task)
             task.add_done_callback(ended)
 
         if self._loop is not None and asyncio._get_running_loop() is self._loop:
             start()
         elif not self.call_soon(start):
-            never_ran(RpcdistError("The event loop that runs this worker's coroutine handlers is closed."))
+            state = "is closed" if self._loop or self._closed else "cannot start, for lack of threads or descriptors"
+            never_ran(RpcdistError(f"The event loop that runs this worker's coroutine handlers {state}."))
         return lambda: self.call_soon(lambda: task and task.cancel())
 
     def is_in_handler(self) -> bool:

@@ -2,32 +2,38 @@
 
 import logging
 from asyncio import CancelledError
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from rpcdist._rpc.codec import load_error, name_of
 from rpcdist._rpc.rref.table import RRefTable, fail_value
 from rpcdist._rpc.server.call_state import NOT_LOADED, ServerCall
+from rpcdist._rpc.server.unfetched import UnfetchedResults
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
 from rpcdist._transport.control_channel import FEW_FRAMES
 from rpcdist._transport.data.channel import ChannelClosed
-from rpcdist._transport.data.large_messages import LargeMessages, send_payload
+from rpcdist._transport.data.large_messages import Body, LargeMessages, send_payload
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 from rpcdist._wire.frames import pack
-from rpcdist._wire.payload import Payload
-from rpcdist._wire.serialize.exceptions import RemoteTraceback, describe, serialize_exception
+from rpcdist._wire.payload import EAGER_BYTES, Payload
+from rpcdist._wire.serialize.exceptions import RemoteTraceback, add_note, describe, serialize_exception, with_causes
 from rpcdist._wire.serialize.pickler import dumps
 
 logger = logging.getLogger("rpcdist")
+
+_NO_PICKLE = dumps(None, False)  # in an exception's place, it gives the caller a RemoteError
 
 
 class Replies:
     """Any thread may touch it. The I/O thread must not call `finish`, which pickles users' objects."""
 
-    def __init__(self, transport: Transport, large_messages: LargeMessages, rrefs: RRefTable) -> None:
+    def __init__(
+        self, transport: Transport, large_messages: LargeMessages, rrefs: RRefTable, resume: Callable[[Any], None]
+    ) -> None:
+        self.unfetched = UnfetchedResults(resume)
         self.active_calls: dict[tuple[int, int], ServerCall] = {}  # the calls that have arrived and not ended
         self._transport = transport
         self._peers = transport.peers
@@ -36,9 +42,12 @@ class Replies:
         self._rrefs = rrefs
 
     def finish(self, call: ServerCall, result: Any, error: BaseException | None) -> None:
-        unsent = error
+        """Answer the call, whatever fails on the way."""
+        reply, unsent = result, error
         try:
-            reply = call.interception.end(result, error) if call.interception else result
+            if call.interception:
+                reply, error = call.interception.end(result, error)
+                unsent = error
             if (created := call.created) is not None:
                 if promise.complete(created, result) if error is None else self._keep_error(call, created, error):
                     unsent = None
@@ -47,6 +56,8 @@ class Replies:
                 self._send(call, reply, error)
         except ChannelClosed:
             call.cancelled = True  # the channel's thread finds it closed at its next read
+        except BaseException as failed:
+            self._answer_plainly(call, failed)
         finally:
             self.end(call)
         if call.cancelled and isinstance(unsent, Exception) and call.func is not NOT_LOADED and not self._peers.closed:
@@ -69,13 +80,29 @@ class Replies:
             except ChannelClosed:
                 call.cancelled = True
 
+    def _answer_plainly(self, call: ServerCall, failed: BaseException) -> None:
+        """Report that the reply could not be made, with a few bytes and without touching the exception."""
+        name, message = type(failed).__name__, f"{self._me} could not reply to {name_of(call.func)}."
+        remote_tb = RemoteTraceback(name, message, f"{name}: {message}")
+        try:
+            if call.created is not None:
+                fail_value(call.created, partial(load_error, _NO_PICKLE.eager(), (), remote_tb, self._me), None)
+            if not call.cancelled:
+                self._post(call, remote_tb, _NO_PICKLE, ())
+        except ChannelClosed:
+            call.cancelled = True
+        except BaseException:
+            if call.channel is not None:
+                call.channel.abort()
+            logger.exception(message)
+
     def _keep_error(self, call: ServerCall, value: Future[Any], error: BaseException) -> bool:
         """Put the error in the value's place, pickled, since its traceback would keep the call's arguments alive."""
-        remote_tb = describe(error, self._me)
+        remote_tb = with_causes(describe(error, self._me), error, True)
         try:
             payload = dumps(serialize_exception(error), True)
         except BaseException:
-            payload = dumps(None, True)
+            payload = _NO_PICKLE
         make_error = partial(load_error, payload.eager(), payload.handles, remote_tb, self._me)
         return fail_value(value, make_error, f"remote({name_of(call.func)}) on {self._me}: {remote_tb.traceback}")
 
@@ -85,21 +112,39 @@ class Replies:
             try:
                 payload, forks = self._pickle(call, result)
             except BaseException as failed:
-                failed.add_note(f"{name_of(call.func)} ran on {self._me}, but its result cannot be sent.")
+                add_note(failed, f"{name_of(call.func)} ran on {self._me}, but its result cannot be sent.")
                 self._send(call, None, failed)
                 return
         else:
-            remote_tb = describe(error, self._me)
+            remote_tb = with_causes(describe(error, self._me), error, self._peers.same_script[call.key[0]])
             try:
                 payload, forks = self._pickle(call, serialize_exception(error))
             except BaseException:  # the remote traceback is enough for a RemoteError
-                payload, forks = dumps(None, False), ()
-        if call.channel is not None:
-            send_payload(call.channel, (frame_types.BLOCKING_REPLY, remote_tb), payload)
+                payload, forks = _NO_PICKLE, ()
+        self._post(call, remote_tb, payload, forks)
+
+    def _post(
+        self, call: ServerCall, remote_tb: RemoteTraceback | None, payload: Payload, forks: Sequence[Any]
+    ) -> None:
+        if (channel := call.channel) is not None:
+            sent_before = channel.bytes_sent
+            try:
+                send_payload(channel, (frame_types.BLOCKING_REPLY, remote_tb), payload)
+            except BaseException as failed:
+                if channel.bytes_sent != sent_before and not isinstance(failed, ChannelClosed):
+                    channel.abort()  # the caller would take any further frame for the rest of the payload
+                    logger.exception("The result of %s was cut short", name_of(call.func))
+                raise
+            return
+        peer, call_id = call.key
+        if payload.nbytes < EAGER_BYTES:
+            body: Body = payload.eager()
         else:
-            peer, call_id = call.key
-            frame = (frame_types.REPLY, call_id, remote_tb, self._large_messages.make_body(peer, payload), forks)
-            self._transport.post(peer, frame, len(self.active_calls) <= FEW_FRAMES)
+            taken: Future[bool] = Future()
+            body = self._large_messages.make_body(peer, payload, taken)
+            self.unfetched.add(peer, payload.nbytes, taken)
+        frame = (frame_types.REPLY, call_id, remote_tb, body, forks)
+        self._transport.post(peer, frame, len(self.active_calls) <= FEW_FRAMES)
 
     def _pickle(self, call: ServerCall, obj: Any) -> tuple[Payload, Sequence[Any]]:
         peer = call.key[0]

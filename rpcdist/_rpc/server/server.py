@@ -5,6 +5,7 @@ small call of a coroutine function, on the handler loop. Data channels and the p
 """
 
 import asyncio
+import atexit
 import copy
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from rpcdist._base.errors import OverloadedError, RpcdistError
 from rpcdist._rpc.codec import name_of, timeout_error
 from rpcdist._rpc.rref.table import RRefTable, fail_value
+from rpcdist._rpc.server.abandoned import stop_abandoned_handlers
 from rpcdist._rpc.server.call_state import ServerCall
 from rpcdist._rpc.server.dispatch import Dispatcher
 from rpcdist._rpc.server.handler_loop import HandlerLoop
@@ -20,9 +22,11 @@ from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
 from rpcdist._runtime.thread_pool import ThreadPool
 from rpcdist._runtime.thread_role import Role, this_thread
-from rpcdist._transport.data.channel import ChannelClosed, DataChannel
+from rpcdist._transport.data.channel import DataChannel
 from rpcdist._transport.data.large_messages import LargeMessages
 from rpcdist._transport.transport import Transport
+
+atexit.register(stop_abandoned_handlers)  # at import, so that it runs after the worker has left its job
 
 
 class RpcServer:
@@ -43,7 +47,7 @@ class RpcServer:
         self._max_threads = max_threads
         self._pool = ThreadPool("rpcdist-handler", max_threads, self._refuse, Role.HANDLER)
         self._loop = HandlerLoop(loop)
-        self._replies = Replies(transport, large_messages, rrefs)
+        self._replies = Replies(transport, large_messages, rrefs, self._pool.submit)
         dispatcher = Dispatcher(large_messages, self._replies, self._loop, self._me)
         self._run, self.interceptors = dispatcher.run, dispatcher.interceptors
         self.active_calls = self._replies.active_calls
@@ -74,7 +78,7 @@ class RpcServer:
             call.target = self._rrefs.declare(target)
             call.stop = partial(self._replies.end, call)
             promise.listen(call.target, partial(self._pool.submit, call))
-        elif not (is_coroutine and type(body) is not int and self._loop.call_soon(call)):
+        elif not (is_coroutine and type(body) is not int and self._loop.call_soon(call.run_on_loop)):
             self._pool.submit(call)
 
     def on_blocking_call(self, channel: DataChannel, frame: Any) -> None:
@@ -87,12 +91,12 @@ class RpcServer:
                 call.body = self._large_messages.receive(channel, layout)
             if target:
                 call.target = self._rrefs.find(target)
-        except ChannelClosed:
-            self._replies.end(call)
-            raise
         except RpcdistError as error:
             self._replies.finish(call, None, error)
             return
+        except BaseException:  # the rest of the arguments is still in the channel, so it can carry no reply
+            self._replies.end(call)
+            raise
         if not self._pool.run_inline(call):
             self._replies.redirect(call)
             self._pool.submit(call)

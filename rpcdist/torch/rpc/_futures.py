@@ -151,4 +151,8 @@ def _fresh_copy(error: BaseException) -> BaseException:
         fresh: BaseException | None = copy.copy(serialize_exception(error))
     except Exception:
         fresh = None
-    return error if fresh is None else fresh
+    if fresh is None:
+        return error
+    if error.__cause__ is not None:
+        object.__setattr__(fresh, "__cause__", error.__cause__)
+    return fresh
