@@ -73,9 +73,9 @@ def fails(function, *args, **kwargs):
 
 def soon(condition):
     deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
+    while not (met := bool(condition())) and time.monotonic() < deadline:
         time.sleep(0.005)
-    return bool(condition())
+    return met
 
 
 # What the other workers run.
