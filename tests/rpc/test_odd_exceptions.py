@@ -6,6 +6,7 @@ import threading
 from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import rpcdist
@@ -13,6 +14,7 @@ from rpcdist import RemoteError, remote, rpc_async, rpc_sync
 from rpcdist._api import current
 from rpcdist._rpc.interceptors import Interceptor
 from rpcdist._rpc.server import replies
+from rpcdist._wire.buffers.view import BufferView
 from rpcdist._wire.payload import Payload
 from rpcdist.functions import async_execution
 from tests.rpc import kit
@@ -139,6 +141,22 @@ def test_a_reply_that_runs_out_of_memory_says_so(step):
         with no_memory_once(Payload if step == "eager" else replies, step), pytest.raises(RemoteError) as caught:
             call(0, kit.throw, (ValueError(),))
         assert caught.value.type_name == "MemoryError"
+
+
+def result_that_fails_midway():
+    def fail_once(*args):
+        patch.stop()
+        raise MemoryError
+
+    patch = mock.patch.object(BufferView, "copy_to", fail_once)
+    patch.start()
+    return np.zeros(1_000_000)[::2]
+
+
+def test_a_result_that_fails_midway_fails_only_its_call():
+    with pytest.raises(rpcdist.RpcdistError, match="sending its result failed with MemoryError"):
+        rpc_sync(1, result_that_fails_midway)
+    assert len(rpc_sync(1, rpcdist.workers)) == 3
 
 
 def raise_chain():

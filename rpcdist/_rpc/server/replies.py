@@ -13,7 +13,7 @@ from rpcdist._rpc.server.unfetched import UnfetchedResults
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
 from rpcdist._transport.control_channel import FEW_FRAMES
-from rpcdist._transport.data.channel import ChannelClosed
+from rpcdist._transport.data.channel import ChannelClosed, DataChannel
 from rpcdist._transport.data.large_messages import Body, LargeMessages, send_payload
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
@@ -91,10 +91,16 @@ class Replies:
                 self._post(call, remote_tb, _NO_PICKLE, ())
         except ChannelClosed:
             call.cancelled = True
-        except BaseException:
+        except BaseException as again:
             if call.channel is not None:
-                call.channel.abort()
+                self._cut_off(call, call.channel, again)
             logger.exception(message)
+
+    def _cut_off(self, call: ServerCall, channel: DataChannel, failed: BaseException) -> None:
+        """Break the channel. The caller then asks this worker why, and raises that."""
+        cause = f"{name_of(call.func)} ran, but sending its result failed with {type(failed).__name__}."
+        self._peers.note_failure(call.key[0], cause)
+        channel.abort()
 
     def _keep_error(self, call: ServerCall, value: Future[Any], error: BaseException) -> bool:
         """Put the error in the value's place, pickled, since its traceback would keep the call's arguments alive."""
@@ -132,8 +138,7 @@ class Replies:
                 send_payload(channel, (frame_types.BLOCKING_REPLY, remote_tb), payload)
             except BaseException as failed:
                 if channel.bytes_sent != sent_before and not isinstance(failed, ChannelClosed):
-                    channel.abort()  # the caller would take any further frame for the rest of the payload
-                    logger.exception("The result of %s was cut short", name_of(call.func))
+                    self._cut_off(call, channel, failed)  # any further frame would pass for the rest of the payload
                 raise
             return
         peer, call_id = call.key
