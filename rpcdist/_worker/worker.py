@@ -2,13 +2,10 @@
 
 import asyncio
 import contextlib
-import hashlib
 import logging
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rpcdist._coordinator  # noqa: F401  (sets gRPC's variables, before the program can import it)
@@ -36,6 +33,7 @@ from rpcdist._transport.connect.listener import Listener
 from rpcdist._transport.data.large_messages import LargeMessages
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
+from rpcdist._wire.serialize.main_script import script_digest
 from rpcdist._worker.handler_table import handler_table
 from rpcdist._worker.shutdown import wait_for_job_end
 
@@ -81,7 +79,7 @@ class Worker:
                 undo.callback(self._metrics.exporter.close)
             listen = partial(listener.bind, shared_memory=config.transport == "auto")
             self._session = join(
-                config, listen=listen, script=_script_digest(), cancelled=cancelled, address_store=address_store
+                config, listen=listen, script=script_digest(), cancelled=cancelled, address_store=address_store
             )
             # The others would wait forever for a member that never serves.
             undo.callback(self._session.close, "it failed or was interrupted just after joining")
@@ -209,10 +207,3 @@ class _SessionEvents:
 
     def status(self, operations: Sequence[Key]) -> WorkerStatus:
         return self._status(operations)
-
-
-def _script_digest() -> bytes:
-    try:
-        return hashlib.sha256(Path(sys.modules["__main__"].__file__ or "").read_bytes()).digest()
-    except (AttributeError, OSError):  # a notebook, `python -c` or standard input
-        return b""
