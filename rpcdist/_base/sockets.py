@@ -1,8 +1,16 @@
 """Addresses and ports, as plain sockets see them."""
 
+import errno
 import socket
 
 from rpcdist._base.config import Address, is_wildcard
+
+
+def is_shortage(error: BaseException | None) -> bool:
+    """Whether this process lacked a descriptor, memory or a thread, which says nothing about the other end."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "start new thread" in str(error))
 
 
 def resolve(address: Address) -> list[Address]:

@@ -16,6 +16,7 @@ from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 CALL_FAILURES = (Unavailable, Refused, UnknownMember, AuthenticationError)
 
 _DEPART_SECONDS = 1.0
+_SHORTAGE_SECONDS = 0.1
 
 
 class CoordinatorConnection:
@@ -82,6 +83,10 @@ class CoordinatorConnection:
                 give_port_back=give_port_back,
             )
             return self.server
+
+    def pause(self) -> bool:
+        """Wait a moment for a shortage to pass. Return whether the connection was closed."""
+        return self.closed.wait(_SHORTAGE_SECONDS)
 
     def on_close(self, cleanup: Callable[[], None]) -> None:
         with self._lock:

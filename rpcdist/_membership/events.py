@@ -1,9 +1,12 @@
 """What a session and the worker around it tell each other. Importing this module does not load gRPC."""
 
+import logging
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
+
+_log = logging.getLogger("rpcdist.rendezvous")
 
 Key = tuple[bytes, int]  # names an operation: a communicator's or group's id, and a number within it
 
@@ -67,8 +70,9 @@ class EventQueue:
     def start(self, listener: SessionEvents) -> None:
         with self._lock:
             self._listener = listener
-            while self._kept:
-                self._kept.pop(0)(listener)
+            kept, self._kept = self._kept, []
+            for event in kept:
+                self._emit(event)
 
     def stop(self) -> None:
         with self._lock:
@@ -92,4 +96,7 @@ class EventQueue:
             if self._listener is None:
                 self._kept.append(event)
             else:
-                event(self._listener)
+                try:
+                    event(self._listener)
+                except Exception:  # the thread that follows the job must go on
+                    _log.exception("This worker could not act on news of its job")

@@ -6,6 +6,9 @@ lost, and reports those losses when it resumes.
 
 A host that goes silent may take many of the lowest ranks with it. So that they do not cost one timeout each, a worker
 that has waited a while announces that it is on standby, and all candidates that are not are skipped together.
+
+Both announcements name the coordinator that is gone. If it has only stalled, the workers that are still with it pass
+them on, and it steps down.
 """
 
 import logging
@@ -15,11 +18,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rpcdist._base.config import Address
-from rpcdist._base.sockets import from_here, resolve
-from rpcdist._coordinator.server.server import failover_timeout
+from rpcdist._base.sockets import from_here, is_shortage, resolve
+from rpcdist._coordinator.protocol.limits import failover_timeout
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
-from rpcdist._membership.connection import CALL_FAILURES, CoordinatorConnection
+from rpcdist._membership.connection import CoordinatorConnection
 from rpcdist._membership.events import EventQueue
 from rpcdist._membership.view import View
 
@@ -36,6 +39,7 @@ class Coordinator(NamedTuple):
 class _Election:
     """The timers of one election, which may go through several candidates."""
 
+    gone: bytes  # the old coordinator's instance
     timeout: float
     due: float  # when to announce standby and, after that, when to give up on candidates that have not
     on_standby: bool = False
@@ -66,7 +70,7 @@ class Failover:
         else:
             self._view.lose(gone.rank, "its process ended, or the coordinator in it stopped answering")
         timeout = failover_timeout(self._config.peer_timeout)
-        election = _Election(timeout, due=time.monotonic() + timeout / 4)
+        election = _Election(gone.instance, timeout, due=time.monotonic() + timeout / 4)
         while True:
             self._fail_suspects()
             with view.changed:
@@ -74,7 +78,7 @@ class Failover:
                     return None
                 candidate = next(rank for rank in range(self._config.world_size) if rank not in view.lost)
             mine = candidate == self._config.rank
-            if successor := self._take_over() if mine else self._await_successor(candidate, election):
+            if successor := self._take_over(election) if mine else self._await_successor(candidate, election):
                 return Coordinator(self._address_of(candidate, successor.port), successor.instance, candidate)
 
     def _address_of(self, candidate: int, port: int) -> Address:
@@ -86,21 +90,26 @@ class Failover:
         except OSError:
             return written  # connecting to it fails, so the candidate counts as lost
 
-    def _take_over(self) -> pb.Successor | None:
+    def _take_over(self, election: _Election) -> pb.Successor | None:
         rank = self._config.rank
         job = Job.inherited(self._config.job, self._config.backend, self._roster, rank)
         with self._view.changed:
             for lost, reason in self._view.lost.items():
                 job.remove(lost, reason)
         others = [other for other in job.members if other != rank and job.is_live(other)]
-        try:
-            server = self._connection.embed(Address(self._listening, 0), job)
-        except (OSError, *CALL_FAILURES) as error:
-            self._view.lose(rank, f"it could not start a coordinator in place of the one that went ({error})")
-            return None
+        deadline = time.monotonic() + election.timeout / 2  # the others wait twice as long
+        while True:
+            try:
+                server = self._connection.embed(Address(self._listening, 0), job)
+                break
+            except Exception as error:
+                if is_shortage(error) and time.monotonic() < deadline and not self._connection.pause():
+                    continue
+                self._view.lose(rank, f"it could not start a coordinator in place of the one that went ({error})")
+                return None
         _log.info("%s now hosts the coordinator, at %s", self._config.name, server.address)
         successor = pb.Successor(port=server.address.port, instance=server.instance)
-        self._events.announce(pb.PeerNote(successor=successor).SerializeToString())
+        self._events.announce(pb.PeerNote(successor=successor, gone=election.gone).SerializeToString())
         for other in others:  # a worker that died with the coordinator will never resume
             self._events.watch(other)
         return successor
@@ -111,7 +120,7 @@ class Failover:
         while True:
             self._fail_suspects()
             if not election.on_standby and time.monotonic() >= election.due:
-                self._events.announce(pb.PeerNote(standby=True).SerializeToString())
+                self._events.announce(pb.PeerNote(standby=True, gone=election.gone).SerializeToString())
                 election.on_standby, election.due = True, time.monotonic() + election.timeout * 3 / 4
             with view.changed:
                 if view.ended or candidate in view.lost:

@@ -1,11 +1,14 @@
 """Sends this worker's pending requests to the current coordinator, and again to one that replaces it."""
 
+import logging
 from collections.abc import Iterator
 
 from rpcdist._coordinator.client.client import CoordinatorClient, Request
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._membership.connection import CALL_FAILURES
 from rpcdist._membership.view import View
+
+_log = logging.getLogger("rpcdist.rendezvous")
 
 _RETRY_SECONDS = 0.05
 
@@ -20,22 +23,29 @@ class Outbox:
         self._sent: list[Request] = []  # the pending requests that this client has delivered
 
     def run(self) -> None:
-        view = self._view
-        while True:
-            with view.changed:
-                while not view.ended and (request := self._next()) is None:
-                    view.changed.wait()
-                if view.ended:
-                    self._client = None
-                    return
-            assert self._client is not None and request is not None
+        view, logged = self._view, False
+        while not view.ended:
             try:
-                self._client.send(request)
-                self._sent.append(request)
-            except CALL_FAILURES:
+                self._send_next()
+            except Exception as error:
+                if not isinstance(error, CALL_FAILURES) and not logged:
+                    logged = True
+                    _log.exception("A request to the coordinator failed here, and will be tried again")
                 # The stream is about to break, or to report the job's end. If it does neither, retry.
                 with view.changed:
                     view.changed.wait_for(lambda: view.ended or view.client is not self._client, _RETRY_SECONDS)
+        self._client = None
+
+    def _send_next(self) -> None:
+        view = self._view
+        with view.changed:
+            while not view.ended and (request := self._next()) is None:
+                view.changed.wait()
+            if view.ended:
+                return
+        assert self._client is not None and request is not None
+        self._client.send(request)
+        self._sent.append(request)
 
     def _next(self) -> Request | None:
         if self._client is not self._view.client:
@@ -50,6 +60,12 @@ class Outbox:
         view, seat = self._view, self._seat
         for rank, reason in view.suspects.items():
             yield pb.AccuseRequest(seat=seat, loss=pb.Loss(rank=rank, reason=reason))
+        assert self._client is not None
+        for rank, instance in view.failed_over.items():
+            if instance == self._client.instance and rank not in view.lost:
+                loss = pb.Loss(rank=rank, reason="it lost touch with the coordinator")
+                yield pb.AccuseRequest(seat=seat, loss=loss, failed_over=True)
+                break  # the outcome is that this rank is lost, or that the coordinator steps down
         if view.serving is not None:
             yield pb.BeginShutdownRequest(seat=seat, serving=view.serving)
         if view.round_report is not None:

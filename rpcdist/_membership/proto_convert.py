@@ -36,6 +36,7 @@ def join_request(config: Config, seat: pb.Seat, endpoint: Endpoint, script: byte
         chunk_bytes=min(config.chunk_bytes, _UINT64_MAX),
         worker_protocol_version=WORKER_PROTOCOL_VERSION,
         cores=_write_cores(allowed_cores()),
+        peer_timeout=config.peer_timeout,
     )
     return pb.JoinRequest(member=member, world_size=config.world_size, backend=config.backend)
 

@@ -47,13 +47,19 @@ class Session:
         self.store = StoreClient(self._view, connection.seat, client.instance, embedder)
         self._closing = threading.RLock()
         failover = Failover(connection, self._view, self._events, roster, joined.listening)
-        watcher = Watcher(connection, self._view, self._events, failover)
+        watcher = Watcher(connection, self._view, self._events, failover, self.roster)
         self._threads = (
             threading.Thread(target=watcher.run, args=(joined,), name="rpcdist-watcher", daemon=True),
             threading.Thread(target=Outbox(self._view, connection.seat).run, name="rpcdist-outbox", daemon=True),
         )
-        for thread in self._threads:
-            thread.start()
+        try:
+            for thread in self._threads:
+                thread.start()
+        except BaseException:
+            with self._view.changed:  # or a watcher that did start would elect a coordinator
+                self._view.closed = True
+                self._view.changed.notify_all()
+            raise
         if not client.finds_stragglers and connection.config.rank == 0:
             _log.warning("Job %r has joined at %s. %s", connection.config.job, client.address, _OLD_COORDINATOR)
 
@@ -95,6 +101,8 @@ class Session:
         if news.HasField("departure"):
             self.report_suspect(sender, news.departure)
         with self._view.changed:
+            if news.gone:
+                self._view.failed_over[sender] = news.gone
             if news.HasField("successor"):
                 self._view.successors[sender] = news.successor
             elif news.standby:

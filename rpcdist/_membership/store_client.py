@@ -83,7 +83,7 @@ class StoreClient:
                 if isinstance(outcome, Exception):
                     raise self._explain(outcome, seconds)
                 promise.complete(future, read(outcome))
-            except RpcdistError as error:
+            except Exception as error:
                 promise.complete(future, failure(error.with_traceback(None)))
 
         def abandon() -> None:

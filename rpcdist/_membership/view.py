@@ -36,6 +36,7 @@ class View:
 
         # The outbox sends these. Each is kept until it has taken effect, since a new coordinator needs it too.
         self.suspects: dict[int, str] = {}
+        self.failed_over: dict[int, bytes] = {}  # by rank, the coordinator instance that it last gave up on
         self.serving: bool | None = None  # None until shutdown begins
         self.round_report: tuple[int, bool] | None = None
         self.answer: pb.AnswerRollCallRequest | None = None

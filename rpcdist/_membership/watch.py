@@ -4,8 +4,11 @@ import itertools
 import logging
 from collections.abc import Iterator
 
+from rpcdist._base.config import Address
+from rpcdist._base.members import Roster
+from rpcdist._base.sockets import is_shortage
 from rpcdist._coordinator.client.client import CoordinatorClient
-from rpcdist._coordinator.protocol.errors import UnknownMember
+from rpcdist._coordinator.protocol.errors import Shortage, UnknownMember
 from rpcdist._coordinator.protocol.failover_notice import send_notice
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._membership.bootstrap.discovery import JoinResult
@@ -14,6 +17,7 @@ from rpcdist._membership.events import EventQueue
 from rpcdist._membership.failover import Coordinator, Failover
 from rpcdist._membership.proto_convert import write_status
 from rpcdist._membership.view import View
+from rpcdist._membership.witness import try_connecting
 
 _log = logging.getLogger("rpcdist.rendezvous")
 
@@ -21,7 +25,10 @@ _log = logging.getLogger("rpcdist.rendezvous")
 class Watcher:
     """Belongs to the thread that runs it. No other thread declares a worker lost."""
 
-    def __init__(self, connection: CoordinatorConnection, view: View, events: EventQueue, failover: Failover) -> None:
+    def __init__(
+        self, connection: CoordinatorConnection, view: View, events: EventQueue, failover: Failover, roster: Roster
+    ) -> None:
+        self._members = roster.members
         self._connection = connection
         self._config = connection.config
         self._view = view
@@ -64,7 +71,10 @@ class Watcher:
                     view.changed.notify_all()
                     if view.over or embedder in view.lost:
                         break
-                self._answer_query(client, update)
+                try:
+                    self._answer_query(client, update)
+                except Exception:  # ending the stream would cost this worker its membership
+                    _log.exception("%s could not answer its coordinator's query", self._config.name)
         except UnknownMember:
             self._view.lose(self._config.rank, "its job ended while it was out of touch with the coordinator")
         except CALL_FAILURES as error:
@@ -91,11 +101,28 @@ class Watcher:
             idle_calls=status.idle_calls,
             detail=status.detail if asked else b"",
         )
+        if self._config.rank in update.probe.witnesses:
+            endpoints = {rank: self._members[rank].endpoint for rank in update.probe.ranks if rank != self._config.rank}
+            answer.connected.update(try_connecting({rank: Address(e.host, e.port) for rank, e in endpoints.items()}))
         with self._view.changed:
             self._view.answer = answer
             self._view.changed.notify_all()
 
     def _resume(self, coordinator: Coordinator, probe_seconds: float) -> bool:
+        """Follow a new stream, and return whether the coordinator answered. A shortage here is waited out."""
+        for attempt in itertools.count():
+            try:
+                return self._try_resume(coordinator, probe_seconds)
+            except Exception as error:
+                if not (isinstance(error, Shortage) or is_shortage(error)):
+                    raise
+                if not attempt:
+                    _log.warning("%s cannot reach its coordinator yet: %s", self._config.name, str(error))
+            if self._connection.pause():
+                break
+        return False
+
+    def _try_resume(self, coordinator: Coordinator, probe_seconds: float) -> bool:
         view = self._view
         with view.changed:
             if view.ended or coordinator.rank in view.lost:
@@ -103,6 +130,8 @@ class Watcher:
             losses = [pb.Loss(rank=rank, reason=reason) for rank, reason in view.lost.items()]
         try:
             client = self._connection.connect(coordinator.address, probe_seconds, coordinator.instance)
+        except Shortage:
+            raise
         except CALL_FAILURES:
             return False
         updates = client.follow(pb.ResumeRequest(seat=self._connection.seat, losses=losses))

@@ -86,7 +86,7 @@ class Ending(RuleBasedStateMachine):
 
     @rule(reporter=ranks, suspect=ranks)
     def break_a_channel(self, reporter, suspect):
-        self.job.report_suspect(reporter, suspect, "the channel broke")
+        self.job.adopt_loss(reporter, suspect, "the channel broke")
         if reporter != suspect and not self.job.over:
             assert not (self.job.is_live(reporter) and self.job.is_live(suspect))
         self.pending = [call for call in self.pending if all(map(self.job.is_live, call))]

@@ -38,9 +38,9 @@ def test_a_job_outlives_it(cluster, threads, number, status):
     workers = threads.start(3, {"RPCDIST_COORDINATOR": address})
     daemon.send_signal(number)
     assert daemon.wait(TIMEOUT) == status
-    workers[1].session.report_suspect(2, "its channel broke")
+    workers[2].session.close("it left")
     for worker in workers[:2]:
-        assert worker.expect("lost") == (2, "its channel broke")
+        assert worker.expect("lost") == (2, "it left")
     threads.shut_down(*workers)
     assert workers[0].events == workers[1].events == []
 

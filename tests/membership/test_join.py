@@ -40,7 +40,7 @@ def test_all_get_the_same_roster(threads):
     assert roster == same
     assert [member.info for member in roster.members] == [WorkerInfo("worker0", 0), WorkerInfo("ps", 1)]
     member = roster.members[1]
-    assert member.endpoint == Endpoint("127.0.0.1", 1001, "", "machine")
+    assert member.endpoint == Endpoint("127.0.0.1", threads.listeners[1].getsockname()[1], "", "machine")
     assert (member.pid, member.script, roster.chunk_bytes) == (os.getpid(), b"script", 7)
 
 

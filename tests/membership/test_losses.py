@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from rpcdist._coordinator.server.server import failover_timeout
+from rpcdist._coordinator.protocol.limits import failover_timeout
 
 
 def shut_down(*workers):

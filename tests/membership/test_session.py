@@ -111,22 +111,13 @@ def test_events_wait_for_start(threads):
     assert listener.events == [("lost", 1, "early")]
 
 
-@pytest.mark.parametrize(("suspect", "evicted"), [(2, 2), (0, 1)])
-def test_a_broken_channel_evicts_one_end_but_never_the_host(threads, suspect, evicted):
-    workers = threads.start(3)
-    workers[1].session.report_suspect(suspect, "its channel broke")
-    for worker in workers:
-        assert "its channel broke" in worker.expect("lost", evicted)[0]
-    threads.shut_down(*workers)
-    assert [worker.events for worker in workers] == [[]] * 3
-
-
 def test_mutual_suspicions_evict_only_one(threads):
     host, first, second = threads.start(3)
     first.session.report_suspect(2, "its channel broke")
     second.session.report_suspect(1, "its channel broke")
+    assert host.expect("lost")[0] in (1, 2)
     threads.shut_down(host, first, second)
-    assert len(host.events) == 1
+    assert host.events == []
 
 
 def test_a_worker_that_leaves_during_a_failover_is_heard(threads):

@@ -1,6 +1,8 @@
 """Workers as threads of the test, over real sockets, for cases in which no process dies."""
 
+import socket
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from rpcdist._base.config import load_config
@@ -35,12 +37,13 @@ class Threads:
         self.environ = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "RPCDIST_TOKEN": TOKEN}
         self.pool = ThreadPoolExecutor(16)
         self.cancelled = threading.Event()
+        self.listeners = defaultdict(lambda: socket.create_server(("127.0.0.1", 0)))  # by rank
         self._joins = []
 
     def join(self, rank, size, environ=None, join_timeout=TIMEOUT, **arguments):
         environ = {**self.environ, **(environ or {})}
         config = load_config(rank=rank, world_size=size, environ=environ, join_timeout=join_timeout, **arguments)
-        self._joins.append(self.pool.submit(join_job, config, self.cancelled))
+        self._joins.append(self.pool.submit(join_job, config, self.listeners[rank], self.cancelled))
         return self._joins[-1]
 
     def start(self, size, environ=None, each=None):
@@ -60,3 +63,5 @@ class Threads:
             if join.exception() is None:
                 join.result().close("the test ended")
         self.pool.shutdown()
+        for listener in self.listeners.values():
+            listener.close()

@@ -7,6 +7,7 @@ import math
 import os
 import queue
 import signal
+import socket
 import sys
 import threading
 import time
@@ -23,9 +24,11 @@ def emit(event, *facts):
     os.write(1, json.dumps([event, *facts]).encode() + b"\n")
 
 
-def join_job(config, cancelled=None):
+def join_job(config, listener, cancelled=None):
+    """`listener` is a socket that stands for the transport's, and never accepts."""
+
     def listen(host):
-        return Endpoint(host, 1000 + config.rank, "", "machine")
+        return Endpoint(host, listener.getsockname()[1], "", "machine")
 
     return join(config, listen=listen, script=b"script", cancelled=cancelled or threading.Event())
 
@@ -60,7 +63,7 @@ class Worker(logging.Handler):
             emit("error", type(error).__name__, str(error))
 
     def join(self, arguments):
-        self.session = join_job(load_config(**arguments))
+        self.session = join_job(load_config(**arguments), self.listener)
         self.session.start(self)
         return self.session.roster.generation.hex()
 
@@ -79,6 +82,7 @@ class Worker(logging.Handler):
 
 def main():
     worker, commands = Worker(), queue.SimpleQueue()
+    worker.listener = socket.create_server(("127.0.0.1", 0))
     logging.getLogger("rpcdist").addHandler(worker)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit "ignore"
 

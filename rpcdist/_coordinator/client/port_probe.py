@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from rpcdist._base.config import Address, Tls
 from rpcdist._base.errors import AuthenticationError
-from rpcdist._base.sockets import socket_for
-from rpcdist._coordinator.protocol.errors import ForeignPort, Unreachable
+from rpcdist._base.sockets import is_shortage, socket_for
+from rpcdist._coordinator.protocol.errors import ForeignPort, Shortage, Unreachable
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class _Answer(enum.Enum):
 def probe(address: Address, tls: Tls | None, seconds: float, stopped: threading.Event) -> str | None:
     """Check that a literal address speaks HTTP/2. With TLS, return a name from its certificate.
 
-    Raises Unreachable, ForeignPort, or AuthenticationError if the two ends differ on TLS.
+    Raises Unreachable, ForeignPort, Shortage, or AuthenticationError if the two ends differ on TLS.
     """
 
     def greet(context: ssl.SSLContext | None) -> _Greeting:
@@ -49,6 +49,7 @@ def probe(address: Address, tls: Tls | None, seconds: float, stopped: threading.
         try:
             context = tls.context(server=False)
         except OSError as error:
+            _check_shortage(error)
             raise AuthenticationError(f"The TLS files can no longer be loaded ({error}): restore them.") from None
         greeting = greet(context)
         if isinstance(greeting.error, ssl.SSLCertVerificationError):
@@ -94,6 +95,7 @@ class _Greeting:
             finally:
                 self._sock.close()
         except OSError as error:
+            _check_shortage(error)
             self.error = error.with_traceback(None)
             if self.answer is _Answer.SILENT and not isinstance(error, TimeoutError):
                 garbled = type(error) is ssl.SSLError and not self.secured
@@ -147,6 +149,11 @@ class _Greeting:
                 return
             if late or self._stopped.is_set():
                 raise TimeoutError
+
+
+def _check_shortage(error: OSError) -> None:
+    if is_shortage(error):
+        raise Shortage(f"this process cannot open a connection ({error.strerror})") from None
 
 
 def _anonymous_context() -> ssl.SSLContext:

@@ -19,6 +19,10 @@ class Unavailable(Exception):
     """The coordinator cannot be reached, is closing, or still runs the job's previous generation."""
 
 
+class Shortage(Unavailable):
+    """This process lacks the means to connect just now. The coordinator may well be there."""
+
+
 class UnknownMember(Exception):
     """The coordinator has no such member: its job has ended."""
 

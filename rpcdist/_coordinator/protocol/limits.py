@@ -1,4 +1,4 @@
-"""How much a coordinator holds."""
+"""How much a coordinator holds, and how long it is waited for."""
 
 DEFAULT_MAX_JOBS = 1024
 MAX_DETAIL_BYTES = 4096  # of what a worker adds to its answer to a straggler query
@@ -9,3 +9,8 @@ MAX_KEY_BYTES = 1024
 MAX_VALUE_BYTES = 1 << 20  # so that two of them fit in one gRPC message
 MAX_TOTAL_BYTES = 256 << 20
 COUNTS = range(-(2**63), 2**63)
+
+
+def failover_timeout(peer_timeout: float) -> float:
+    """Return how long survivors wait for each other, since they notice a frozen coordinator at different times."""
+    return peer_timeout + 2.0

@@ -14,7 +14,6 @@ from rpcdist._coordinator.protocol.errors import Refused
 from rpcdist._coordinator.server.authorization import Authorizer
 from rpcdist._coordinator.server.registry import Registry
 from rpcdist._coordinator.server.update_stream import UpdateStream
-from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 _log = logging.getLogger("rpcdist.coordinator")
@@ -65,27 +64,27 @@ class MembershipService:
     async def Resume(self, request: pb.ResumeRequest, context: Any) -> None:
         stream = await self._find(request.seat, context)
         stream.resume(request.seat.rank, request.losses)
-        self._changed(stream)
+        stream.publish()
         await self._serve_stream(stream, request.seat, context, with_roster=False)
 
     async def Accuse(self, request: pb.AccuseRequest, context: Any) -> pb.AccuseResponse:
-        async with self._changing(request.seat, context) as job:
-            job.report_suspect(request.seat.rank, request.loss.rank, request.loss.reason)
+        async with self._changing(request.seat, context) as stream:
+            stream.report(request)
         return pb.AccuseResponse()
 
     async def BeginShutdown(self, request: pb.BeginShutdownRequest, context: Any) -> pb.BeginShutdownResponse:
-        async with self._changing(request.seat, context) as job:
-            job.begin_shutdown(request.seat.rank, request.serving)
+        async with self._changing(request.seat, context) as stream:
+            stream.job.begin_shutdown(request.seat.rank, request.serving)
         return pb.BeginShutdownResponse()
 
     async def ReportRound(self, request: pb.ReportRoundRequest, context: Any) -> pb.ReportRoundResponse:
-        async with self._changing(request.seat, context) as job:
-            job.report_round(request.seat.rank, request.round, request.calls, request.busy)
+        async with self._changing(request.seat, context) as stream:
+            stream.job.report_round(request.seat.rank, request.round, request.calls, request.busy)
         return pb.ReportRoundResponse()
 
     async def Depart(self, request: pb.DepartRequest, context: Any) -> pb.DepartResponse:
-        async with self._changing(request.seat, context) as job:
-            job.remove(request.seat.rank, request.reason)
+        async with self._changing(request.seat, context) as stream:
+            stream.job.remove(request.seat.rank, request.reason)
         return pb.DepartResponse()
 
     async def Status(self, request: pb.StatusRequest, context: Any) -> pb.StatusResponse:
@@ -115,20 +114,12 @@ class MembershipService:
             return self._registry.find(self._authorizer.job_name(context), seat)
 
     async def _serve_stream(self, stream: UpdateStream, seat: pb.Seat, context: Any, *, with_roster: bool) -> None:
-        try:
+        with contextlib.suppress(grpc.aio.BaseError):  # the member disconnected during a write
             await stream.serve(seat, context.write, with_roster=with_roster)
-        except grpc.aio.BaseError:
-            pass  # the member disconnected during a write
-        finally:
-            self._registry.forget_if_over(stream)
-
-    def _changed(self, stream: UpdateStream) -> None:
-        stream.publish()
-        self._registry.forget_if_over(stream)
 
     @contextlib.asynccontextmanager
-    async def _changing(self, seat: pb.Seat, context: Any) -> AsyncIterator[Job]:
+    async def _changing(self, seat: pb.Seat, context: Any) -> AsyncIterator[UpdateStream]:
         stream = await self._find(seat, context)
         stream.read_notices()
-        yield stream.job
-        self._changed(stream)
+        yield stream
+        stream.publish()

@@ -1,6 +1,7 @@
 """The jobs that a coordinator serves."""
 
 import logging
+import math
 
 from rpcdist._coordinator.protocol.errors import Refused, Unavailable, UnknownMember
 from rpcdist._coordinator.protocol.formatting import name_process
@@ -14,9 +15,10 @@ _log = logging.getLogger("rpcdist.coordinator")
 class Registry:
     """A daemon's jobs by name, or an embedded coordinator's one job. Belongs to the coordinator's loop."""
 
-    def __init__(self, embedded_job: Job | None, max_jobs: int) -> None:
+    def __init__(self, embedded_job: Job | None, max_jobs: int, peer_timeout: float = math.inf) -> None:
+        self._peer_timeout = peer_timeout
         self._max_jobs = max_jobs
-        self.embedded = None if embedded_job is None else UpdateStream(embedded_job)
+        self.embedded = None if embedded_job is None else self._new_stream(embedded_job)
         self.streams = {} if self.embedded is None else {self.embedded.job.name: self.embedded}
         self._stopping = False
 
@@ -28,6 +30,8 @@ class Registry:
         self._check_serving()
         stream = self.streams.get(name)
         if stream is not None:
+            if stream.awaits_other(request.member.seat):
+                raise Unavailable(f"the earlier run of job {name!r} is out of touch, and may still come back")
             try:
                 stream.job.admit(request)
             finally:
@@ -38,7 +42,7 @@ class Registry:
                     f"The coordinator cannot take job {name!r}: it already has {self._max_jobs}, which is its "
                     "--max-jobs. Try again when one has ended, or start it with a higher limit."
                 )
-            stream = self.streams[name] = UpdateStream(Job(name, request, embedded=False))
+            stream = self.streams[name] = self._new_stream(Job(name, request, embedded=False))
         else:
             job = self.embedded.job
             raise Refused(
@@ -58,9 +62,14 @@ class Registry:
         stream = self.streams.get(name)
         if stream is None or not stream.job.holds(seat):
             raise UnknownMember(f"job {name!r} has no such member")
+        if stream.job.moved:
+            raise Unavailable("the job has moved to a coordinator of its own")
         return stream
 
-    def forget_if_over(self, stream: UpdateStream) -> None:
+    def _new_stream(self, job: Job) -> UpdateStream:
+        return UpdateStream(job, self._peer_timeout, self._forget_if_over)
+
+    def _forget_if_over(self, stream: UpdateStream) -> None:
         """Free the job's name for its next run. Its open streams still get their last update."""
         if stream.job.over and self.streams.get(stream.job.name) is stream and stream is not self.embedded:
             del self.streams[stream.job.name]

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import errno
 import functools
-import math
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
@@ -35,11 +34,6 @@ _STOP_SECONDS = 0.25  # for gRPC to flush what is written
 _stubs: Any = coordinator_pb2_grpc
 
 
-def failover_timeout(peer_timeout: float) -> float:
-    """Return how long survivors wait for each other, since they notice a frozen coordinator at different times."""
-    return peer_timeout + 2.0
-
-
 class CoordinatorServer:
     """A daemon or, given a job, the coordinator that one of its workers embeds. Any thread may call its methods."""
 
@@ -62,7 +56,7 @@ class CoordinatorServer:
         """
         self._access = access
         self._authorizer = Authorizer(Issuer(access.token))
-        self._registry = Registry(job, max_jobs)
+        self._registry = Registry(job, max_jobs, access.peer_timeout)
         self._free_ports = free_ports or (0,)
         self._first_port = first_port
         self._interceptors = interceptors
@@ -163,8 +157,8 @@ class CoordinatorServer:
         receiver = NoticeReceiver(address, self._access.token, self._authorizer.issuer.instance)
         stack.callback(receiver.close)
         stream.notices = receiver.senders
-        if stream.job.roster is not None and self._access.peer_timeout < math.inf:
-            self._loop.call_later(failover_timeout(self._access.peer_timeout), stream.remove_absent)
+        if stream.job.roster is not None:
+            stream.expect_members()
 
 
 async def _add_health(server: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Asks a job's members how far they have come, for `rpcdist status` and for members that wait.
+"""Asks a job's members how far they have come, for `rpcdist status`, for members that wait, and to check reports.
 
 The question goes out on the update streams. One round (a roll call, in the proto) runs at a time, and all requests
 that arrive before the next one begins share it.
@@ -27,6 +27,7 @@ class Answers(NamedTuple):
     absent: dict[tuple[bytes, int], list[int]]  # by operation
     idle_calls: dict[int, int]
     details: dict[int, bytes]
+    probes: dict[tuple[int, int], bool]  # by witness and rank: whether it could connect
 
 
 class StragglerQuery:
@@ -35,6 +36,8 @@ class StragglerQuery:
     def __init__(self, job: Job) -> None:
         self.number = 0  # of the latest round
         self.operations: list[pb.Operation] = []  # what the open round asks about
+        self.probe: pb.Probe | None = None
+        self._next_probe: pb.Probe | None = None
         self._job = job
         self._answers: dict[int, pb.AnswerRollCallRequest] = {}
         self._answered = asyncio.Event()
@@ -43,8 +46,11 @@ class StragglerQuery:
         self._next_operations: defaultdict[tuple[bytes, int], set[int]] = defaultdict(set)
         self._pause_end = 0.0
 
-    async def ask(self, operations: Iterable[pb.Operation], publish: Callable[[], None]) -> Answers:
+    async def ask(
+        self, operations: Iterable[pb.Operation], publish: Callable[[], None], probe: pb.Probe | None = None
+    ) -> Answers:
         """Return the answers of a round that begins after this call. `publish` sends the members an update."""
+        self._next_probe = probe or self._next_probe
         for operation in operations:
             self._next_operations[operation.group, operation.number].update(operation.ranks)
         if self._next_round is None:
@@ -62,17 +68,18 @@ class StragglerQuery:
             await asyncio.sleep(self._pause_end - time.monotonic())
             asked, self._next_operations, self._next_round = self._next_operations, defaultdict(set), None
             self.operations = [pb.Operation(group=key[0], number=key[1], ranks=asked[key]) for key in asked]
+            self.probe, self._next_probe = self._next_probe, None
             self.number += 1
             self._answers = {}
             publish()
-            live = [rank for rank in sorted(job.members) if job.is_live(rank)]
+            live = job.live()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ANSWER_SECONDS + slack):
                     for rank in live:
                         while rank not in self._answers:
                             self._answered.clear()
                             await self._answered.wait()
-            self.operations = []
+            self.operations, self.probe = [], None
             self._pause_end = time.monotonic() + _PAUSE_SECONDS + slack
         answers = {rank: self._answers[rank] for rank in live if rank in self._answers}
         not_entered = {(rank, index) for rank in answers for index in answers[rank].not_entered}
@@ -82,6 +89,7 @@ class StragglerQuery:
             absent={key: [r for r in asked[key] if (r, index) in not_entered] for index, key in enumerate(asked)},
             idle_calls={rank: answer.idle_calls for rank, answer in answers.items() if answer.HasField("idle_calls")},
             details={rank: a.detail for rank, a in answers.items() if 0 < len(a.detail) <= MAX_DETAIL_BYTES},
+            probes={(witness, r): ok for witness, a in answers.items() for r, ok in a.connected.items()},
         )
 
 

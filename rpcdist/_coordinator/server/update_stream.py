@@ -4,7 +4,10 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 
+import grpc
+
 from rpcdist._coordinator.protocol.formatting import name_process
+from rpcdist._coordinator.server.failure_detector import FailureDetector
 from rpcdist._coordinator.server.straggler_query import StragglerQuery, find_waits
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -15,11 +18,14 @@ _log = logging.getLogger("rpcdist.coordinator")
 class UpdateStream:
     """A job and its members' streams. Belongs to the coordinator's loop."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, peer_timeout: float, on_change: Callable[["UpdateStream"], None]) -> None:
         self.job = job
         self.stragglers = StragglerQuery(job)
         self.before_start: Callable[[], Awaitable[None]] | None = None  # awaited before any member is sent the roster
         self.notices: Callable[[], Iterable[int]] = tuple  # returns the senders of new failover notices
+        self._peer_timeout = peer_timeout
+        self._on_change = on_change
+        self._detector: FailureDetector | None = None  # set once the job has started
         self._readers: dict[int, object] = {}  # each rank's newest stream
         self._wakeup = asyncio.Event()
         self._reader_left = asyncio.Event()
@@ -33,6 +39,10 @@ class UpdateStream:
         """Call after each change to the job."""
         job = self.job
         self._updates.clear()
+        if self._detector is None and job.roster is not None:
+            self._detector = FailureDetector(job, self.stragglers, self._peer_timeout, self.publish)
+        if job.moved:
+            self.end()
         for loss in job.losses[self._logged_losses :]:
             _log.info("Job %r lost %s: %s", job.name, name_process(job.members[loss.rank]), loss.reason)
         self._logged_losses = len(job.losses)
@@ -45,6 +55,7 @@ class UpdateStream:
         elif self._timer is None:
             # Telling n members of each of n arrivals would take n² messages.
             self._timer = asyncio.get_running_loop().call_later(0.02 + job.world_size / 1000, self._wake)
+        self._on_change(self)
 
     async def serve(
         self, seat: pb.Seat, write: Callable[[pb.JobUpdate], Awaitable[None]], *, with_roster: bool
@@ -52,7 +63,10 @@ class UpdateStream:
         """Write updates until cancelled, which takes the member out of the job, or until `end`."""
         job = self.job
         self._readers[seat.rank] = this = object()
+        if self._detector is not None:
+            self._detector.stream_opened(seat.rank)
         losses = refusals = 0
+        failed_here = False
         try:
             while job.holds(seat):
                 wakeup, last = self._wakeup, self._ended
@@ -67,13 +81,21 @@ class UpdateStream:
                 if last:
                     return
                 await wakeup.wait()
+        except Exception as error:
+            failed_here = not isinstance(error, grpc.aio.BaseError)
+            raise
         finally:
             if self._readers.get(seat.rank) is this:
                 del self._readers[seat.rank]
                 self._reader_left.set()
                 if not self._ended and job.holds(seat) and seat.rank != job.embedder:
                     self.read_notices()
-                    job.remove(seat.rank, "its process ended, or it stopped answering the coordinator")
+                    if self._detector is None:
+                        job.remove(seat.rank, "it left before the start")
+                    elif failed_here:
+                        self._detector.expect([seat.rank])
+                    else:
+                        self._detector.stream_ended(seat.rank)
                     self.publish()
 
     async def status(self) -> pb.JobStatus:
@@ -93,11 +115,21 @@ class UpdateStream:
         self.job.adopt_losses(rank, losses)
         self.job.record_failovers(sender for sender in self.notices() if sender != rank)
 
-    def remove_absent(self) -> None:
-        """After a failover, declare lost the members that have not resumed here."""
-        for rank in self.job.members.keys() - self._readers.keys() - {self.job.embedder}:
-            self.job.remove(rank, "it did not come to the new coordinator")
+    def report(self, request: pb.AccuseRequest) -> None:
+        if self._detector is not None:
+            report = self._detector.report_failover if request.failed_over else self._detector.report_suspect
+            report(request.seat.rank, request.loss)
+
+    def expect_members(self) -> None:
+        """After a failover, give the members a while to resume here."""
         self.publish()
+        assert self._detector is not None
+        others = [rank for rank in self.job.live() if rank != self.job.embedder]
+        self._detector.expect(others, "it did not come to the new coordinator")
+
+    def awaits_other(self, seat: pb.Seat) -> bool:
+        """Whether the seat's rank belongs to another worker, which has no stream but is not lost yet."""
+        return self._detector is not None and self._detector.is_absent(seat.rank) and not self.job.holds(seat)
 
     async def drained(self) -> None:
         """Wait until the live members have disconnected, which shows that they have read their last update."""
@@ -117,6 +149,8 @@ class UpdateStream:
             update = self._updates[key] = job.state()
             update.roll_call = self.stragglers.number
             update.operations.extend(self.stragglers.operations)
+            if self.stragglers.probe is not None:
+                update.probe.CopyFrom(self.stragglers.probe)
             update.losses.extend(job.losses[losses:])
             update.refusals.extend(job.refusals[refusals:])
             if starts and job.roster is not None:

@@ -34,6 +34,7 @@ class Job:
         self.termination = TerminationDetector()
         self.store = KeyValueStore()
         self.over = False  # finished, emptied or left by its embedder; nothing changes after that
+        self.moved = False  # whether its members were sent away from this daemon, to elect a coordinator
         self._ranks_by_name: dict[str, int] = {}
         self._withdrawn: set[int] = set()
         self._lost: set[int] = set()
@@ -57,6 +58,9 @@ class Job:
 
     def is_live(self, rank: int) -> bool:
         return rank in self.members and rank not in self._lost
+
+    def live(self) -> list[int]:
+        return sorted(self.members.keys() - self._lost)
 
     def holds(self, seat: pb.Seat) -> bool:
         return seat.rank in self.members and self.members[seat.rank].seat == seat
@@ -97,8 +101,8 @@ class Job:
         self.over = rank == self.embedder or len(self._lost) == len(self.members)
         self._close_round()
 
-    def report_suspect(self, reporter: int, suspect: int, reason: str) -> None:
-        """Remove one of two members that cannot reach each other: the suspect, unless it is the embedder."""
+    def adopt_loss(self, reporter: int, suspect: int, reason: str) -> None:
+        """Remove a member that another has declared lost, or that other one if it was the embedder."""
         if self.roster is None or reporter == suspect or not (self.is_live(reporter) and self.is_live(suspect)):
             return
         if suspect == self.embedder:  # it is alive, or this code would not run
@@ -120,7 +124,7 @@ class Job:
         self._failed_over.discard(rank)
         # A member that reports the embedder is removed itself. Do that first, so that its other reports are ignored.
         for loss in sorted(losses, key=lambda loss: loss.rank != self.embedder):
-            self.report_suspect(rank, loss.rank, loss.reason)
+            self.adopt_loss(rank, loss.rank, loss.reason)
 
     def begin_shutdown(self, rank: int, serving: bool) -> None:
         if self._runs_with(rank):

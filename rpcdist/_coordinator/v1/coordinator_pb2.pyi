@@ -102,7 +102,7 @@ class Endpoint(_message.Message):
     def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., unix_name: _Optional[str] = ..., machine: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("seat", "name", "endpoint", "hostname", "pid", "script", "max_message_bytes", "chunk_bytes", "direct_copy", "worker_protocol_version", "cores")
+    __slots__ = ("seat", "name", "endpoint", "hostname", "pid", "script", "max_message_bytes", "chunk_bytes", "direct_copy", "worker_protocol_version", "cores", "peer_timeout")
     SEAT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -114,6 +114,7 @@ class Member(_message.Message):
     DIRECT_COPY_FIELD_NUMBER: _ClassVar[int]
     WORKER_PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
+    PEER_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     seat: Seat
     name: str
     endpoint: Endpoint
@@ -125,7 +126,8 @@ class Member(_message.Message):
     direct_copy: bool
     worker_protocol_version: int
     cores: bytes
-    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., name: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., hostname: _Optional[str] = ..., pid: _Optional[int] = ..., script: _Optional[bytes] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., direct_copy: bool = ..., worker_protocol_version: _Optional[int] = ..., cores: _Optional[bytes] = ...) -> None: ...
+    peer_timeout: float
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., name: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., hostname: _Optional[str] = ..., pid: _Optional[int] = ..., script: _Optional[bytes] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., direct_copy: bool = ..., worker_protocol_version: _Optional[int] = ..., cores: _Optional[bytes] = ..., peer_timeout: _Optional[float] = ...) -> None: ...
 
 class Roster(_message.Message):
     __slots__ = ("generation", "members")
@@ -162,7 +164,7 @@ class ResumeRequest(_message.Message):
     def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ...) -> None: ...
 
 class JobUpdate(_message.Message):
-    __slots__ = ("roster", "losses", "refusals", "missing", "withdrawn", "leaving", "awaited", "round", "verdict", "roll_call", "operations")
+    __slots__ = ("roster", "losses", "refusals", "missing", "withdrawn", "leaving", "awaited", "round", "verdict", "roll_call", "operations", "probe")
     ROSTER_FIELD_NUMBER: _ClassVar[int]
     LOSSES_FIELD_NUMBER: _ClassVar[int]
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +176,7 @@ class JobUpdate(_message.Message):
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     ROLL_CALL_FIELD_NUMBER: _ClassVar[int]
     OPERATIONS_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
     roster: Roster
     losses: _containers.RepeatedCompositeFieldContainer[Loss]
     refusals: _containers.RepeatedScalarFieldContainer[str]
@@ -185,15 +188,26 @@ class JobUpdate(_message.Message):
     verdict: Verdict
     roll_call: int
     operations: _containers.RepeatedCompositeFieldContainer[Operation]
-    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., refusals: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[int]] = ..., withdrawn: _Optional[_Iterable[int]] = ..., leaving: _Optional[_Iterable[int]] = ..., awaited: _Optional[_Iterable[int]] = ..., round: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ..., roll_call: _Optional[int] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ...) -> None: ...
+    probe: Probe
+    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., refusals: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[int]] = ..., withdrawn: _Optional[_Iterable[int]] = ..., leaving: _Optional[_Iterable[int]] = ..., awaited: _Optional[_Iterable[int]] = ..., round: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ..., roll_call: _Optional[int] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ...) -> None: ...
+
+class Probe(_message.Message):
+    __slots__ = ("witnesses", "ranks")
+    WITNESSES_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    witnesses: _containers.RepeatedScalarFieldContainer[int]
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, witnesses: _Optional[_Iterable[int]] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AccuseRequest(_message.Message):
-    __slots__ = ("seat", "loss")
+    __slots__ = ("seat", "loss", "failed_over")
     SEAT_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_OVER_FIELD_NUMBER: _ClassVar[int]
     seat: Seat
     loss: Loss
-    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., loss: _Optional[_Union[Loss, _Mapping]] = ...) -> None: ...
+    failed_over: bool
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., loss: _Optional[_Union[Loss, _Mapping]] = ..., failed_over: bool = ...) -> None: ...
 
 class AccuseResponse(_message.Message):
     __slots__ = ()
@@ -316,20 +330,29 @@ class Standing(_message.Message):
     def __init__(self, group: _Optional[bytes] = ..., begun: _Optional[int] = ..., operation: _Optional[str] = ..., number: _Optional[int] = ..., seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AnswerRollCallRequest(_message.Message):
-    __slots__ = ("seat", "roll_call", "standings", "not_entered", "idle_calls", "detail")
+    __slots__ = ("seat", "roll_call", "standings", "not_entered", "idle_calls", "detail", "connected")
+    class ConnectedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bool
+        def __init__(self, key: _Optional[int] = ..., value: bool = ...) -> None: ...
     SEAT_FIELD_NUMBER: _ClassVar[int]
     ROLL_CALL_FIELD_NUMBER: _ClassVar[int]
     STANDINGS_FIELD_NUMBER: _ClassVar[int]
     NOT_ENTERED_FIELD_NUMBER: _ClassVar[int]
     IDLE_CALLS_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
+    CONNECTED_FIELD_NUMBER: _ClassVar[int]
     seat: Seat
     roll_call: int
     standings: _containers.RepeatedCompositeFieldContainer[Standing]
     not_entered: _containers.RepeatedScalarFieldContainer[int]
     idle_calls: int
     detail: bytes
-    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., roll_call: _Optional[int] = ..., standings: _Optional[_Iterable[_Union[Standing, _Mapping]]] = ..., not_entered: _Optional[_Iterable[int]] = ..., idle_calls: _Optional[int] = ..., detail: _Optional[bytes] = ...) -> None: ...
+    connected: _containers.ScalarMap[int, bool]
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., roll_call: _Optional[int] = ..., standings: _Optional[_Iterable[_Union[Standing, _Mapping]]] = ..., not_entered: _Optional[_Iterable[int]] = ..., idle_calls: _Optional[int] = ..., detail: _Optional[bytes] = ..., connected: _Optional[_Mapping[int, bool]] = ...) -> None: ...
 
 class AnswerRollCallResponse(_message.Message):
     __slots__ = ()
@@ -488,14 +511,16 @@ class KeysResponse(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PeerNote(_message.Message):
-    __slots__ = ("successor", "departure", "standby")
+    __slots__ = ("successor", "departure", "standby", "gone")
     SUCCESSOR_FIELD_NUMBER: _ClassVar[int]
     DEPARTURE_FIELD_NUMBER: _ClassVar[int]
     STANDBY_FIELD_NUMBER: _ClassVar[int]
+    GONE_FIELD_NUMBER: _ClassVar[int]
     successor: Successor
     departure: str
     standby: bool
-    def __init__(self, successor: _Optional[_Union[Successor, _Mapping]] = ..., departure: _Optional[str] = ..., standby: bool = ...) -> None: ...
+    gone: bytes
+    def __init__(self, successor: _Optional[_Union[Successor, _Mapping]] = ..., departure: _Optional[str] = ..., standby: bool = ..., gone: _Optional[bytes] = ...) -> None: ...
 
 class Successor(_message.Message):
     __slots__ = ("port", "instance")

@@ -122,8 +122,9 @@ class CoordinatorServicer(object):
 
     def Join(self, request, context):
         """Takes a rank. The open stream is the member's sign of life: if it ends before the job starts, the rank
-        is free again, and if it ends later, the member is lost. A member closes it once it has read its own
-        loss, the loss of the rank that embeds the coordinator, or VERDICT_DONE.
+        is free again, and if it ends later, the member is lost, unless the coordinator has just stalled.
+        A member closes it once it has read its own loss, the loss of the rank that embeds the coordinator,
+        or VERDICT_DONE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,0 +1,99 @@
+"""Reports about workers that are alive, and faults in the threads that follow the job."""
+
+import errno
+import itertools
+import logging
+import queue
+import signal
+
+import pytest
+
+from rpcdist._coordinator.client import port_probe
+from rpcdist._coordinator.client.client import CoordinatorClient
+from rpcdist._coordinator.server.server import CoordinatorServer
+from rpcdist._coordinator.server.update_stream import UpdateStream
+
+from .processes import TIMEOUT
+
+
+def only_loss(threads, workers, rank):
+    reasons = {worker.expect("lost", rank)[0] for worker in workers}
+    threads.shut_down(*workers)
+    assert [worker.events for worker in workers] == [[]] * len(workers)
+    return reasons.pop()
+
+
+@pytest.mark.parametrize(("reporter", "suspects"), [(1, [2]), (1, [0]), (3, [0, 1, 2]), (0, [1, 2, 3])])
+def test_a_worker_that_reports_healthy_peers_is_the_one_to_go(threads, reporter, suspects):
+    workers = threads.start(4)
+    for suspect in suspects:
+        workers[reporter].session.report_suspect(suspect, "its channel broke")
+    reason = only_loss(threads, workers, reporter)
+    assert reason == f"it was cut off from rank {suspects[0]}, which is alive (its channel broke)"
+
+
+def test_a_suspect_that_no_witness_can_connect_to_goes(threads):
+    workers = threads.start(3)
+    threads.listeners[2].close()
+    workers[1].session.report_suspect(2, "it refused")
+    assert only_loss(threads, workers, 2) == "it refused"
+
+
+@pytest.mark.slow
+def test_a_report_about_a_frozen_worker_does_not_cost_the_reporter(cluster):
+    cluster.environ["RPCDIST_PEER_TIMEOUT"] = "2"
+    host, reporter, frozen = cluster.start(3)
+    frozen.popen.send_signal(signal.SIGSTOP)  # its kernel still accepts connections
+    reporter.send("report_suspect", 2)
+    assert [worker.expect("lost")[0] for worker in (host, reporter)] == [2, 2]
+
+
+def fail_at_first(monkeypatch, owner, name, error, times=3):
+    real, calls = getattr(owner, name), itertools.count()
+
+    def failing(*args, **kwargs):
+        if next(calls) < times:
+            raise error
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, failing)
+    return lambda: next(calls) > times
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (port_probe, "socket_for", OSError(errno.EMFILE, "Too many open files")),
+        (CoordinatorServer, "__init__", OSError(errno.EMFILE, "Too many open files")),
+        (CoordinatorClient, "follow", RuntimeError("can't start new thread")),
+        (CoordinatorClient, "send", MemoryError()),
+    ],
+)
+def test_a_shortage_during_a_failover_costs_nobody(threads, monkeypatch, owner, name, error):
+    workers = threads.start(3)
+    got_past = fail_at_first(monkeypatch, owner, name, error)
+    workers[0].session.close("it left")
+    only_loss(threads, workers[1:], 0)
+    assert got_past()
+
+
+def test_an_error_in_the_coordinators_stream_costs_nobody(threads, monkeypatch):
+    workers = threads.start(3)
+    # pytest would keep gRPC's record of the error, whose traceback holds the server's sockets.
+    monkeypatch.setattr(logging.getLogger("grpc._cython.cygrpc"), "disabled", True)
+    got_past = fail_at_first(monkeypatch, UpdateStream, "_update", MemoryError(), times=1)
+    threads.shut_down(*workers)
+    assert got_past() and [worker.events for worker in workers] == [[]] * 3
+
+
+def test_an_error_in_a_listener_costs_nobody(threads, monkeypatch, log):
+    first, second, third = threads.start(3)
+    for name in ("status", "lost"):
+        fail_at_first(monkeypatch, second, name, ValueError(), times=1)
+    third.session.close("it left")
+    assert first.expect("lost") == (2, "it left")
+    found = queue.SimpleQueue()
+    first.session.find_stragglers({}, TIMEOUT, found.put)
+    assert found.get(timeout=TIMEOUT).silent == {1}
+    threads.shut_down(first, second)
+    assert first.events == [] and len(log.all("ERROR")) == 2
