@@ -5,8 +5,33 @@ from unittest import mock
 
 import pytest
 
+from rpcdist._base.members import Endpoint, Member, WorkerInfo
 from rpcdist._transport import busy_poll
-from rpcdist._transport.busy_poll import LoopSpinner, SpinWaiter
+from rpcdist._transport.busy_poll import LoopSpinner, SpinWaiter, has_own_core
+
+
+def member(cores, hostname="here", machine="boot/1"):
+    return Member(WorkerInfo("", 0), Endpoint("", 0, "", machine), hostname, 0, b"", 0, cores=frozenset(cores))
+
+
+@pytest.mark.parametrize(
+    ("members", "quota", "polls"),
+    [
+        pytest.param([member([core]) for core in range(4)], math.inf, True, id="each bound to a core"),
+        pytest.param([member([0, 1])] * 2 + [member([2, 3])] * 3, math.inf, True, id="bound to sockets"),
+        pytest.param([member([0]), member(range(4))], math.inf, True, id="beside an unbound one"),
+        pytest.param([member(range(4))] * 4, 4, True, id="unbound"),
+        pytest.param([member([0, 1])] * 3, math.inf, False, id="confined to too few"),
+        pytest.param([member([0]), member([0]), member(range(8))], math.inf, False, id="bound to one core"),
+        pytest.param([member([0, 1]), member([0]), member([1])], math.inf, False, id="its cores are taken"),
+        pytest.param([member([0]), member([])], math.inf, False, id="an unknown mask"),
+        pytest.param([member(range(64))] * 2, 1.5, False, id="a small quota"),
+        pytest.param([member([0]), member([0], "there", "other/1")], 1, True, id="on two hosts"),
+        pytest.param([member([0]), member([0], "there", "boot/2")], 1, False, id="in containers on one core"),
+    ],
+)
+def test_a_worker_polls_only_with_a_core_of_its_own(members, quota, polls):
+    assert has_own_core(members[0], members, quota) == polls
 
 
 def test_the_loops_spinning_ends_and_grows_rare_unless_frames_keep_coming(monkeypatch):

@@ -2,8 +2,12 @@
 
 import contextlib
 import os
+import resource
+import secrets
 import socket
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -95,6 +99,43 @@ def test_an_end_writes_where_it_has_just_read(ahead):
                 assert end.send() == read or turn < SLOTS  # at first it has slots of its own left
 
 
+@contextlib.contextmanager
+def with_descriptors_left(count):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 8, hard))
+    taken = []
+    try:
+        with contextlib.suppress(OSError):
+            while True:
+                taken.append(os.open(os.devnull, os.O_RDONLY))
+        for _ in range(count):
+            os.close(taken.pop())
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        for descriptor in taken:
+            os.close(descriptor)
+
+
+@pytest.mark.parametrize("left", [0, 1, 2])  # with two it takes both, but a mapping needs a third
+def test_the_socket_serves_while_the_receiver_lacks_descriptors(left, monkeypatch):
+    monkeypatch.setattr(shm, "_RETRY_SECONDS", 0)
+    before = len(os.listdir("/dev/fd"))
+    near, far = (End(sock).channel for sock in socket.socketpair())
+    place = memoryview(bytearray(8))
+    with contextlib.closing(near), contextlib.closing(far), ThreadPoolExecutor(1) as pool:
+        near.send_view(BufferView.over(b"refusing"), 0, 8)
+        with with_descriptors_left(left):
+            flushing = pool.submit(near.flush)
+            assert far.receive_view(place) is place and place == b"refusing"
+            flushing.result()
+        assert len(os.listdir("/dev/fd")) == before + 2
+        near.send_view(BufferView.over(b"accepted"), 0, 8)
+        flushing = pool.submit(near.flush)
+        assert far.receive_view(place) == b"accepted" != place
+        flushing.result()
+
+
 def join_as_another_host():
     listener._machine = lambda: f"of rank {os.environ['RANK']}"
     with rpcdist.init_rpc() as agent:
@@ -107,3 +148,24 @@ def join_as_another_host():
 def test_workers_on_different_hosts_talk_over_tcp():
     with Ranks(2, join=False) as ranks:
         assert ranks.run(join_as_another_host) == [[True, False], [False, True]]
+
+
+def join_as_a_clone():
+    """The last rank names a Unix socket that the others cannot reach, though all have one boot id."""
+    if os.environ["RANK"] == "2":
+        bind = listener.Listener.bind
+        listener.Listener.bind = lambda *args, **kwargs: replace(bind(*args, **kwargs), unix_name=secrets.token_hex())
+    with rpcdist.init_rpc() as agent:
+        x = np.arange(5 << 20)
+        assert current.get().peers.is_local(2)
+        assert np.array_equal(rpcdist.rpc_async((agent.rank + 1) % 3, np.negative, (x,)).wait(), -x)
+        assert np.array_equal(rpcdist.world().all_reduce(x), 3 * x)
+        assert np.array_equal(rpcdist.world().broadcast(x + agent.rank, 0), x)
+        assert np.array_equal(rpcdist.world().all_gather(x + agent.rank), [x, x + 1, x + 2])
+        return len(rpcdist.workers())
+
+
+@pytest.mark.slow
+def test_a_unix_socket_that_cannot_be_reached_falls_back_on_tcp():
+    with Ranks(3, join=False) as ranks:
+        assert ranks.run(join_as_a_clone) == [3, 3, 3]
