@@ -41,6 +41,9 @@ class _Joining(Coroutine[Any, Any, Agent]):
         await self._agent.__aexit__(*exc_info)
 
 
+_Joining.__name__ = "coroutine"  # Python's own errors name an object's class
+
+
 def init_rpc(
     name: str | None = None,
     backend: str | None = None,
@@ -74,9 +77,7 @@ def init_rpc(
         try:
             return Agent(await _lifecycle.on_thread(work, cancelled.set))
         except asyncio.CancelledError:
-            worker = _current.find()
-            if worker is not None and worker.config is config:  # the job started just then
-                _current.leave(worker, "its init_rpc was cancelled")
+            _current.undo_join(config, "its init_rpc was cancelled")
             raise
 
     return _Joining(join())

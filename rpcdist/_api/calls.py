@@ -81,7 +81,11 @@ def run_on_all(func: Function, args: Args = None, kwargs: Kwargs = None, timeout
     forbid_on_handler_loop("run_on_all()", "asyncio.gather(*(rpcdist.rpc_async(w, func) for w in rpcdist.workers()))")
     calls: dict[int, Future[Any]] = {}
     try:
-        for rank in current.get().peers.live():
+        peers = current.get().peers
+        ranks = peers.live()
+        if peers.rank not in ranks:  # this worker was dropped from the job
+            raise peers.error(peers.rank)
+        for rank in ranks:
             calls[rank] = rpc_async(rank, func, args, kwargs, timeout)
         if failed := first_failure(list(calls.values())).wait():
             failed.value()

@@ -2,20 +2,27 @@
 
 import asyncio
 import atexit
+import contextlib
 import os
 import sys
 import threading
+from functools import partial
 from typing import TYPE_CHECKING
 
 from rpcdist._api.group import Group
 from rpcdist._base.config import Config
 from rpcdist._base.errors import RpcdistError
+from rpcdist._base.mpi import rank_and_size
 from rpcdist._membership.peer_table import FORKED
 from rpcdist._runtime import blocking
+from rpcdist._runtime.interrupts import is_interrupting, refusal, restartable, shield
+from rpcdist._runtime.loop_thread import fill_standard_descriptors
 from rpcdist._worker.worker import Worker
 
 if TYPE_CHECKING:
     from rpcdist._membership.bootstrap.address_stores import AddressStore
+
+_LEAVE_SECONDS = 3.0
 
 _worker: Worker | None = None
 _joining = threading.Lock()
@@ -38,6 +45,15 @@ def require_free() -> None:
         raise RpcdistError("A fork of a worker cannot join a job: start the process with the 'spawn' method.")
     if _worker is not None:
         raise RpcdistError(f"This process is already {_worker.config.name}: call rpcdist.shutdown() first.")
+    if is_interrupting():
+        raise refusal("init_rpc()")
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey is not None and any(map(monkey.is_module_patched, ("threading", "socket", "select"))):
+        raise RpcdistError(
+            "rpcdist cannot run under gevent's monkey patching, since it needs real threads and sockets. Run it in "
+            "a process that is not patched."
+        )
+    fill_standard_descriptors()
 
 
 def join(
@@ -45,6 +61,27 @@ def join(
     loop: asyncio.AbstractEventLoop | None,
     cancelled: threading.Event,
     address_store: "AddressStore | None" = None,
+) -> Worker:
+    if config.backend == "mpi":
+        rank_and_size()  # MPI must be initialized by the thread that finalizes it
+    try:
+        return shield(partial(_join, config, loop, cancelled, address_store), cancelled.set)
+    except BaseException as error:
+        undo_join(config, failed_with(error))
+        raise
+
+
+def undo_join(config: Config, reason: str) -> None:
+    """Leave the job, if a join with these settings succeeded just as it was interrupted."""
+    if (worker := _worker) is not None and worker.config is config:
+        leave(worker, reason)
+
+
+def _join(
+    config: Config,
+    loop: asyncio.AbstractEventLoop | None,
+    cancelled: threading.Event,
+    address_store: "AddressStore | None",
 ) -> Worker:
     global _worker
     if not _joining.acquire(blocking=False):
@@ -62,7 +99,18 @@ def join(
         _joining.release()
 
 
+@restartable
 def leave(worker: Worker, reason: str) -> None:
+    shield(partial(_leave, worker, reason))
+
+
+def leave_under_operation(worker: Worker, reason: str) -> None:
+    """Leave from a signal handler or finalizer. The code beneath it may hold a lock that leaving needs."""
+    with contextlib.suppress(TimeoutError):  # the rest is done once that code goes on, or unwinds
+        shield(partial(_leave, worker, reason), seconds=_LEAVE_SECONDS)
+
+
+def _leave(worker: Worker, reason: str) -> None:
     global _worker
     try:
         worker.close(reason)

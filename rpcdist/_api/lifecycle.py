@@ -16,11 +16,21 @@ from rpcdist._base.errors import RpcdistError
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist._runtime.future import Future
+from rpcdist._runtime.interrupts import beneath, is_interrupting, shield
 from rpcdist._worker.worker import Worker
 
 T = TypeVar("T")
 
 _LEFT = "it shut down without waiting for the others"
+_INTERRUPTED = "it shut down in a signal handler or finalizer, in the middle of an operation"
+
+# The code of the operations that a graceful shutdown would wait for.
+_OPERATIONS = (
+    "rpcdist._rpc.client.",
+    "rpcdist._collectives.",
+    "rpcdist._runtime.promise.block",
+    "rpcdist.torch._autograd.",
+)
 
 
 class Agent:
@@ -111,7 +121,11 @@ def init_rpc(
         join_timeout=join_timeout,
         token=token,
     )
-    return Agent(current.join(config, None, threading.Event()))
+    try:
+        return Agent(current.join(config, None, threading.Event()))
+    except BaseException as error:
+        current.undo_join(config, current.failed_with(error))
+        raise
 
 
 def shutdown(graceful: bool = True, timeout: Duration = None) -> None:
@@ -121,12 +135,17 @@ def shutdown(graceful: bool = True, timeout: Duration = None) -> None:
     takes longer than `timeout` (by default there is no limit), it leaves anyway and raises RpcTimeoutError.
     Handlers whose callers gave up get five seconds, and are then logged and abandoned.
 
-    With `graceful=False`, or after Ctrl-C, the worker leaves at once, and the others count it as lost.
+    With `graceful=False`, or after Ctrl-C, the worker leaves at once, and the others count it as lost. So it does
+    in a signal handler that has interrupted a call, a collective or a wait, which then raises.
     """
-    if worker := current.find():
-        if graceful:
-            forbid_on_handler_loop("shutdown()", "rpcdist.aio.shutdown()")
-        _ending(worker, graceful, False, timeout)()
+    if (worker := current.find()) is None:
+        return
+    if is_interrupting() or any(name.startswith(_OPERATIONS) for name in beneath()):
+        current.leave_under_operation(worker, _INTERRUPTED)
+        return
+    if graceful:
+        forbid_on_handler_loop("shutdown()", "rpcdist.aio.shutdown()")
+    _ending(worker, graceful, False, timeout)()
 
 
 def serve() -> None:
@@ -157,15 +176,13 @@ def _ending(worker: Worker, graceful: bool, serving: bool, timeout: Duration) ->
         )
 
     def end() -> None:
-        reason = _LEFT
         try:
             if graceful:
-                worker.wait_for_job_end(serving, seconds)
+                shield(partial(worker.wait_for_job_end, serving, seconds), worker.stop_waiting)
+            current.leave(worker, _LEFT)
         except BaseException as error:
-            reason = current.failed_with(error)
+            current.leave(worker, current.failed_with(error))
             raise
-        finally:
-            current.leave(worker, reason)
 
     return end
 

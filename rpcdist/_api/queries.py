@@ -6,6 +6,7 @@ from rpcdist._api import current
 from rpcdist._api.group import Group
 from rpcdist._base.capabilities import Capabilities, Capability, capability
 from rpcdist._base.members import WorkerInfo
+from rpcdist._runtime.interrupts import is_interrupting, refusal
 
 
 def get_worker_info(worker: str | int | WorkerInfo | None = None) -> WorkerInfo:
@@ -33,6 +34,8 @@ def stats() -> dict[str, int]:
     the values that it keeps for references, and `held_rrefs` the references that it holds. `bytes_sent` and
     `bytes_received` include headers.
     """
+    if is_interrupting():
+        raise refusal("stats()")
     return current.get().stats()
 
 

@@ -134,10 +134,7 @@ class RRef(Reference, Generic[T]):
         return self._worker().client.start(handle.owner, method, args, kwargs, timeout, handle, None, creates)
 
     def _local_future(self) -> Future[T]:
-        rrefs = self._worker().rrefs
-        with rrefs.lock:
-            rrefs.check(self._handle)
-            return rrefs.declare(self._handle.value)
+        return self._handle.rrefs.local_future(self._handle)
 
     def _wait_locally(self, timeout: Duration) -> T:
         seconds = to_seconds(timeout, self._worker().client.timeout)
@@ -162,3 +159,6 @@ class _Proxy:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__call("__call__", args, kwargs)
+
+
+_Proxy.__name__ = "RRef proxy"  # Python's own errors name an object's class

@@ -1,19 +1,39 @@
 """The public face of the job's key-value store. Its data is in `_coordinator/state/kv_store.py`."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rpcdist._api import current
+from rpcdist._api.rref import RRef
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError
 from rpcdist._membership.peer_table import FORKED
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop
-from rpcdist._runtime.future import Future
+from rpcdist._runtime.future import Future, start_later
+from rpcdist._runtime.interrupts import is_interrupting
 from rpcdist._worker.worker import Worker
 
 if TYPE_CHECKING:
     from rpcdist._membership.store_client import StoreClient
+
+T = TypeVar("T")
+
+
+def _checked(value: T) -> T:
+    if isinstance(value, RRef):
+        raise TypeError(
+            "The store keeps only bytes and text, and an RRef cannot be encoded, since rpcdist counts its copies. "
+            "Pass the RRef in a call or a collective, or store its value."
+        )
+    return value
+
+
+def _start(ask: Callable[..., Future[T]], *args: Any) -> Future[T]:
+    if is_interrupting():
+        return start_later(partial(ask, *args))
+    return ask(*args)
 
 
 class AioStore:
@@ -34,31 +54,31 @@ class AioStore:
 
     def set(self, key: str, value: bytes | str) -> Future[None]:
         """See `Store.set`."""
-        return self._calls.set(key, value)
+        return _start(self._calls.set, key, _checked(value))
 
     def get(self, key: str, timeout: Duration = None) -> Future[bytes]:
         """See `Store.get`."""
-        return self._calls.get(key, to_seconds(timeout, self._default_timeout))
+        return _start(self._calls.get, key, to_seconds(timeout, self._default_timeout))
 
     def add(self, key: str, n: int) -> Future[int]:
         """See `Store.add`."""
-        return self._calls.add(key, n)
+        return _start(self._calls.add, key, n)
 
     def compare_set(self, key: str, expected: bytes | str | None, value: bytes | str) -> Future[bool]:
         """See `Store.compare_set`."""
-        return self._calls.compare_set(key, expected, value)
+        return _start(self._calls.compare_set, key, _checked(expected), _checked(value))
 
     def wait(self, keys: Iterable[str], timeout: Duration = None) -> Future[None]:
         """See `Store.wait`."""
-        return self._calls.wait(keys, to_seconds(timeout, self._default_timeout))
+        return _start(self._calls.wait, keys, to_seconds(timeout, self._default_timeout))
 
     def delete(self, key: str) -> Future[bool]:
         """See `Store.delete`."""
-        return self._calls.delete(key)
+        return _start(self._calls.delete, key)
 
     def keys(self, prefix: str = "") -> Future[list[str]]:
         """See `Store.keys`."""
-        return self._calls.keys(prefix)
+        return _start(self._calls.keys, prefix)
 
 
 class Store:

@@ -1,17 +1,15 @@
 """How a thread waits inside rpcdist, and where it may not."""
 
-import asyncio
 import threading
 import time
 from asyncio import _get_running_loop
 
 from rpcdist._base.errors import RpcdistError
+from rpcdist._runtime.interrupts import is_interrupting, refusal
+from rpcdist._runtime.thread_role import handler_loops as handler_loops
 
 # The threads that are now blocked inside rpcdist. A pool does not count them against its slots.
 blocked_threads: set[int] = set()
-
-# The loops that run coroutine handlers. A wait on one of them could depend on a handler that cannot run.
-handler_loops: set[asyncio.AbstractEventLoop] = set()
 
 # Set in a forked child of a worker, which has none of the threads that would finish its futures.
 fork_refusal: str | None = None
@@ -27,6 +25,9 @@ def on_handler_loop() -> bool:
 
 
 def forbid_on_handler_loop(blocking: str, awaitable: str) -> None:
+    """Raise if this thread must not wait: on the handlers' loop, or in code that has interrupted ours."""
+    if is_interrupting():
+        raise refusal(blocking)
     if _get_running_loop() in handler_loops:
         raise RpcdistError(
             f"{blocking} would block the event loop that runs this worker's coroutine handlers, which can "
@@ -43,8 +44,8 @@ def new_latch() -> threading.Lock:
 
 def wait_latch(latch: threading.Lock, seconds: float) -> bool:
     me = threading.get_ident()
-    blocked_threads.add(me)
     try:
+        blocked_threads.add(me)
         return latch.acquire(True, -1 if seconds >= threading.TIMEOUT_MAX else max(seconds, 0.0))
     finally:
         blocked_threads.discard(me)
@@ -56,8 +57,8 @@ def wait_until(condition: threading.Condition, deadline: float) -> bool:
     if seconds <= 0:
         return False
     me = threading.get_ident()
-    blocked_threads.add(me)
     try:
+        blocked_threads.add(me)
         condition.wait(min(seconds, threading.TIMEOUT_MAX))
     finally:
         blocked_threads.discard(me)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import threading
 from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -10,6 +11,7 @@ from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop
+from rpcdist._runtime.interrupts import defer, is_interrupting, restartable
 from rpcdist._runtime.promise import CANCELLED, PENDING, FutureState, Outcome, failure
 
 T = TypeVar("T")
@@ -23,6 +25,11 @@ class Future(FutureState, Generic[T]):
     """
 
     __slots__ = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith("rpcdist._"):  # Python's own errors name an object's class
+            cls.__name__ = "Future"
 
     def __init__(self) -> None:
         self._outcome = PENDING
@@ -86,14 +93,16 @@ class Future(FutureState, Generic[T]):
         """
         if self._outcome is not PENDING:
             return False
-        abort = self._abort
-        if abort is not None:
-            abort()
-        return promise.complete(self, CANCELLED) or self.cancelled()
+        if is_interrupting():
+            defer(self._cancel)
+            return True
+        return self._cancel()
 
     def add_done_callback(self, fn: "Callable[[Future[T]], object]") -> None:
         """Call `fn(future)` when done: at once if it is, else on a thread where it may block."""
-        promise.add_callback(self, fn)
+        if getattr(fn, "__module__", None) == "asyncio.tasks":  # it would be called off its loop, and wake nobody
+            raise TypeError("asyncio.wait() takes only asyncio's futures: wrap each in asyncio.ensure_future().")
+        promise.add_callbacks(self, [fn])
 
     def then(self, fn: "Callable[[Future[T]], U]") -> "Future[U]":
         """A future of `fn(future)`, which is called as by `add_done_callback`, also after a failure.
@@ -104,9 +113,15 @@ class Future(FutureState, Generic[T]):
 
         def run(done: Future[T]) -> None:
             if not chained.done():
-                promise.complete_with(chained, fn, done)
+                try:
+                    promise.complete(chained, fn(done))
+                except BaseException as error:
+                    if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                        raise
+                    promise.complete(chained, failure(error))
 
-        self.add_done_callback(run)
+        # The second callback finds the new future pending only if Ctrl-C cut the first one short.
+        promise.add_callbacks(self, [run, lambda _: chained.cancel()])
         return chained
 
     def set_result(self, result: T) -> None:
@@ -134,9 +149,39 @@ class Future(FutureState, Generic[T]):
         """Describe the work behind the future for messages, if it is known."""
         return ""
 
+    @restartable
+    def _cancel(self) -> bool:
+        abort = self._abort
+        if abort is not None:
+            abort()
+        return promise.complete(self, CANCELLED) or self.cancelled()
+
     def _set(self, outcome: Any) -> None:
-        if not promise.complete(self, outcome, inline=True) and not self.cancelled():
+        if (self._listeners or self._callbacks) and self._outcome is PENDING and is_interrupting():
+            defer(partial(promise.complete, self, outcome))
+        elif not promise.complete(self, outcome, inline=True) and not self.cancelled():
             raise RpcdistError("The future is already done.")
+
+
+def start_later(start: Callable[[], Future[T]]) -> Future[T]:
+    """For interrupting code: defer the start of an operation, and return a future that stands for the operation's."""
+    outer: Future[T] = Future()
+
+    def run() -> None:
+        if outer.done():
+            return
+        try:
+            inner = start()
+        except BaseException as error:
+            promise.complete(outer, failure(error))
+            return
+        promise.on_cancel(outer, inner.cancel)
+        promise.listen(inner, lambda: promise.complete(outer, promise.outcome_of(inner)))
+        if outer.cancelled():
+            inner.cancel()
+
+    defer(run)
+    return outer
 
 
 def _listed(futures: Iterable[Future[T]]) -> list[Future[T]]:
@@ -151,21 +196,22 @@ def collect_all(futures: Iterable[Future[T]]) -> Future[list[Future[T]]]:
     """A future of the given futures, done when all are, failed or not. Cancelling it cancels them."""
     parts = _listed(futures)
     whole: Future[list[Future[T]]] = Future()
-    countdown = iter(range(len(parts), -1, -1))
+    unfinished = set(range(len(parts) + 1))
 
-    def count() -> None:
-        if next(countdown) == 0:
+    def count(index: int) -> None:
+        unfinished.discard(index)
+        if not unfinished:
             promise.complete(whole, parts)
 
     def abort() -> None:
-        promise.complete(whole, CANCELLED)
+        unfinished.add(-1)  # the last part's end must not complete the whole
         for part in parts:
             part.cancel()
 
     whole._abort = abort
-    for part in parts:
-        promise.listen(part, count)
-    count()
+    for index, part in enumerate(parts):
+        promise.listen(part, partial(count, index))
+    count(len(parts))
     return whole
 
 

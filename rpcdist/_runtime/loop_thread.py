@@ -1,12 +1,16 @@
 """An event loop on a thread of its own."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable
 
 import uvloop
 
 from rpcdist._runtime.thread_role import Role, this_thread
+
+_loops: list[asyncio.AbstractEventLoop] = []
+os.register_at_fork(after_in_child=_loops.clear)
 
 
 def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> bool:
@@ -18,13 +22,34 @@ def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *a
     return True
 
 
+def call_later_on_any(seconds: float, callback: Callable[[], object]) -> bool:
+    """Schedule a callback on the oldest loop that runs, which needs no new thread. False if there is none."""
+    return any(call_on(loop, loop.call_later, seconds, callback) for loop in _loops.copy())
+
+
+def fill_standard_descriptors() -> None:
+    """Open the null device as each of descriptors 0, 1 and 2 that is closed.
+
+    Otherwise one of our sockets would get the number: stray output would go to a peer, and libuv aborts on closing it.
+    """
+    for number in range(3):
+        try:
+            os.fstat(number)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+
+
 class LoopThread:
     """Runs a uvloop loop until stopped. Any thread may touch it."""
 
     def __init__(self, name: str) -> None:
         self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self.loop.close()
+            raise
 
     def stop(self, seconds: float | None = None) -> None:
         """Run what is already scheduled, cancel the tasks, and close the loop."""
@@ -35,6 +60,7 @@ class LoopThread:
     def _run(self) -> None:
         this_thread.role = Role.LIBRARY
         loop = self.loop
+        _loops.append(loop)
         try:
             loop.run_forever()
             if tasks := asyncio.all_tasks(loop):
@@ -43,4 +69,5 @@ class LoopThread:
                 loop.run_until_complete(asyncio.wait(tasks))
             loop.run_until_complete(loop.shutdown_asyncgens())
         finally:
+            _loops.remove(loop)
             loop.close()

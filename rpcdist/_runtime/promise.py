@@ -5,16 +5,20 @@ These are functions, so that the public `Future` shows users no methods but thei
 
 import asyncio
 import concurrent.futures
+import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable
+from _thread import RLock as _RLock  # type: ignore[attr-defined, unused-ignore]
+from collections import deque
+from collections.abc import Callable, MutableSequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rpcdist._runtime.blocking import forbid_after_fork, forbid_on_handler_loop, new_latch, wait_latch
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.pools import callback_pool
+from rpcdist._runtime.thread_pool import GuardedTask, ThreadPool
 
 if TYPE_CHECKING:
     from rpcdist._runtime.future import Future
@@ -47,7 +51,7 @@ class Deferred(Outcome):
 
     def __init__(self, make: Callable[[], Any]) -> None:
         self._make: Callable[[], Any] | None = make
-        self._lock = threading.Lock()
+        self._lock = _RLock()  # a finalizer may ask for the value while it is being made
 
     def get(self) -> Any:
         with self._lock:
@@ -107,22 +111,33 @@ def complete(future: FutureState, outcome: Any, inline: bool = False) -> bool:
 
     Users' callbacks run on the callback pool, or with `inline` on this thread.
     """
-    with _lock:
-        if future._outcome is not PENDING:
-            if isinstance(outcome, Failure) and outcome is not future._outcome:
-                outcome.unretrieved = None  # it came too late for anyone to retrieve
-            return False
-        future._outcome = outcome
-        listeners, callbacks = future._listeners, future._callbacks
-        future._listeners = future._callbacks = future._abort = None
-    if listeners:
-        for listener in listeners:
-            listener()
-    if callbacks and inline:
-        _run_callbacks(future, callbacks)
-    elif callbacks:
-        calling_back.add(future)
-        callback_pool.submit(partial(_call_back, future, callbacks))
+    listeners: MutableSequence[Callable[[], object]] | None = None
+    callbacks = None
+    try:
+        with _lock:
+            if future._outcome is not PENDING:
+                if isinstance(outcome, Failure) and outcome is not future._outcome:
+                    outcome.unretrieved = None  # it came too late for anyone to retrieve
+                return False
+            future._outcome = outcome
+            listeners, callbacks = future._listeners, future._callbacks
+            future._listeners = future._abort = None
+        if listeners:
+            listeners = deque(listeners)
+            while listeners:
+                listeners[0]()
+                del listeners[0]
+        if callbacks and inline:
+            _run_callbacks(future, callbacks)
+        elif callbacks:
+            _queue_callbacks(future)
+    except BaseException:  # restartable, written out since every reply passes here
+        for listener in listeners or ():
+            with contextlib.suppress(Exception):
+                listener()
+        if callbacks:
+            _queue_callbacks(future)
+        raise
     return True
 
 
@@ -134,8 +149,13 @@ def complete_with(future: FutureState, fn: Callable[..., Any], *args: Any) -> No
         complete(future, failure(error))
 
 
+def complete_on(pool: ThreadPool, future: FutureState, fn: Callable[[], Any]) -> None:
+    """Like `complete_with`, on a thread of the pool. The future also fails if no thread can be had."""
+    pool.submit(GuardedTask(partial(complete_with, future, fn), lambda error: complete(future, failure(error))))
+
+
 def on_cancel(future: FutureState, abort: Callable[[], object]) -> None:
-    """Make `future.cancel()` call `abort` first, to stop the work behind the future."""
+    """Make `future.cancel()` call `abort` first, to stop the work behind the future. It must be restartable."""
     future._abort = abort
 
 
@@ -155,25 +175,31 @@ def mark_retrieved(future: FutureState) -> None:
 
 
 def listen(future: FutureState, listener: Callable[[], object]) -> None:
-    """Call `listener` on the thread that ends the future, or now if it has ended. It must not block or raise."""
+    """Call `listener` on the thread that ends the future, or now if it has ended.
+
+    It must not block or raise. If Ctrl-C strikes in it, it is called again.
+    """
+    alone = [listener]  # made first, since making it may run a finalizer that ends the future
     with _lock:
         if future._outcome is PENDING:
             if future._listeners is None:
-                future._listeners = []
-            future._listeners.append(listener)
+                future._listeners = alone
+            else:
+                future._listeners.append(listener)
             return
     listener()
 
 
-def add_callback(future: FutureState, callback: Callable[[Any], object]) -> None:
-    """Like `listen`, for users' code, which gets the future and may block or raise."""
+def add_callbacks(future: FutureState, callbacks: list[Callable[[Any], object]]) -> None:
+    """Like `listen`, for users' code, which gets the future and may block or raise. Each runs at most once."""
     with _lock:
         if future._outcome is PENDING:
             if future._callbacks is None:
-                future._callbacks = []
-            future._callbacks.append(callback)
+                future._callbacks = callbacks
+            else:
+                future._callbacks += callbacks
             return
-    _run_callbacks(future, [callback])
+    _run_callbacks(future, callbacks)
 
 
 def asyncio_signal(future: FutureState) -> asyncio.Future[None]:
@@ -209,16 +235,29 @@ def wait_or_cancel(future: "Future[T]") -> T:
 
 
 def _run_callbacks(future: FutureState, callbacks: list[Callable[[Any], object]]) -> None:
-    for callback in callbacks:
+    """Empty the list as it goes, so that after Ctrl-C it has the callbacks that are still to run."""
+    while callbacks:
+        callback = callbacks[0]
+        del callbacks[0]
         try:
             callback(future)
         except Exception:
             logger.exception("The done-callback %r failed", callback)
 
 
-def _call_back(future: FutureState, callbacks: list[Callable[[Any], object]]) -> None:
+def _queue_callbacks(future: FutureState) -> None:
+    calling_back.add(future)
+    callback_pool.submit(partial(_call_back, future))
+
+
+def _call_back(future: FutureState) -> None:
+    callbacks, future._callbacks = future._callbacks, None  # after Ctrl-C, this task may be queued twice
     try:
-        _run_callbacks(future, callbacks)
+        while callbacks:
+            try:
+                _run_callbacks(future, callbacks)
+            except BaseException:  # such as SystemExit, which must not cost the later callbacks their turn
+                logger.exception("A done-callback failed")
     finally:
         calling_back.discard(future)
 

@@ -7,7 +7,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from rpcdist._base.errors import RpcdistError
 from rpcdist._runtime.blocking import blocked_threads, new_latch
+from rpcdist._runtime.loop_thread import call_later_on_any
 from rpcdist._runtime.thread_role import Role, this_thread
 
 logger = logging.getLogger("rpcdist")
@@ -20,6 +22,24 @@ _TICK_SECONDS = 0.02
 _STALL_TICKS = 10
 _STALL_THREADS = 4  # added after each stall in a process that is computing
 _OVERLOAD_TICKS = 50
+_RETRY_SECONDS = 0.1
+_RETRY_TICKS = 10
+
+
+class GuardedTask:
+    """A task that somebody waits for. `fail` gets the exception if it raises, or if no thread can be had for it."""
+
+    __slots__ = ("_run", "fail")
+
+    def __init__(self, run: Task, fail: Callable[[BaseException], object]) -> None:
+        self._run = run
+        self.fail = fail
+
+    def __call__(self) -> None:
+        try:
+            self._run()
+        except BaseException as error:
+            self.fail(error)
 
 
 class ThreadPool:
@@ -28,7 +48,8 @@ class ThreadPool:
     At most one wake-up is pending, and the woken thread wakes another if tasks remain. So one thread clears a batch
     of short tasks, and tasks that block each get their own. Past `_SLOTS` threads, a watcher stops counting those
     that only wait, which frees their slots. When `limit` threads are busy and no task has started for a second, the
-    queued tasks go to `refuse`.
+    queued tasks go to `refuse`. They also do when the system has refused threads for a second. Without `refuse`,
+    each `GuardedTask` then fails, and the other tasks stay queued until there is a thread.
     """
 
     def __init__(
@@ -56,14 +77,17 @@ class ThreadPool:
         self._uncounted: set[int] = set()  # threads whose task was seen waiting
         self._inline_tasks: set[Task] = set()  # the tasks in `run_inline`
         self._watching = False
+        self._retry_at = 0.0  # when the last retry that was scheduled is due
         self._draining: set[threading.Thread] = set()  # these end when the queue is empty
 
     def submit(self, task: Task) -> None:
-        self._queue.append(task)
-        if not self._wakeup_pending:  # else the woken thread reads the queue after it clears this flag
-            with self._lock:
-                if self._queue and not self._wakeup_pending:
-                    self._wake_thread()
+        try:
+            self._queue.append(task)
+            if not self._wakeup_pending:  # else the woken thread reads the queue after it clears this flag
+                self._wake_if_needed()
+        except BaseException:  # restartable, written out since every served call passes here
+            self._wake_if_needed()
+            raise
 
     def run_inline(self, task: Task) -> bool:
         """Run a task on this thread, which counts against the limit meanwhile. False if that is reached."""
@@ -77,9 +101,7 @@ class ThreadPool:
         finally:
             inline_tasks.discard(task)
             if self._queue:
-                with self._lock:
-                    if self._queue and not self._wakeup_pending:
-                        self._wake_thread()
+                self._wake_if_needed()
 
     def drain(self, seconds: float) -> None:
         """End each thread once it has no task, and wait some time for that. The pool stays usable."""
@@ -95,17 +117,57 @@ class ThreadPool:
             for thread in threads:
                 thread.join(max(0.0, deadline - time.monotonic()))
 
+    def _wake_if_needed(self) -> None:
+        with self._lock:
+            if self._queue and not self._wakeup_pending:
+                self._wake_thread()
+
     def _wake_thread(self) -> None:
         if len(self._running) < min(_SLOTS + len(self._uncounted), self._limit - len(self._inline_tasks)):
             if self._idle:
                 latch = self._idle[-1]
-                del self._idle[-1]  # Ctrl-C could strike after a `pop`, and the thread would sleep for good
-                latch.release()
+                del self._idle[-1]
                 self._wakeup_pending = True
+                latch.release()
             else:
                 self._wakeup_pending = self._start(self._work)
         if not self._wakeup_pending and not self._watching:
             self._watching = self._start(self._watch)
+            if not self._watching and time.monotonic() > self._retry_at + _RETRY_SECONDS:
+                self._retry_later(0)
+
+    def _retry_later(self, ticks: int) -> None:
+        """Stand in for the watcher, on an event loop, while the system refuses threads."""
+        started = self._started
+        call_later_on_any(_RETRY_SECONDS, lambda: self._retry(ticks + 1 if self._started == started else 0))
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _retry(self, ticks: int) -> None:
+        self._retry_at = math.inf
+        self._wake_if_needed()
+        with self._lock:
+            if not self._queue or self._wakeup_pending or self._watching:
+                self._retry_at = 0.0
+                return
+            self._retry_later(ticks)
+        if ticks == _RETRY_TICKS:
+            logger.warning("Tasks of %s are waiting, since the system allows no more threads.", self._name)
+        if ticks >= _RETRY_TICKS:
+            self._refuse_queued()
+
+    def _refuse_queued(self) -> None:
+        with self._lock:
+            tasks = [self._queue.popleft() for _ in range(len(self._queue))]
+            if self._refuse is None:
+                self._queue.extendleft(task for task in reversed(tasks) if not isinstance(task, GuardedTask))
+        for task in tasks:
+            try:
+                if self._refuse is not None:
+                    self._refuse(task)
+                elif isinstance(task, GuardedTask):
+                    task.fail(RpcdistError("This needs a thread, and the system allows this process no more."))
+            except BaseException:
+                logger.exception("Refusing a task of %s failed", self._name)
 
     def _start(self, body: Task) -> bool:
         thread = threading.Thread(target=body, name=self._name, daemon=True)
@@ -114,7 +176,7 @@ class ThreadPool:
         self._threads.add(thread)
         try:
             thread.start()
-        except RuntimeError:  # the system has no more threads
+        except (RuntimeError, MemoryError):  # the system has no more threads
             return False
         return True
 
@@ -167,7 +229,6 @@ class ThreadPool:
         while True:
             started, cpu = self._started, time.process_time()
             time.sleep(_TICK_SECONDS)
-            refused: list[Task] = []
             with self._lock:
                 if not self._queue:
                     self._watching = False
@@ -180,7 +241,7 @@ class ThreadPool:
                 self._uncounted.update(blocked_threads.intersection(self._running))
                 if not self._wakeup_pending:
                     self._wake_thread()
-                if self._refuse and not self._wakeup_pending and stalled_ticks >= _OVERLOAD_TICKS:
-                    refused = [self._queue.popleft() for _ in range(len(self._queue))]
-            while refused and self._refuse:
-                self._refuse(refused.pop())
+                is_stuck = not self._wakeup_pending and stalled_ticks >= _OVERLOAD_TICKS
+                has_room = len(self._running) < _SLOTS + len(self._uncounted)  # so the system refused the thread
+            if is_stuck and (self._refuse or has_room):
+                self._refuse_queued()

@@ -1,5 +1,6 @@
 """What each thread is doing, for the code that must know whether a wait on it could deadlock."""
 
+import asyncio
 import threading
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -16,6 +17,9 @@ class _ThisThread(threading.local):
 
 
 this_thread = _ThisThread()
+
+# The loops that run coroutine handlers. A wait on one of them could depend on a handler that cannot run.
+handler_loops: set[asyncio.AbstractEventLoop] = set()
 
 # Coroutine handlers may share a user's thread, so this marks them instead, and the tasks that they start.
 in_coroutine_handler: ContextVar[bool] = ContextVar("rpcdist_in_coroutine_handler", default=False)

@@ -3,9 +3,10 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from rpcdist._runtime.interrupts import restartable
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._transport.busy_poll import LoopSpinner
 from rpcdist._transport.connect.tls import Connection, TlsSocket
@@ -17,8 +18,21 @@ _READ_BYTES = 64 * 1024
 _BATCH_FRAMES = 256
 
 
+def post_together(controls: Sequence["ControlChannel"], frames: Sequence[bytes | bytearray]) -> None:
+    """Queue each frame, which has its header, on its channel. Ctrl-C leaves all of them queued, or none."""
+    queues = [deque() if control._closed else control._send_queue for control in controls]
+    _commit(map(deque.append, queues, frames), controls)
+
+
+@restartable
+def _commit(appends: Iterator[None], controls: Sequence["ControlChannel"]) -> None:
+    deque(appends, 0)
+    for control in controls:
+        control._flush_soon()
+
+
 class ControlChannel:
-    """Any thread may `post`; the rest is for the I/O thread.
+    """Any thread may `post`, `post_droppable` and `drop`; the rest is for the I/O thread.
 
     If both ends dial at once there are two sockets. Each end reads both and writes only to the first it got,
     which keeps the order with no need to agree on one.
@@ -39,11 +53,15 @@ class ControlChannel:
         self._splitters: dict[Connection, Any] = {}
         self._lock = threading.Lock()
         self._sock: Connection | None = None
-        self._send_queue: deque[bytes | memoryview] = deque()
+        self._send_queue: deque[bytes | bytearray | memoryview] = deque()
         self._raw_send: Callable[[bytes], int] | None = None  # not with TLS, whose sends have several steps
         self._attempt: list[Any] | None = None  # a frame ahead of the queue, then the count of its bytes sent
         self._flush_due = True  # the I/O thread will flush unasked: on attach, when writable, or soon
         self._closed = False
+        self.stalled = True  # queued frames are waiting for the peer: to be connected, or to read
+        self.on_drained: Callable[[], object] | None = None  # is called when a stall ends
+        self._has_droppable = False
+        self._dropped = 0  # how many frames were emptied since the queue was last rid of them
 
     def post(self, data: bytes, send_now: bool = False) -> None:
         """Queue a frame. With `send_now`, for a caller that expects few more, this thread may send it itself."""
@@ -58,11 +76,41 @@ class ControlChannel:
                     return
             elif self._send_at_once(data, self._raw_send):
                 return
-            self._flush_due = True
-            call_on(self._loop, self._flush)
-        except BaseException:  # Ctrl-C must not leave a frame, or a part of one, with nobody to send it
-            call_on(self._loop, self._flush)
+            self._flush_soon()
+        except BaseException:  # restartable, written out since every frame passes here
+            self._flush_soon()
             raise
+
+    def post_droppable(self, frame: bytearray) -> None:
+        """Queue a frame that has its header. The channel empties the array when it begins to send it."""
+        self._has_droppable = True
+        post_together([self], [frame])
+
+    def drop(self, frame: bytearray) -> bool:
+        """Take back a droppable frame. False if it has begun to leave."""
+        with self._lock:
+            if not frame:
+                return False
+            frame.clear()
+            self._dropped += 1
+            if self._dropped > _BATCH_FRAMES + len(self._send_queue) // 2:
+                self._dropped = 0
+                call_on(self._loop, self._remove_dropped)
+        return True
+
+    def _remove_dropped(self) -> None:
+        queue = self._send_queue
+        with self._lock:
+            frames = [queue.popleft() for _ in range(len(queue))]
+            queue.extendleft(filter(None, reversed(frames)))
+
+    def _flush_soon(self) -> None:
+        if not self._flush_due:
+            self._flush_due = True
+            try:
+                self._loop.call_soon_threadsafe(self._flush)
+            except RuntimeError:  # the loop is closed
+                pass
 
     def _send_at_once(self, data: bytes, send: Callable[[bytes], int]) -> bool:
         """Return False if the frame, or the rest of it, is left for `_flush`."""
@@ -123,12 +171,18 @@ class ControlChannel:
             self._attempt = None
         left = len(queue)
         while left:
+            if not queue[0]:  # it was dropped
+                queue.popleft()
+                left -= 1
+                continue
             if left > 1 and len(queue[0]) < _READ_BYTES:  # joining onto a batch's unsent rest would keep growing it
                 count = min(left, _BATCH_FRAMES)
-                queue.appendleft(b"".join([queue.popleft() for _ in range(count)]))
+                self._join(count)
                 left -= count - 1
+            elif type(queue[0]) is bytearray:
+                self._join(1)
             try:
-                sent = self._sock.send(queue[0])
+                sent = self._sock.send(queue[0])  # type: ignore[arg-type]
             except BlockingIOError:
                 return False
             except OSError:  # the reading side notices too, after what the peer sent last
@@ -142,16 +196,28 @@ class ControlChannel:
             left -= 1
         return True
 
+    def _join(self, count: int) -> None:
+        queue = self._send_queue
+        frames = [queue.popleft() for _ in range(count)]
+        queue.appendleft(b"".join(frames))
+        if self._has_droppable:
+            for frame in frames:
+                if type(frame) is bytearray:
+                    frame.clear()
+
     def _flush(self, waited: bool = False) -> None:
         with self._lock:
             if self._closed or self._sock is None:
                 return
             blocked = self._flush_due = not self._send()
+        was_stalled, self.stalled = self.stalled, blocked
         if blocked:
             self._loop.add_writer(self._sock.fileno(), self._flush, True)
             return
         if waited:
             self._loop.remove_writer(self._sock.fileno())
+        if was_stalled and self.on_drained is not None:
+            self.on_drained()
         if self._send_queue:
             self._flush_due = True
             self._loop.call_soon(self._flush)

@@ -20,7 +20,7 @@ from rpcdist._collectives.point_to_point import PointToPoint
 from rpcdist._collectives.transports.base import OpenTransport
 from rpcdist._collectives.transports.mpi import MpiTransport
 from rpcdist._collectives.transports.sockets import SocketTransport
-from rpcdist._collectives.watchdog import Watchdog
+from rpcdist._collectives.watchdog import Watchdog, is_awaited
 from rpcdist._membership.events import Key, WorkerStatus
 from rpcdist._membership.peer_table import PeerTable
 from rpcdist._rpc.client.client import RpcClient
@@ -61,7 +61,7 @@ class Worker:
         self._leaving = False
         self._closed = False
         self._stop_waiting = threading.Event()
-        self._close_lock = threading.RLock()  # a signal handler may shut down in the middle of a shutdown
+        self._close_lock = threading.RLock()  # users' code that a shutdown runs may shut down too
         allow_many_descriptors()
         self._mpi = None
         if config.backend == "mpi":
@@ -108,6 +108,8 @@ class Worker:
         deps = Dependencies(transport, large_messages, rrefs, watchdog, open_transport)
         self._registry = registry = CommunicatorRegistry(deps)
         point_to_point = PointToPoint(deps)
+        watchdog.awaits_call = partial(client.awaits_any, is_awaited)
+        watchdog.callers = server.callers
         watchdog.sources += [registry, point_to_point]
         handlers = handler_table(session, large_messages, rrefs, client, server, registry, point_to_point, watchdog)
         transport.register(handlers)
@@ -172,6 +174,7 @@ class Worker:
 
     def after_fork(self) -> None:
         """In a forked child: close the parent's sockets, without telling any peer."""
+        self.rrefs.stop_deleting()
         port, address = self._session.embedded_port, self._session.coordinator_address
         served = [port] if port else []
         if self._metrics is not None:
@@ -182,7 +185,10 @@ class Worker:
         entered = {key for key in operations if any(source.is_engaged(key) for source in self._watchdog.sources)}
         idle = self._leaving and not self.client.in_flight and not self.server.active_calls
         return WorkerStatus(
-            self._registry.waits(), entered, self.client.started + self.server.received if idle else None
+            self._registry.waits(),
+            entered,
+            self.client.started + self.server.received if idle else None,
+            detail=self._watchdog.detail() if operations else b"",
         )
 
 

@@ -1,13 +1,10 @@
-"""Ctrl-C while a timer that all calls or references share is being set."""
+"""Ctrl-C while a timer that all calls share is being set."""
 
 import itertools
 import math
 import queue
 import time
 
-import pytest
-
-import rpcdist
 from rpcdist._rpc.client.deadlines import DeadlineTimer
 from rpcdist._runtime.loop_thread import LoopThread
 from tests.interrupts import is_interrupted
@@ -29,17 +26,3 @@ def test_later_deadlines_still_pass():
                 break
     finally:
         io.stop()
-
-
-@pytest.mark.usefixtures("on_rank_0")
-def test_later_references_are_still_freed():
-    for step in itertools.count():
-        first, second = rpcdist.RRef(1), rpcdist.RRef(2)
-        interrupted = is_interrupted(step, first.release)
-        handle = first._handle
-        handle.rrefs.delete_fork_soon(handle.fork_id)  # the interrupt may have cost this one its delete
-        second.release()
-        kit.await_no_leftovers()
-        if not interrupted:
-            assert step > 3
-            break

@@ -14,11 +14,25 @@ from rpcdist._rpc.rref import table as module
 from rpcdist._rpc.rref.table import RRefTable
 from rpcdist._runtime import promise
 from rpcdist._wire import frame_types
+from rpcdist._wire.frames import unpack
 
 WORKERS = 5
 CREATE, FORKS, FETCH = "create", "forks", "fetch"
 ranks = st.integers(0, WORKERS - 1)
 picks = st.integers(0, 1000)
+
+
+class Control:
+    """The part of a control channel that `post_together` uses."""
+
+    _closed = False
+
+    def __init__(self, node, peer):
+        self.node, self.peer, self._send_queue = node, peer, deque()
+
+    def _flush_soon(self):
+        while self._send_queue:
+            self.node.post(self.peer, unpack(unpack(self._send_queue.popleft())))
 
 
 class Node:
@@ -57,6 +71,9 @@ class Node:
         if peer not in self.lost:
             self.channels[self.rank, peer].append(frame)
 
+    def control(self, peer):
+        return Control(self, peer)
+
     def lose(self, reasons):
         fresh = reasons.keys() - self.lost.keys()
         self.lost = reasons | self.lost
@@ -80,6 +97,7 @@ class Counting(RuleBasedStateMachine):
         self.live = {rank: Node(rank, self.channels) for rank in range(WORKERS)}
         self.dead, self.random = {}, random.Random(0)
         self.seen, self.freed = set(), set()
+        self.shield, module.shield = module.shield, lambda work: work()
         self.callback_pool, module.callback_pool = module.callback_pool, SimpleNamespace(submit=lambda task: task())
 
     @initialize(seed=st.integers(0, 2**32))
@@ -216,7 +234,7 @@ class Counting(RuleBasedStateMachine):
             self.settle()
             assert [node.rrefs.counts() for node in self.live.values()] == [(0, 0)] * len(self.live)
         finally:
-            module.callback_pool = self.callback_pool
+            module.callback_pool, module.shield = self.callback_pool, self.shield
 
 
 TestCounting = Counting.TestCase

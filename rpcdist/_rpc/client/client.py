@@ -1,5 +1,6 @@
 """Makes calls. A blocking call drives a data channel itself where it can; all others use the control channel."""
 
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -10,7 +11,8 @@ from rpcdist._rpc.codec import is_coroutine_function, load_error, load_result, p
 from rpcdist._rpc.interceptors import Interceptor, intercept_client
 from rpcdist._rpc.rref.table import RRefHandle, RRefTable
 from rpcdist._runtime import promise
-from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout, DataChannel
+from rpcdist._runtime.interrupts import is_interrupting
+from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout
 from rpcdist._transport.data.large_messages import LargeMessages, send_payload
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
@@ -33,7 +35,7 @@ class RpcClient:
         self._large_messages = large_messages
         self._rrefs = rrefs
         self.pending_calls = PendingCalls(transport, large_messages, rrefs)
-        self._on_channels: set[int] = set()
+        self._on_channels: dict[int, None] = {}  # a dict, since changing one takes no call that Ctrl-C could follow
 
     @property
     def started(self) -> int:
@@ -43,6 +45,10 @@ class RpcClient:
     @property
     def in_flight(self) -> int:
         return len(self._on_channels) + len(self.pending_calls.pending)
+
+    def awaits_any(self, is_awaited: Callable[[ClientCall], bool]) -> bool:
+        """Whether a blocking call is under way, or `is_awaited` says that something waits for another call."""
+        return bool(self._on_channels) or any(map(is_awaited, self.pending_calls.pending.copy().values()))
 
     def start(
         self,
@@ -59,11 +65,16 @@ class RpcClient:
         seconds = to_seconds(timeout, self.timeout)
         request = self._request(peer, func, args, kwargs, attached)
         created = self._rrefs.create(peer) if creates else None
+        # The callee unpickles a coroutine's call on its loop, where an interceptor's imports would stall all others.
+        is_coroutine = attached is None and is_coroutine_function(func)
+        start, interrupting = self.pending_calls.start, is_interrupting()
         if self.interceptors:
-            send = partial(self.pending_calls.start, peer, func, request, seconds, target, created)
+            send = partial(
+                start, peer, func, request, is_coroutine, seconds, target, created, interrupting=interrupting
+            )
             future = intercept_client(self.interceptors, peer, func, send, blocking=False)
         else:
-            future = self.pending_calls.start(peer, func, request, seconds, target, created)
+            future = start(peer, func, request, is_coroutine, seconds, target, created, None, False, interrupting)
         return created or future
 
     def call(
@@ -85,15 +96,17 @@ class RpcClient:
         request = self._request(peer, func, args, kwargs, attached)
         # Forks, cancellations and a value that its owner may not know yet all need the control channel's ordering.
         if request.handles or is_coroutine_function(func) or (target and not target.ready):
+            is_coroutine = attached is None and is_coroutine_function(func)
             return promise.wait_or_cancel(
-                self.pending_calls.start(peer, func, request, seconds, target, None, metadata, blocking=True)
+                self.pending_calls.start(peer, func, request, is_coroutine, seconds, target, None, metadata, True)
             )
         if target:
             self._rrefs.check(target)
         call_id = next(self.pending_calls.ids)
         deadline = monotonic() + seconds
+        redirected = None
         try:
-            self._on_channels.add(call_id)
+            self._on_channels[call_id] = None
             self.pending_calls.started += 1
             channel = self._channels.acquire(peer, deadline)
             try:
@@ -103,15 +116,19 @@ class RpcClient:
                 reply = unpack(channel.receive_frame())
                 if reply[0] == frame_types.REDIRECT:
                     redirected = ClientCall(self.pending_calls, call_id, peer, func, seconds)
-                    self._follow_redirect(channel, redirected)
+                    self.pending_calls.expect_reply(redirected)
+                    channel.send_frame(pack((frame_types.REDIRECT,)))
+                    self.pending_calls.start_timeout(redirected, deadline)
                 else:
-                    redirected = None
                     _, remote_tb, body, layout = reply
                     received = self._large_messages.receive(channel, layout) if body is None else body
             except BaseException:
                 self._channels.discard(channel)
                 raise
             self._channels.release(channel)
+            if redirected is not None:
+                del self._on_channels[call_id]
+                return redirected.wait()
         except ChannelTimeout:
             raise timeout_error(func, self._peers.infos[peer], seconds) from None
         except ChannelClosed:
@@ -119,9 +136,11 @@ class RpcClient:
                 func, self._peers.infos[peer], seconds
             ) from None
         finally:
-            self._on_channels.discard(call_id)
-        if redirected is not None:
-            return promise.wait_or_cancel(redirected)
+            if call_id in self._on_channels:
+                del self._on_channels[call_id]
+            if redirected is not None:
+                redirected.cancel()
+                redirected = None  # the traceback of its failure would otherwise close a cycle
         if remote_tb is not None:
             raise load_error(received, (), remote_tb, self._peers.infos[peer])
         return load_result(received, (), func, self._peers.infos[peer])
@@ -130,12 +149,3 @@ class RpcClient:
         request = pickle_request(attached, func, args, kwargs, self._peers.infos[peer], self._peers.same_script[peer])
         self._large_messages.check(peer, request)
         return request
-
-    def _follow_redirect(self, channel: DataChannel, call: ClientCall) -> None:
-        self.pending_calls.expect_reply(call)
-        try:
-            channel.send_frame(pack((frame_types.REDIRECT,)))
-        except BaseException:
-            call.cancel()
-            raise
-        self.pending_calls.start_timeout(call, channel.deadline)

@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
-from rpcdist._runtime.loop_thread import call_on
-
 _STEP_SECONDS = 0.01  # the least time between firings, since each scans every pending call
 _LONGEST_SECONDS = 86400
 
@@ -22,12 +20,11 @@ class DeadlineTimer:
         self._timer_deadline = math.inf
 
     def set(self, deadline: float) -> None:
+        self.due = deadline
         try:
-            self.due = deadline
-            call_on(self._loop, self._schedule, deadline)
-        except BaseException:  # after Ctrl-C, later calls must not rely on a timer that was never set
-            self.due = math.inf
-            raise
+            self._loop.call_soon_threadsafe(self._schedule, deadline)
+        except RuntimeError:  # the loop is closed
+            pass
 
     def _schedule(self, deadline: float) -> None:
         if self._timer is not None:

@@ -1,14 +1,18 @@
 """Flow control: a worker has only so many unanswered calls at each peer, and throttles the rest.
 
 A call costs its bytes, within bounds, so one budget limits both count and size. The credit returns when the
-call ends, which needs no message. Blocking calls are free, since a thread has only one. Calls made by handlers
-and callbacks bypass the limit, because the calls that have the credit may be waiting for them.
+call ends, which needs no message. But a call that is given up while its frame may be stuck in the send queue keeps
+its credit until that queue drains, unless the frame can be dropped.
+
+Blocking calls are free, since a thread has only one. Calls made by handlers, callbacks and interrupting code bypass
+the limit, because the calls that have the credit may be waiting for them.
 """
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
 
 from rpcdist._runtime.thread_role import Role, in_coroutine_handler, this_thread
+from rpcdist._transport.control_channel import ControlChannel
 
 T = TypeVar("T")
 
@@ -32,10 +36,12 @@ def bypasses_flow_control() -> bool:
 
 
 class CreditWindow(Generic[T]):
-    """The credit for one peer. Any thread may add to `free`, which the GIL makes atomic; `throttled` needs a lock."""
+    """The credit for one peer. Any thread may touch it, in steps that the GIL makes atomic."""
 
-    __slots__ = ("free", "throttled")
+    __slots__ = ("free", "withheld", "throttled", "control")
 
     def __init__(self) -> None:
         self.free = _BUDGET
+        self.withheld = 0  # the credit of ended calls, which returns when the send queue drains
+        self.control: ControlChannel | None = None  # from the first call on
         self.throttled: OrderedDict[int, T] = OrderedDict()  # by call id, oldest first

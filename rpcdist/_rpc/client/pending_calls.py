@@ -12,33 +12,36 @@ from typing import Any, NamedTuple
 from rpcdist._base.errors import RpcdistError
 from rpcdist._rpc.client.deadlines import DeadlineTimer
 from rpcdist._rpc.client.flow_control import CreditWindow, bypasses_flow_control, cost_of
-from rpcdist._rpc.codec import is_coroutine_function, load_error, load_result, name_of, timeout_error
+from rpcdist._rpc.codec import load_error, load_result, name_of, timeout_error
 from rpcdist._rpc.rref.table import RRefHandle, RRefTable
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import new_latch, wait_latch
 from rpcdist._runtime.future import Future
+from rpcdist._runtime.interrupts import restartable
+from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.pools import transfer_pool
 from rpcdist._runtime.promise import Deferred, Failure
-from rpcdist._transport.control_channel import FEW_FRAMES
+from rpcdist._runtime.thread_pool import GuardedTask
+from rpcdist._transport.control_channel import FEW_FRAMES, ControlChannel
 from rpcdist._transport.data.large_messages import Body, LargeMessages, TransferCancelled
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
-from rpcdist._wire.payload import Payload, Received
+from rpcdist._wire.frames import pack, with_bin_header
+from rpcdist._wire.payload import EAGER_BYTES, Payload, Received
 from rpcdist._wire.serialize.exceptions import RemoteTraceback
 
 
-class _Throttled(NamedTuple):
-    """What a call that waits for credit will send. Its references are retained until then."""
+class _Unsent(NamedTuple):
+    """What the I/O thread will send for a call that waits for credit, or that was started by interrupting code."""
 
-    body: Body
+    request: Received | Payload  # an eager request is copied at once
     cost: int
+    is_coroutine: bool
     target: RRefHandle | None
     created: RRefHandle | None
     arguments: Sequence[RRefHandle]
+    retained: list[object]
     latch: threading.Lock  # opens when the call is sent or ends
-
-    def handles(self) -> list[RRefHandle]:
-        return [handle for handle in (self.target, self.created, *self.arguments) if handle]
 
 
 class ClientCall(Future[Any]):
@@ -46,7 +49,7 @@ class ClientCall(Future[Any]):
 
     __slots__ = (
         *("_calls", "_id", "_peer", "_func", "_seconds", "_deadline", "_metadata"),
-        *("_cost", "_throttled", "_message_id", "_handle", "_creates"),
+        *("_cost", "_unsent", "_droppable", "_must_tell", "_message_id", "_handle", "_creates"),
     )
 
     def __init__(self, calls: "PendingCalls", call_id: int, peer: int, func: Any, seconds: float) -> None:
@@ -59,16 +62,17 @@ class ClientCall(Future[Any]):
         self._deadline = math.inf
         self._metadata: dict[str, Any] | None = None
         self._cost = 0  # the credit that it has taken
-        self._throttled: _Throttled | None = None
+        self._unsent: _Unsent | None = None
+        self._droppable: bytearray | None = None  # its frame, if that was queued behind a stall
+        self._must_tell = False  # it was given up, and the callee has yet to be told
         self._message_id: int | None = None
         self._handle: RRefHandle | None = None  # the reference that the call reads or creates
         self._creates = False
 
-    def cancel(self) -> bool:
-        if self.done():
-            return False
+    @restartable
+    def _cancel(self) -> bool:
         self._calls.give_up(self, timed_out=False)
-        return super().cancel()
+        return promise.complete(self, promise.CANCELLED) or self.cancelled()
 
     def _subject(self) -> str:
         return f"{name_of(self._func)} on {self._calls.peers.infos[self._peer]}"
@@ -85,7 +89,7 @@ class PendingCalls:
         self._transport = transport
         self._large_messages = large_messages
         self._rrefs = rrefs
-        self._lock = rrefs.lock  # it also guards throttled calls, whose frames may name values
+        self._lock = rrefs.lock  # it also guards unsent calls, whose frames may name values
         self._windows: list[CreditWindow[ClientCall]] = [CreditWindow() for _ in self.peers.infos]
         self._timer = DeadlineTimer(transport.loop, self._expire)
 
@@ -96,60 +100,77 @@ class PendingCalls:
         peer: int,
         func: Any,
         request: Payload,
+        is_coroutine: bool,
         seconds: float,
         target: RRefHandle | None = None,
         created: RRefHandle | None = None,
         metadata: dict[str, Any] | None = None,
         blocking: bool = False,
+        interrupting: bool = False,
     ) -> ClientCall:
         call = ClientCall(self, next(self.ids), peer, func, seconds)
         if metadata:
             call._metadata = metadata
         if target or created:
             call._handle, call._creates = created or target, created is not None
-        is_coroutine = is_coroutine_function(func)
         cost = 0 if blocking else cost_of(request.nbytes, is_coroutine)
         window = self._windows[peer]
         try:
-            if (window.free <= 0 or window.throttled) and not blocking and not bypasses_flow_control():
-                self._throttle(call, request, cost, target, created)
+            if interrupting:
+                self._hold_back(call, request, cost, is_coroutine, target, created)
+                call_on(self._transport.loop, self._send_unsent, call)
+            elif (window.free <= 0 or window.throttled) and not blocking and not bypasses_flow_control():
+                self._throttle(call, self._hold_back(call, request, cost, is_coroutine, target, created))
                 return call
-            if call._handle or request.handles:
+            elif call._handle or request.handles:
                 with self._lock:
-                    if target:
-                        self._rrefs.check(target)
-                    forks = self._rrefs.export(request.handles, peer)
-                    self._send(call, cost, is_coroutine, target, created, self._register(call, request), forks)
+                    for handle in (target, *request.handles) if target else request.handles:
+                        self._rrefs.check(handle)
+                    self._send(call, request, cost, is_coroutine, target, created, request.handles)
             else:
-                self._send(call, cost, is_coroutine, None, None, self._register(call, request), ())
+                self._send(call, request, cost, is_coroutine, None, None, ())
             self.start_timeout(call, monotonic() + seconds)
-        except BaseException:  # after Ctrl-C, a pending call with no deadline would hold up shutdown for good
-            call.cancel()
+        except BaseException:
+            if call._id in self.pending:
+                call.cancel()
             raise
         return call
-
-    def _register(self, call: ClientCall, request: Payload) -> Body:
-        body = self._large_messages.make_body(call._peer, request)
-        if type(body) is int:
-            call._message_id = body
-        self.expect_reply(call)
-        return body
 
     def _send(
         self,
         call: ClientCall,
+        request: Received | Payload,
         cost: int,
         is_coroutine: bool,
         target: RRefHandle | None,
         created: RRefHandle | None,
-        body: Body,
-        forks: Sequence[Any],
+        arguments: Sequence[RRefHandle],
     ) -> None:
+        window = self._windows[call._peer]
+        control = window.control or self._connect(call._peer)
+        if call._unsent is None:
+            self.pending[call._id] = call
+            self.started += 1
         call._cost = cost
-        self._windows[call._peer].free -= cost
+        window.free -= cost
+        body: Body = self._large_messages.make_body(call._peer, request) if isinstance(request, Payload) else request
+        if type(body) is int:
+            call._message_id = body
         target_id, created_id = target and target.value, created and created.value
-        frame = (frame_types.CALL, call._id, is_coroutine, target_id, created_id, body, forks, call._metadata)
-        self._transport.post(call._peer, frame, len(self.pending) <= FEW_FRAMES)
+        frame = (frame_types.CALL, call._id, is_coroutine, target_id, created_id, body, (), call._metadata)
+        if arguments:
+            self._rrefs.add_forks(arguments, call._peer, lambda forks: (*frame[:-2], forks, frame[-1]))
+        elif control.stalled and not created:
+            call._droppable = bytearray(with_bin_header(pack(frame)))
+            control.post_droppable(call._droppable)
+        else:
+            control.post(pack(frame), len(self.pending) <= FEW_FRAMES)
+
+    def _connect(self, peer: int) -> ControlChannel:
+        window, control = self._windows[peer], self._rrefs.control(peer)
+        control.on_drained = partial(self._on_drained, window)
+        window.control = control
+        return control
 
     def expect_reply(self, call: ClientCall) -> None:
         self.pending[call._id] = call
@@ -163,72 +184,125 @@ class PendingCalls:
         elif deadline < self._timer.due:
             self._timer.set(deadline)
 
-    # Waiting for credit
+    # Sending later
 
-    def _throttle(
-        self, call: ClientCall, request: Payload, cost: int, target: RRefHandle | None, created: RRefHandle | None
-    ) -> None:
+    def _hold_back(
+        self,
+        call: ClientCall,
+        request: Payload,
+        cost: int,
+        is_coroutine: bool,
+        target: RRefHandle | None,
+        created: RRefHandle | None,
+    ) -> _Unsent:
+        """Make the call pending, but send nothing. This takes no lock."""
+        retained = self._rrefs.retain([handle for handle in (target, created, *request.handles) if handle])
+        kept = request.eager() if request.nbytes < EAGER_BYTES else request
+        unsent = _Unsent(kept, cost, is_coroutine, target, created, request.handles, retained, new_latch())
+        call._unsent = unsent
+        self.expect_reply(call)
+        return unsent
+
+    def _throttle(self, call: ClientCall, unsent: _Unsent) -> None:
         """Queue the call. Unless that would block an event loop, wait until it is sent or has ended."""
         window = self._windows[call._peer]
-        throttled = _Throttled(b"", cost, target, created, request.handles, new_latch())
-        with self._lock:
-            self._rrefs.retain(throttled.handles())
-            call._throttled = throttled._replace(body=self._register(call, request))
+        if call._unsent is not None:  # else its peer was lost just now
             window.throttled[call._id] = call
-            self._send_throttled(window)  # the last reply may have come just now
+        if window.free > 0:  # the last reply may have come just now
+            call_on(self._transport.loop, self._send_throttled, window)
         self.start_timeout(call, monotonic() + call._seconds)
         if _get_running_loop() is None:
-            wait_latch(throttled.latch, math.inf)
+            wait_latch(unsent.latch, math.inf)
 
     def _send_throttled(self, window: CreditWindow[ClientCall]) -> None:
-        with self._lock:
-            while window.throttled and window.free > 0:
-                call = next(iter(window.throttled.values()))
-                assert call._throttled
-                body, cost, target, created, arguments, _ = call._throttled
-                forks = self._rrefs.add_forks(arguments, call._peer)
-                self._send(call, cost, is_coroutine_function(call._func), target, created, body, forks)
-                self._unthrottle(call)
+        """Only the I/O thread sends for others, so Ctrl-C never strikes in a call that is not its own."""
+        while window.throttled and window.free > 0:
+            for call in window.throttled.values():  # unlike `next(iter(...))`, no other thread can come between
+                self._send_unsent(call)
+                window.throttled.pop(call._id, None)
+                break
 
-    def _unthrottle(self, call: ClientCall) -> None:
-        with self._lock:
-            throttled, call._throttled = call._throttled, None
-            if throttled is not None:
-                del self._windows[call._peer].throttled[call._id]
-                self._rrefs.unretain(throttled.handles())
-                throttled.latch.release()
+    def _send_unsent(self, call: ClientCall) -> None:
+        try:
+            with self._lock:
+                if (unsent := call._unsent) is not None and call._id in self.pending:
+                    self._send(call, *unsent[:6])
+                    self._forget_unsent(call)
+        except Exception as error:
+            self._abandon(call, error)
+
+    def _forget_unsent(self, call: ClientCall) -> None:
+        self._windows[call._peer].throttled.pop(call._id, None)
+        unsent, call._unsent = call._unsent, None
+        if unsent is not None:
+            unsent.latch.release()
+
+    def _on_drained(self, window: CreditWindow[ClientCall]) -> None:
+        window.free, window.withheld = window.free + window.withheld, 0
+        self._send_throttled(window)
 
     # Ending
 
     def give_up(self, call: ClientCall, timed_out: bool) -> bool:
+        """End the call here and at the callee, but not its future. This is restartable."""
         timeout = (name_of(call._func), call._seconds) if timed_out else None
+        window = self._windows[call._peer]
         with self._lock:
-            throttled = call._throttled
-            if not self._take(call):
+            if call._message_id is not None:
+                self._large_messages.cancel(call._message_id)  # first: the user may reuse the memory afterwards
+            if call._id in self.pending:
+                del self.pending[call._id]
+                call._must_tell, call._handle = True, None
+            if not call._must_tell:
                 return False
-            if throttled is None:
-                self._transport.post(call._peer, (frame_types.CANCEL, call._id, timeout, None))
-            elif throttled.created:  # whoever waits for the value must learn that it will not come
-                self._transport.post(call._peer, (frame_types.CANCEL, call._id, timeout, throttled.created.value))
+            if (unsent := call._unsent) is not None:
+                if unsent.created:  # whoever waits for the value must learn that it will not come
+                    self._rrefs.control(call._peer).post(
+                        pack((frame_types.CANCEL, call._id, timeout, unsent.created.value))
+                    )
+            elif control := window.control:
+                if call._droppable is None or not control.drop(call._droppable):
+                    control.post(pack((frame_types.CANCEL, call._id, timeout, None)))
+                    if control.stalled:
+                        window.withheld, call._cost = window.withheld + call._cost, 0
+            else:  # it was redirected from a data channel
+                self._rrefs.control(call._peer).post(pack((frame_types.CANCEL, call._id, timeout, None)))
+            window.free, call._cost = window.free + call._cost, 0
+            if window.throttled:
+                call_on(self._transport.loop, self._send_throttled, window)
+            if unsent is not None:
+                self._forget_unsent(call)
+            call._must_tell = False
         return True
 
     def _take(self, call: ClientCall) -> bool:
         if call._message_id is not None:
             self._large_messages.cancel(call._message_id)  # first: the user may reuse the memory once the call ends
-        call._handle = None
-        if self.pending.pop(call._id, None) is None:
-            return False
-        if call._throttled is not None:
-            self._unthrottle(call)
         window = self._windows[call._peer]
+        if call._id not in self.pending:
+            return False
+        del self.pending[call._id]
         window.free += call._cost
+        call._handle = None
+        if call._unsent is not None:
+            self._forget_unsent(call)
         if window.throttled:
-            self._send_throttled(window)
+            if _get_running_loop() is self._transport.loop:
+                self._send_throttled(window)
+            else:
+                call_on(self._transport.loop, self._send_throttled, window)
         return True
 
     def _fail(self, call: ClientCall, error: Exception) -> None:
         if self._take(call):
             promise.complete(call, self._failure(call, error, str(error)))
+
+    def _abandon(self, call: ClientCall, cause: BaseException) -> None:
+        """End a call that this worker could not carry on with."""
+        error = RpcdistError(f"{call._subject()} failed on the caller's side: {type(cause).__name__}: {cause}")
+        error.__cause__ = cause
+        self.give_up(call, timed_out=False)
+        promise.complete(call, self._failure(call, error, str(error)))
 
     def _failure(self, call: ClientCall, error: Exception | Callable[[], Exception], text: str) -> Failure:
         # Nothing is logged for a creating call, whose RRef raises the error, or once this worker has left.
@@ -241,7 +315,8 @@ class PendingCalls:
         if call is None:
             self._large_messages.reject(peer, body)
         elif type(body) is int:
-            transfer_pool.submit(partial(self._fetch_reply, call, remote_tb, body, handles))
+            fetch = partial(self._fetch_reply, call, remote_tb, body, handles)
+            transfer_pool.submit(GuardedTask(fetch, partial(self._fetch_failed, call, body)))
         else:
             self._finish(call, remote_tb, body, handles)
 
@@ -258,6 +333,10 @@ class PendingCalls:
         else:
             self._finish(call, remote_tb, received, handles)
 
+    def _fetch_failed(self, call: ClientCall, message_id: int, error: BaseException) -> None:
+        self._abandon(call, error)
+        self._large_messages.reject(call._peer, message_id)
+
     def _finish(
         self, call: ClientCall, remote_tb: RemoteTraceback | None, received: Received, handles: Sequence[RRefHandle]
     ) -> None:
@@ -273,8 +352,7 @@ class PendingCalls:
             promise.complete(call, self._failure(call, error.get, remote_tb[2]))
 
     def on_unreachable(self, peer: int) -> None:
-        with self._lock:  # a call that is about to be throttled is in `pending` already
-            calls = [call for call in self.pending.copy().values() if call._peer == peer]
+        calls = [call for call in self.pending.copy().values() if call._peer == peer]
         for call in reversed(calls):  # the throttled ones first, so that no returning credit sends them
             self._fail(call, self.peers.error(peer))
 
@@ -282,7 +360,7 @@ class PendingCalls:
         calls = self.pending.copy().values()
         for call in reversed(calls):
             if call._deadline <= now:
-                error = timeout_error(call._func, self.peers.infos[call._peer], call._seconds, sent=not call._throttled)
+                error = timeout_error(call._func, self.peers.infos[call._peer], call._seconds, sent=not call._unsent)
                 if self.give_up(call, timed_out=True):
                     promise.complete(call, self._failure(call, error, str(error)))
         return min((call._deadline for call in calls if call._deadline > now), default=math.inf)

@@ -23,27 +23,26 @@ def first_fork_id(value: ValueId) -> ForkId:
 
 
 class HeldForks:
-    """The forks that one worker holds. Not thread-safe."""
+    """The forks that one worker holds. Any thread may add one."""
 
     def __init__(self, rank: int) -> None:
         self.held: dict[ForkId, tuple[int, ValueId]] = {}  # fork id -> the owner's rank, the value
         self._rank = rank
         self._serials = itertools.count()
 
-    def create(self, owner: int) -> ValueId:
-        value = self._rank, next(self._serials)
-        self.held[first_fork_id(value)] = owner, value
-        return value
+    def new_value_id(self) -> ValueId:
+        return self._rank, next(self._serials)
 
     def new_fork_id(self, holder: int) -> ForkId:
         return self._rank, next(self._serials), holder
 
     def forked_by(self, lost: Collection[int], owner: int) -> list[tuple[ValueId, ForkId]]:
-        return [(value, fork_id) for fork_id, (at, value) in self.held.items() if at == owner and fork_id[0] in lost]
+        held = self.held.copy()
+        return [(value, fork_id) for fork_id, (at, value) in held.items() if at == owner and fork_id[0] in lost]
 
 
 class OwnerTable:
-    """The forks of the values that one worker owns. Not thread-safe.
+    """The forks of the values that one worker owns. Not thread-safe, but any thread may enter a new value.
 
     After each change, the caller empties `declared` and `freed`, and calls `start_reconcile`.
     """
@@ -79,7 +78,7 @@ class OwnerTable:
             self.lost = self.lost.union(lost)
             self._awaited = None
             self._needs_reconcile = any(
-                self._involves_lost(fork_id) for fork_ids in self.fork_ids.values() for fork_id in fork_ids
+                self._involves_lost(fork_id) for fork_ids in self.fork_ids.copy().values() for fork_id in fork_ids
             )
 
     def start_reconcile(self) -> list[int]:
@@ -94,11 +93,11 @@ class OwnerTable:
         if self._awaited is None or holder not in self._awaited or self.lost != frozenset(lost):
             return  # the reply belongs to an earlier round
         self._awaited.remove(holder)
-        for fork_ids in self.fork_ids.values():
+        for fork_ids in self.fork_ids.copy().values():
             fork_ids -= {fork_id for fork_id in fork_ids if fork_id[2] == holder and fork_id[0] in self.lost}
         for value, fork_id in held:
             self.declare(value).add(fork_id)
-        for value, fork_ids in list(self.fork_ids.items()):
+        for value, fork_ids in self.fork_ids.copy().items():
             if not self._awaited:
                 fork_ids -= {fork_id for fork_id in fork_ids if fork_id[2] in self.lost}
             if not fork_ids:

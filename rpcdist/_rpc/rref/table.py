@@ -1,21 +1,27 @@
 """A worker's references: the values it owns, the forks it holds, and the messages that count them."""
 
 import threading
-from collections import Counter, defaultdict, deque
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from rpcdist._base.errors import RpcdistError
 from rpcdist._rpc.rref.refcount import ForkId, HeldForks, OwnerTable, ValueId, first_fork_id
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_after_fork
 from rpcdist._runtime.future import Future
+from rpcdist._runtime.interrupts import shield
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.pools import callback_pool
 from rpcdist._runtime.promise import Failure
+from rpcdist._transport.control_channel import ControlChannel, post_together
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
+from rpcdist._wire.frames import pack, with_bin_header
 
 _DELETES_PER_FRAME = 1000
 _DELETE_SECONDS = 0.002  # deletes are batched for this long, since each batch wakes three threads
@@ -29,10 +35,18 @@ def fail_value(value: Future[Any], make_error: Callable[[], Exception], unretrie
     return promise.complete(value, Failure(make_error, unretrieved))
 
 
-class RRefHandle:
-    """One fork of a reference, which is deleted when the handle is collected. Any thread may touch it."""
+def _drop_values(values: list[Future[Any]]) -> None:
+    values.clear()
 
-    __slots__ = ("rrefs", "owner", "value", "fork_id", "ready", "released")
+
+class RRefHandle:
+    """One fork of a reference, which is deleted once nothing holds its `life`. Any thread may touch it.
+
+    `life` is an object that the cycle collector does not track. So it outlasts the finalizers of a cycle that holds
+    the handle, which may still use the reference.
+    """
+
+    __slots__ = ("rrefs", "owner", "value", "fork_id", "ready", "life")
 
     def __init__(self, rrefs: "RRefTable", owner: int, value: ValueId, fork_id: ForkId, ready: bool) -> None:
         self.rrefs = rrefs
@@ -40,30 +54,33 @@ class RRefHandle:
         self.value = value
         self.fork_id = fork_id
         self.ready = ready  # the owner is known to have the value, or the error in its place
-        self.released = False
+        self.life: object = np.empty(0)
+
+    @property
+    def released(self) -> bool:
+        return self.life is None
 
     def release(self) -> None:
-        if not self.released:
-            self.released = True
-            self.rrefs.delete_fork_soon(self.fork_id)
-
-    __del__ = release
+        self.life = None
 
 
 class RRefTable:
-    """Any thread may touch it. Frames that name a value are posted under `lock`, so none follows its fork's delete."""
+    """Any thread may touch it. Frames that name a value are posted under `lock`, so none follows its fork's delete.
+
+    What users' threads call takes no lock, except for `export`.
+    """
 
     def __init__(self, transport: Transport) -> None:
-        self.lock = threading.RLock()  # reentrant, since a finalizer may use a reference
+        self.lock = threading.RLock()
         self._transport = transport
         self.peers = transport.peers
         self._held_forks = HeldForks(self.peers.rank)
         self._owner_table = OwnerTable(len(self.peers.infos))
         self._values: dict[ValueId, Future[Any]] = {}
         self._unclaimed: set[ValueId] = set()  # declared values whose creating call has not arrived
-        self._to_delete: deque[ForkId] = deque()
-        self._deletes_due = False
-        self._retained: Counter[ForkId] = Counter()
+        self._watched: dict[ForkId, weakref.ref[Any]] = {}  # the life of each held fork
+        self._to_delete: list[ForkId] = []
+        self._controls: dict[int, ControlChannel] = {}
 
     def counts(self) -> tuple[int, int]:
         """How many values this worker owns, and how many references it holds."""
@@ -72,27 +89,47 @@ class RRefTable:
     def close(self) -> None:
         with self.lock:
             values, self._values = self._values, {}
-        for value in values.values():
+        for value in list(values.values()):
             fail_value(value, partial(self.peers.error, self.peers.rank), None)
+
+    def stop_deleting(self) -> None:
+        """Call this before the I/O loop goes, since the end of a fork's life wakes that loop."""
+        self._watched.clear()
+
+    def control(self, peer: int) -> ControlChannel:
+        """Return the control channel to a peer. Ctrl-C cannot leave it made but not dialed."""
+        if peer not in self._controls:
+            self._controls[peer] = shield(partial(self._transport.control, peer))
+        return self._controls[peer]
 
     # Holding
 
     def create(self, owner: int) -> RRefHandle:
-        with self.lock:
-            value = self._held_forks.create(owner)
-        return RRefHandle(self, owner, value, first_fork_id(value), False)
+        value = self._held_forks.new_value_id()
+        return self._hold(owner, value, first_fork_id(value), False)
 
     def wrap(self, obj: Any) -> RRefHandle:
         handle = self.create(self.peers.rank)
-        promise.complete(self.claim(handle.value), obj)
+        future: Future[Any] = Future()
+        promise.complete(future, obj)
+        self._owner_table.fork_ids[handle.value], self._values[handle.value] = {handle.fork_id}, future
         handle.ready = True
+        return handle
+
+    def _hold(self, owner: int, value: ValueId, fork_id: ForkId, ready: bool) -> RRefHandle:
+        handle = RRefHandle(self, owner, value, fork_id, ready)
+        # This callback runs no Python code, so Ctrl-C cannot cost a delete.
+        watch = weakref.ref(handle.life, partial(self._transport.loop.call_soon_threadsafe, self._delete_soon, fork_id))
+        if not self.peers.closed:
+            self._watched[fork_id] = watch
+        self._held_forks.held[fork_id] = owner, value
         return handle
 
     def check(self, handle: RRefHandle) -> None:
         if handle.rrefs is not self or self.peers.closed:
             forbid_after_fork()
             raise RpcdistError("This RRef belongs to a job that has shut down.")
-        if handle.released:
+        if handle.life is None:
             raise RpcdistError("This RRef was released.")
 
     def describe(self, handle: RRefHandle) -> str:
@@ -117,8 +154,13 @@ class RRefTable:
                 self.check(handle)
             return self.add_forks(handles, peer)
 
-    def add_forks(self, handles: Sequence[RRefHandle], peer: int) -> list[Any]:
-        """Like `export`, for retained handles, which may have been released."""
+    def add_forks(
+        self, handles: Sequence[RRefHandle], peer: int, carrier: Callable[[list[Any]], tuple[Any, ...]] | None = None
+    ) -> list[Any]:
+        """Like `export`, for retained handles, which may have been released.
+
+        `carrier` makes the frame that takes the forks to `peer`. It is posted too, so that Ctrl-C cannot strand them.
+        """
         added = defaultdict(list)
         forks = []
         with self.lock:
@@ -128,55 +170,37 @@ class RRefTable:
                 fork_id = self._held_forks.new_fork_id(peer)
                 added[handle.owner].append((handle.value, fork_id))
                 forks.append((handle.owner, handle.value, fork_id, handle.ready))
-            for owner, pairs in added.items():
-                self._transport.post(owner, (frame_types.UPDATE_FORKS, pairs))
+            frames = [(owner, (frame_types.UPDATE_FORKS, pairs)) for owner, pairs in added.items()]
+            if carrier is not None:
+                frames.append((peer, carrier(forks)))
+            controls = [self.control(rank) for rank, _ in frames]
+            post_together(controls, [with_bin_header(pack(frame)) for _, frame in frames])
         return forks
 
-    def retain(self, handles: Sequence[RRefHandle]) -> None:
-        """Keep the forks until `unretain`, even if their handles are released."""
-        with self.lock:
-            for handle in handles:
-                self.check(handle)
-            self._retained.update(handle.fork_id for handle in handles)
-
-    def unretain(self, handles: Sequence[RRefHandle]) -> None:
-        with self.lock:
-            for handle in handles:
-                self._retained[handle.fork_id] -= 1
-                if not self._retained[handle.fork_id]:
-                    del self._retained[handle.fork_id]
-                    if handle.released:
-                        self.delete_fork_soon(handle.fork_id)
+    def retain(self, handles: Sequence[RRefHandle]) -> list[object]:
+        """Check the handles, and return what keeps their forks while it is held, even if they are released."""
+        lives = [handle.life for handle in handles]
+        for handle in handles:
+            self.check(handle)
+        return lives
 
     def adopt(self, forks: Iterable[Any]) -> list[RRefHandle]:
         """Make handles for arriving forks, on the I/O thread. An unused one is collected, which deletes its fork."""
-        handles = [RRefHandle(self, *fork) for fork in forks]
-        with self.lock:
-            for handle in handles:
-                self._held_forks.held[handle.fork_id] = handle.owner, handle.value
-        return handles
+        return [self._hold(*fork) for fork in forks]
 
-    def delete_fork_soon(self, fork_id: ForkId) -> None:
-        """Queue the delete. This takes no lock, since a finalizer can run anywhere."""
+    def _delete_soon(self, fork_id: ForkId, watch: object = None) -> None:
+        if not self._to_delete:
+            self._transport.loop.call_later(_DELETE_SECONDS, self._send_deletes)
         self._to_delete.append(fork_id)
-        if not self._deletes_due and not self.peers.closed:
-            loop = self._transport.loop
-            try:
-                self._deletes_due = True
-                call_on(loop, loop.call_later, _DELETE_SECONDS, self._send_deletes)
-            except BaseException:  # after Ctrl-C, later deletes must not wait for a batch that never goes
-                self._deletes_due = False
-                raise
 
     def _send_deletes(self) -> None:
-        self._deletes_due = False
+        fork_ids, self._to_delete = self._to_delete, []
         deleted = defaultdict(list)
         with self.lock:
-            while self._to_delete:
-                fork_id = self._to_delete.popleft()
-                # A fork is queued twice if two threads released it at once, or if it was retained.
-                if fork_id not in self._retained and (held := self._held_forks.held.pop(fork_id, None)):
-                    deleted[held[0]].append((held[1], fork_id))
+            for fork_id in fork_ids:
+                self._watched.pop(fork_id, None)
+                owner, value = self._held_forks.held.pop(fork_id)
+                deleted[owner].append((value, fork_id))
             for owner, pairs in deleted.items():
                 for start in range(0, len(pairs), _DELETES_PER_FRAME):
                     self._transport.post(owner, (frame_types.UPDATE_FORKS, pairs[start : start + _DELETES_PER_FRAME]))
@@ -189,6 +213,16 @@ class RRefTable:
             self._owner_table.declare(value)
             self._apply_owner_table()
             return self._values[value]
+
+    def local_future(self, handle: RRefHandle) -> Future[Any]:
+        """Like `declare`, for a user's thread, which leaves the owner's table to the I/O thread."""
+        lives = self.retain([handle])
+        future = self._values.get(handle.value)
+        if future is None:
+            call_on(self._transport.loop, lambda: (self.declare(handle.value), lives))
+            future = self._values.setdefault(handle.value, Future())
+            self.check(handle)  # if the table closed just now, nothing would end the future
+        return future
 
     def claim(self, value: ValueId) -> Future[Any]:
         """Like `declare`, for the call that creates the value."""
@@ -208,14 +242,14 @@ class RRefTable:
         table = self._owner_table
         while table.declared:
             value = table.declared.pop()
-            self._values[value] = Future()
+            self._values.setdefault(value, Future())
             self._unclaimed.add(value)
             self._fail_if_orphaned(value)
         if table.freed:
             self._unclaimed.difference_update(table.freed)
             garbage = [self._values.pop(value) for value in table.freed]
             table.freed.clear()
-            callback_pool.submit(garbage.clear)  # the values' finalizers are users' code
+            callback_pool.submit(partial(_drop_values, garbage))  # the values' finalizers are users' code
         for holder in table.start_reconcile():
             self._transport.post(holder, (frame_types.RECONCILE, list(self.peers.lost.items())))
 
@@ -231,6 +265,7 @@ class RRefTable:
 
     def on_unreachable(self, peer: int) -> None:
         if self.peers.closed:
+            self.stop_deleting()
             return
         with self.lock:
             self._owner_table.lose(self.peers.lost)

@@ -57,6 +57,9 @@ class RpcServer:
         calls = self.active_calls.copy().values()
         return [f"{name_of(call.func)} for {self._peers.infos[call.key[0]]}" for call in calls]
 
+    def callers(self) -> set[int]:
+        return {peer for peer, _ in self.active_calls.copy()}
+
     def is_in_handler(self) -> bool:
         return this_thread.role is Role.HANDLER or self._loop.is_in_handler()
 
