@@ -3,6 +3,7 @@
 import asyncio
 import copyreg
 import enum
+import gc
 import threading
 from contextvars import ContextVar
 from unittest import mock
@@ -75,6 +76,18 @@ def test_a_copy_of_a_class_changes_only_when_the_original_has():
     kind.constant.__code__ = code.replace(co_consts=(None, -2))  # which hashes as -1 does
     rpc_sync(1, kind)
     assert counter.constant() == -2
+
+
+def test_collecting_an_earlier_run_of_a_cell_is_no_change():
+    gc.collect()
+    earlier, cell = run_cell(), run_cell()
+    rpc_sync(1, earlier["Counter"])
+    counter = remote(1, cell["Counter"]).rpc_sync()
+    assert counter.take() == (1, 1)
+    del earlier
+    gc.collect()
+    rpc_sync(1, cell["Counter"])
+    assert counter.take() == (2, 1)
 
 
 def test_an_older_copy_does_not_undo_a_newer_one():

@@ -8,8 +8,9 @@ copy. Nothing overwrites the original.
 import itertools
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID as _classes_by_id
 
@@ -18,12 +19,16 @@ _serials = itertools.count(1)
 # The version and digest last sent of each class that was defined here. `same_script` alters the digest, so it is a key.
 _originals: WeakKeyDictionary[type, dict[bool, tuple[int, bytes]]] = WeakKeyDictionary()
 _copies: WeakKeyDictionary[type, int] = WeakKeyDictionary()  # the version that each copy has
-_names: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+# This goes by `id`, since a cell that is run twice makes code objects that are equal, but die at different times.
+_names: dict[int, tuple[int, ref[Any]]] = {}
 
 
 def serial_of(definition: Any) -> int:
     """Return a number that stands for a class or a code object in a digest. Unlike an `id`, it is never reused."""
-    return _names.setdefault(definition, next(_serials))
+    key = id(definition)
+    if key not in _names:
+        _names.setdefault(key, (next(_serials), ref(definition, partial(_names.pop, key))))
+    return _names[key][0]
 
 
 def reduce_class(cls: type, reduced: Any, same_script: bool, digest_of: Callable[[Any], bytes]) -> tuple[Any, ...]:
