@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import logging
 import logging.handlers
+import pickle
 import threading
 import traceback
 import warnings
@@ -107,6 +108,20 @@ def test_a_failed_future_does_not_keep_the_frames_that_saw_it(on_rank0):
     def check():
         markers = [fail(lambda future: future.wait()), fail(lambda future: torch.futures.wait_all([future]))]
         assert soon(lambda: gc.collect() >= 0 and all(marker() is None for marker in markers))
+
+    on_rank0(check)
+
+
+def test_the_error_for_an_unknown_worker_shows_a_public_name(on_rank0):
+    def check():
+        for call in (rpc.rpc_sync, lambda *args: rpc.rpc_sync(1, rpc.rpc_sync, args)):
+            with pytest.raises(ValueError, match="nobody") as caught:
+                call("nobody", int)
+            for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+                assert isinstance(error, RuntimeError)
+                shown = "".join(traceback.format_exception_only(error))
+                assert shown.startswith("rpcdist.RpcdistError: ")
+                assert "UnknownWorkerError:" not in shown
 
     on_rank0(check)
 

@@ -24,6 +24,15 @@ _SCRIPTS = (torch.jit.ScriptFunction, torch.ScriptMethod)
 class UnknownWorkerError(RpcdistError, ValueError):
     """Torch raises RuntimeError for some of the ways to name no worker, and ValueError for the others."""
 
+    __module__, __qualname__ = "rpcdist", "RpcdistError"  # a traceback shows these
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unknown_worker, self.args, vars(self)  # pickle cannot find the class under that name
+
+
+def _unknown_worker(*args: Any) -> UnknownWorkerError:
+    return UnknownWorkerError(*args)
+
 
 def set_device_maps(job: Config, maps: dict[str, DeviceMap]) -> None:
     global _device_maps, _mapped_job
