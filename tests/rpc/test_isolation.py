@@ -38,6 +38,24 @@ class Counter(Base):
 
     def constant(self):
         return -1
+
+class Scaler:
+    def scale(self, x):
+        return factor * x
+
+def length():
+    return len(history)
+
+def take_and_look():
+    return Counter().take()[0], length()
+
+def assign_and_scale(x):
+    global factor
+    factor = x
+    return Scaler().scale(10)
+
+def read_a_constant():
+    return bool(Counter) and RATE
 """
 
 
@@ -88,6 +106,17 @@ def test_collecting_an_earlier_run_of_a_cell_is_no_change():
     gc.collect()
     rpc_sync(1, cell["Counter"])
     assert counter.take() == (2, 1)
+
+
+def test_a_function_and_the_methods_that_it_calls_share_their_globals():
+    cell = run_cell()
+    alive = [remote(1, cell[name]) for name in ("Counter", "Scaler")]
+    for each in alive:
+        each.to_here()
+    assert [rpc_sync(1, cell["take_and_look"]) for _ in range(3)] == [(1, 1), (2, 1), (3, 1)]
+    assert [rpc_sync(1, cell["assign_and_scale"], (x,)) for x in range(3)] == [0, 10, 20]
+    rpc_sync(1, cell["read_a_constant"])
+    assert rpc_sync(1, lambda: type(alive[0].local_value()).take.__globals__["history"]) == [1]
 
 
 def test_an_older_copy_does_not_undo_a_newer_one():

@@ -3,16 +3,22 @@
 cloudpickle gives each such class an id, so that a process has one copy of it, but overwrites that copy's attributes
 on every arrival. Here the process that defined the class numbers its versions, and only a newer version overwrites a
 copy. Nothing overwrites the original.
+
+Functions share their globals only if they arrive together. So a copy also takes new methods, at the same version, when
+they share state with the function that brings the class.
 """
 
 import itertools
 import threading
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID as _classes_by_id
+
+from rpcdist._wire.serialize.shared_globals import METHODS, shares_state
 
 _lock = threading.RLock()  # a metaclass's code runs under it, and may pickle
 _serials = itertools.count(1)
@@ -31,8 +37,13 @@ def serial_of(definition: Any) -> int:
     return _names[key][0]
 
 
-def reduce_class(cls: type, reduced: Any, same_script: bool, digest_of: Callable[[Any], bytes]) -> tuple[Any, ...]:
-    """Add the version to `reduced`, which is cloudpickle's reduction of the class."""
+def reduce_class(
+    cls: type, reduced: Any, same_script: bool, digest_of: Callable[[Any], bytes], first: Any
+) -> tuple[Any, ...]:
+    """Add the version to `reduced`, which is cloudpickle's reduction of the class.
+
+    `first` is the payload's first definition that travels by value, which is usually the function that is called.
+    """
     make, args, state, _, _, fill = reduced
     version = _copies.get(cls)
     if version is None:
@@ -45,7 +56,8 @@ def reduce_class(cls: type, reduced: Any, same_script: bool, digest_of: Callable
             if same_script not in sent or sent[same_script][1] != digest:
                 sent[same_script] = next(_serials), digest
             version = sent[same_script][0]
-    return _find_or_make, (make, args), (version, fill, state), None, None, _fill_if_newer
+    is_shared = type(first) is FunctionType and shares_state(first, state[0].values())
+    return _find_or_make, (make, args), (version, is_shared, fill, state), None, None, _fill_if_newer
 
 
 def _find_or_make(make: Callable[..., type], args: tuple[Any, ...]) -> type:
@@ -59,8 +71,10 @@ def _find_or_make(make: Callable[..., type], args: tuple[Any, ...]) -> type:
 
 
 def _fill_if_newer(cls: type, versioned: tuple[Any, ...]) -> None:
-    version, fill, state = versioned
+    version, is_shared, fill, state = versioned
     with _lock:
         if cls in _copies and _copies[cls] < version:
             fill(cls, state)
             _copies[cls] = version
+        elif is_shared and _copies.get(cls) == version:
+            fill(cls, ({name: value for name, value in state[0].items() if isinstance(value, METHODS)}, {}))

@@ -71,6 +71,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.parts = _Parts()
         self.same_script = False
         self.hook: TensorHook | None = None
+        self.first_by_value: Any = None
         super().__init__(self.parts, protocol=5, buffer_callback=self.parts.take_buffer)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -99,9 +100,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_by_value(self, definition: Any) -> Any:
         reduced = super().reducer_override(definition)
+        if self.first_by_value is None and reduced is not NotImplemented:
+            self.first_by_value = definition
         if type(definition) is FunctionType or reduced is NotImplemented or len(reduced) == 2:  # 2: a builtin type
             return reduced
-        return reduce_class(definition, reduced, self.same_script, self._digest)
+        return reduce_class(definition, reduced, self.same_script, self._digest, self.first_by_value)
 
     def _digest(self, obj: Any) -> bytes:
         """Return a hash of what would be sent for `obj`. It can be compared only within this process."""
@@ -183,7 +186,7 @@ def dumps(obj: Any, same_script: bool) -> Payload:
     if payload.nbytes < 4096:  # the memo never shrinks, and clearing a large one would slow every later call
         pickler.clear_memo()
         pickler.globals_ref.clear()
-        pickler.hook = None
+        pickler.hook = pickler.first_by_value = None
         parts.stream, parts.buffers, parts.handles = [], [], []
         _picklers.append(pickler)
     return payload
