@@ -93,21 +93,26 @@ class PeerTable:
     def report_and_await_failure(self, rank: int, deadline: float = math.inf) -> RpcdistError | None:
         """After a data channel broke, wait for the error to raise. Returns None at the deadline.
 
-        This pings the worker on its control channel. A dead one cannot answer: that channel breaks or cannot be dialed,
-        which reports it as a suspect. If it answers, the error is for the one operation.
+        A dead worker cannot answer a ping: its control channel breaks or cannot be dialed, which reports it as a
+        suspect. If the worker answers, the error is for the one operation.
         """
+        if self.ping(rank, deadline):
+            cause = self.recent_failure(rank) or self._answers[rank][1] or "Neither end knows why."
+            return RpcdistError(f"A connection to {self.infos[rank]} broke, but that worker is alive. {cause}")
+        return self.error(rank) if self.unreachable(rank) else None
+
+    def ping(self, rank: int, deadline: float) -> bool:
+        """Return whether the worker answers on its control channel, before it is lost and by the deadline."""
         number = next(self._pings)
         if not self.unreachable(rank):
             self.send_ping(rank, number)
         with self._changed:
             while not self.unreachable(rank):
-                answered, there = self._answers.get(rank, (0, ""))
-                if answered >= number:
-                    cause = self.recent_failure(rank) or there or "Neither end knows why."
-                    return RpcdistError(f"A connection to {self.infos[rank]} broke, but that worker is alive. {cause}")
+                if self._answers.get(rank, (0, ""))[0] >= number:
+                    return True
                 if not wait_until(self._changed, deadline):
-                    return None
-        return self.error(rank)
+                    break
+        return False
 
     def note_failure(self, rank: int, cause: str) -> None:
         """Record why a data channel to the worker failed at this end, before closing it. Any thread may call this."""

@@ -41,6 +41,17 @@ def test_a_signal_handlers_timeout_in_a_dial_reaches_the_caller():
     assert rpc_sync(1, abs, (-1,)) == 1
 
 
+def test_a_data_channel_that_cannot_be_dialed_fails_only_its_call():
+    current.get()._transport.channels._close_idle(1, math.inf)
+    with (
+        mock.patch.object(current.get().peers, "report_suspect") as report,
+        dial_fails_once(OSError(errno.ETIMEDOUT, "backlog")),
+        pytest.raises(RpcdistError, match=r"is alive.*could not connect.*backlog"),
+    ):
+        rpc_sync(1, abs, (-1,))
+    assert not report.called and rpc_sync(1, abs, (-1,)) == 1
+
+
 def add_failing_handler():
     current.get()._transport._handlers.control[FAILING] = lambda *_: throw(SystemExit("odd"))
 

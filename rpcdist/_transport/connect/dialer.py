@@ -12,7 +12,7 @@ from typing import Any
 from rpcdist._base.errors import AuthenticationError, RpcdistError
 from rpcdist._membership.peer_table import PeerTable
 from rpcdist._transport.busy_poll import sleep_on
-from rpcdist._transport.connect.handshake import MAX_HANDSHAKE_BYTES, Credentials, Dialing
+from rpcdist._transport.connect.handshake import CONTROL, MAX_HANDSHAKE_BYTES, Credentials, Dialing
 from rpcdist._transport.connect.socket_options import drop_pacing_on_loopback
 from rpcdist._transport.connect.tls import Connection, TlsContexts, TlsSocket, is_refusal, make_connection
 from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout
@@ -22,6 +22,7 @@ from rpcdist._wire.frames import LENGTH, with_length
 _RETRY_SECONDS = 0.005
 _LOSS_CHECK_SECONDS = 0.02  # how often a waiting dial checks whether its peer is lost
 _MAX_HANG_UPS = 200
+_PING_SECONDS = 1.0
 
 
 class Dialer:
@@ -38,8 +39,8 @@ class Dialer:
     def dial(self, peer: int, purpose: bytes, deadline: float) -> Connection:
         """Return a non-blocking socket, of which nothing past the handshake has been read.
 
-        Raises ChannelTimeout at the deadline, ChannelClosed if the peer is lost or has been reported as suspect, and
-        RpcdistError from the OSError or MemoryError if the failure is local.
+        Raises ChannelTimeout at the deadline, RpcdistError from the OSError or MemoryError of a local failure, and
+        otherwise ChannelClosed. Then the peer is lost, has been reported as a suspect, or has just answered a ping.
         """
         member = self._peers.members[peer]
         where = f"{member.info} at {member.endpoint.host} port {member.endpoint.port}"
@@ -71,7 +72,10 @@ class Dialer:
                 if cause := local_cause(error):
                     raise RpcdistError(f"{failed}: {cause}") from error
                 self._peers.note_failure(peer, f"{failed}: {error}")
-                self._peers.report_suspect(peer, f"{failed}: {error}")
+                # A live peer that is out of descriptors lets its backlog fill, and then connections to it time out.
+                if purpose == CONTROL or not self._peers.ping(peer, min(deadline, time.monotonic() + _PING_SECONDS)):
+                    self._check(peer, deadline)
+                    self._peers.report_suspect(peer, f"{failed}: {error}")
                 raise ChannelClosed(peer) from error
             time.sleep(_RETRY_SECONDS)
 
