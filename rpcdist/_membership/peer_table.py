@@ -97,8 +97,8 @@ class PeerTable:
         suspect. If the worker answers, the error is for the one operation.
         """
         if self.ping(rank, deadline):
-            cause = self.recent_failure(rank) or self._answers[rank][1] or "Neither end knows why."
-            return RpcdistError(f"A connection to {self.infos[rank]} broke, but that worker is alive. {cause}")
+            causes = "\n".join(filter(None, (self.recent_failure(rank), self._answers[rank][1])))
+            return RpcdistError(f"A connection to {self.infos[rank]} broke, but it is alive.\n{causes}".strip())
         return self.error(rank) if self.unreachable(rank) else None
 
     def ping(self, rank: int, deadline: float) -> bool:
@@ -120,7 +120,7 @@ class PeerTable:
 
     def recent_failure(self, rank: int) -> str:
         when, cause = self._failures.get(rank, (-math.inf, ""))
-        return f"On {self.infos[self.rank]}: {cause}" if monotonic() - when < _RECENT_SECONDS else ""
+        return f"Recent failure on {self.infos[self.rank]}: {cause}" if monotonic() - when < _RECENT_SECONDS else ""
 
     def mark_answered(self, rank: int, number: int, failure: str) -> None:
         with self._changed:

@@ -16,7 +16,7 @@ TEXT = "a staged shortage"
 
 
 class Shortage:
-    """From the nth request on, those of its kind fail for `seconds`. Of the requests for threads, only the nth does."""
+    """From the nth request on, those of its kind fail for `seconds`."""
 
     def __init__(self, nth, seconds):
         self.kind = None  # of the request that failed first
@@ -47,7 +47,7 @@ class Shortage:
         with self._lock:
             self._left -= 1
             if self._left == -1:
-                self.kind, self._ends = kind, time.monotonic() + (kind != "thread") * self._seconds
+                self.kind, self._ends = kind, time.monotonic() + self._seconds
                 return True
             return kind == self.kind and time.monotonic() < self._ends
 

@@ -95,6 +95,8 @@ def forget_resources():
     transport = worker._transport
 
     def close_channels():
+        worker.rrefs._controls.clear()
+        worker.client.pending_calls._windows[1].control = None
         while transport._controls:
             transport._controls.popitem()[1].close()
         for peer in range(2):

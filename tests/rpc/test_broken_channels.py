@@ -46,7 +46,7 @@ def test_a_data_channel_that_cannot_be_dialed_fails_only_its_call():
     with (
         mock.patch.object(current.get().peers, "report_suspect") as report,
         dial_fails_once(OSError(errno.ETIMEDOUT, "backlog")),
-        pytest.raises(RpcdistError, match=r"is alive.*could not connect.*backlog"),
+        pytest.raises(RpcdistError, match=r"(?s)is alive.*could not connect.*backlog"),
     ):
         rpc_sync(1, abs, (-1,))
     assert not report.called and rpc_sync(1, abs, (-1,)) == 1
@@ -80,7 +80,7 @@ def fail_the_next_blocking_call():
 
 def test_an_exception_on_a_data_channels_thread_fails_that_call_with_the_cause():
     rpc_sync(1, fail_the_next_blocking_call)
-    with pytest.raises(RpcdistError, match=r"is alive\. On worker1 .*MemoryError: odd"):
+    with pytest.raises(RpcdistError, match=r"(?s)is alive.*failure on worker1 .*MemoryError: odd"):
         rpc_sync(1, abs, (-1,))
     rpc_sync(1, kit.take_log, ("Closed a data channel",))
     assert len(rpcdist.workers()) == 3
@@ -90,6 +90,6 @@ def test_a_send_without_buffers_fails_that_call_with_the_cause():
     rpc_sync(2, abs, (-1,))
     channel, _ = current.get()._transport.channels._idle[2][-1]
     channel.sock.send = lambda data: throw(OSError(errno.ENOBUFS, "no buffers"))
-    with pytest.raises(RpcdistError, match=r"is alive\. On worker0 .*no buffers"):
+    with pytest.raises(RpcdistError, match=r"(?s)is alive.*failure on worker0 .*no buffers"):
         rpc_sync(2, abs, (-1,))
     assert rpc_sync(2, abs, (-1,)) == 1
