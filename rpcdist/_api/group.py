@@ -1,7 +1,8 @@
 """Groups and intergroups, in their blocking and awaitable forms. `group_operations.py` declares the operations."""
 
+import inspect
+import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, Self
 
 from rpcdist._api.group_operations import CollectiveFunction, GroupOperations, InterGroupOperations, Operations
@@ -10,6 +11,7 @@ from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.group_state import GroupState
 from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.comm.registry import derive_id
+from rpcdist._collectives.point_to_point import Started
 from rpcdist._collectives.progress_bar import ProgressArgument
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop, on_handler_loop
@@ -35,6 +37,14 @@ class _Awaitable(Operations[Future[Any]]):
 
     def _run_future(self, name: str, start: Callable[[], Future[Any]]) -> Future[Any]:
         return start()
+
+    def _run_message(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> Future[Any]:
+        started: Started = []
+        try:
+            return start(started, *args)
+        except BaseException:
+            _abandon(started)
+            raise
 
     def close(self) -> Future[None]:
         """Close the group. That never waits, so the future is done at once."""
@@ -117,10 +127,32 @@ class _Blocking(Operations[Any]):
         _forbid(name)
         return promise.wait_or_cancel(start())
 
+    def _run_message(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> Any:
+        if on_handler_loop():
+            _forbid(name)
+        started: Started = []
+        try:
+            promise.block(future := start(started, *args), math.inf)
+        except BaseException:
+            _abandon(started)
+            raise
+        try:
+            return Future.value(future)
+        except (KeyboardInterrupt, SystemExit):  # any other error is the operation's own
+            _abandon(started)
+            raise
+        finally:
+            del future, started  # the traceback would otherwise close a cycle that keeps the callers' frames alive
+
     def _group_of(self, state: GroupState) -> "_Blocking":
         if state is self._state:
             return self
         return Group(state) if len(state.ranks.sides) == 1 else InterGroup(state)
+
+
+def _abandon(started: Started) -> None:
+    while started:
+        started.pop()._abandon()
 
 
 def _abridged(ranks: Sequence[int]) -> str:
@@ -143,7 +175,7 @@ class Group(_Blocking, GroupOperations[Any]):
     stays usable. A timeout, a cancellation or a lost member breaks the group until `shrink`.
     """
 
-    @cached_property
+    @property  # a cached one would close a cycle, and a dropped group would keep its sockets until that is collected
     def aio(self) -> _AwaitableGroup:
         """The same operations, each returning a Future."""
         return _AwaitableGroup(self)
@@ -170,7 +202,7 @@ class InterGroup(_Blocking, InterGroupOperations[Any]):
         """The number of members on the other side."""
         return len(self._state.ranks.remote)
 
-    @cached_property
+    @property
     def aio(self) -> _AwaitableInterGroup:
         """The same operations, each returning a Future."""
         return _AwaitableInterGroup(self)
@@ -183,3 +215,12 @@ class InterGroup(_Blocking, InterGroupOperations[Any]):
     def __repr__(self) -> str:
         remote = _abridged(self._state.ranks.remote)
         return f"<rpcdist.InterGroup: {self._describe()}, facing {remote}{self._condition()}>"
+
+
+# Python's own errors, such as that for a missing argument, show these names.
+_AwaitableGroup.__name__ = "Group.aio"
+_AwaitableInterGroup.__name__ = "InterGroup.aio"
+for _class in (InterGroup, _AwaitableGroup, Group):
+    for _name, _method in inspect.getmembers(_class, inspect.isfunction):
+        if not _name.startswith("_"):
+            _method.__qualname__ = f"{_class.__name__}.{_name}"

@@ -34,6 +34,9 @@ class Operations(Generic[R]):
     def _run_future(self, name: str, start: Callable[[], Future[Any]]) -> R:
         raise NotImplementedError
 
+    def _run_message(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> R:
+        raise NotImplementedError
+
     def barrier(self, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
         """Wait until every member has called it."""
         return self._run(data_movement.barrier, timeout, progress)
@@ -81,9 +84,10 @@ class Operations(Generic[R]):
     def send(self, x: Any, to: int, tag: int = 0, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
         """Send any picklable object to one member. From 64 KiB on, it waits for the `recv`.
 
+        A smaller one waits only if the member has not received many earlier ones.
         Messages stand outside the order of collectives, and a timeout or cancellation here breaks nothing.
         """
-        return self._run_future("send", lambda: self._state.send(x, to, tag, timeout, progress))
+        return self._run_message("send", self._state.send, x, to, tag, timeout, progress)
 
     def recv(
         self,
@@ -96,10 +100,10 @@ class Operations(Generic[R]):
     ) -> R:
         """Return the oldest message from `source` with this tag.
 
-        A `recv` that times out, is cancelled, or has an `out` that does not fit leaves the message for the
-        next. Once a message is on its way, it is received whatever the timeout.
+        A `recv` that times out, is cancelled or interrupted, or has an `out` that does not fit leaves the message
+        for the next. Once a message is on its way, it is received whatever the timeout.
         """
-        return self._run_future("recv", lambda: self._state.recv(source, tag, out, timeout, progress))
+        return self._run_message("recv", self._state.recv, source, tag, out, timeout, progress)
 
     def sendrecv(
         self,
@@ -113,7 +117,7 @@ class Operations(Generic[R]):
         progress: ProgressArgument = None,
     ) -> R:
         """`send` and `recv` at once, so that a ring of them cannot deadlock. Returns what was received."""
-        return self._run_future("sendrecv", lambda: self._state.sendrecv(x, to, source, tag, out, timeout, progress))
+        return self._run_message("sendrecv", self._state.sendrecv, x, to, source, tag, out, timeout, progress)
 
     def reduce(
         self,

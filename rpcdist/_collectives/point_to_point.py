@@ -1,168 +1,225 @@
-"""`send` and `recv`, which take no part in the order of collectives.
+"""`send`, `recv` and `sendrecv`, which take no part in the order of collectives, and how long they wait.
 
 A small message goes eagerly on the control channel. A large one is announced there, and its `recv` fetches it.
+`sender.py` and `receiver.py` are the two ends.
 """
 
 import itertools
+import logging
 import math
 import threading
-import time
+from asyncio import _get_running_loop
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from rpcdist._base.errors import GroupBrokenError, RpcdistError, RpcTimeoutError
 from rpcdist._collectives.buffers import objects
-from rpcdist._collectives.buffers.objects import RecvBuffer
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
+from rpcdist._collectives.comm.argument_check import some
 from rpcdist._collectives.comm.dependencies import Dependencies
-from rpcdist._collectives.match_queue import MatchQueue, Message
+from rpcdist._collectives.match_queue import Address
+from rpcdist._collectives.message_futures import MessageFuture, Pending, SendRecv
 from rpcdist._collectives.progress_bar import Progress
-from rpcdist._collectives.watchdog import Key, Wait
+from rpcdist._collectives.receiver import Receive, Receiver
+from rpcdist._collectives.sender import MESSAGE_BYTES, Send, Sender
+from rpcdist._collectives.watchdog import Awaited, Key, Wait, is_awaited
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
-from rpcdist._runtime.pools import operation_pool
-from rpcdist._runtime.promise import Deferred, failure
+from rpcdist._runtime.promise import CANCELLED, failure
 from rpcdist._runtime.timers import unless_done
-from rpcdist._transport.data.large_messages import BUSY_SECONDS, SenderBusy, TransferCancelled
 from rpcdist._wire import frame_types
-from rpcdist._wire.buffers.view import BufferView
-from rpcdist._wire.frames import pack
-from rpcdist._wire.payload import EAGER_BYTES, Layout
+from rpcdist._wire.payload import EAGER_BYTES
 
+logger = logging.getLogger("rpcdist")
 
-class Address(NamedTuple):
-    group: bytes
-    peer: int
-    tag: int
+_ANY_TAG = -1  # in MPI
+_NO_ANY_TAG = "-1 is a tag like any other here: there is no MPI_ANY_TAG, so pass the tag that the sender uses."
 
-
-class _Pending(Future[Any]):
-    """A `send` or `recv` that waits for its match. Any thread may touch it."""
-
-    __slots__ = ("_address", "_serial", "_out", "_progress", "_stop", "_overdue")
-
-    def __init__(self, address: Address, serial: int, out: OutBuffer | None, progress: Progress | None) -> None:
-        super().__init__()
-        self._address = address
-        self._serial = serial
-        self._out = out
-        self._progress = progress
-        self._stop: Callable[[_Pending], bool]  # ends the wait, or returns False if it is too late
-        self._overdue: RpcdistError | None = None  # an error that came while a fetch could not be stopped
-        if progress:
-            promise.listen(self, progress.close)
-
-    def cancel(self) -> bool:
-        return not self.done() and self._stop(self) and super().cancel()
-
-    def _fail(self, error: RpcdistError) -> None:
-        self._overdue = error
-        if not self.done() and self._stop(self):
-            promise.complete(self, failure(error))
-
-    def _give_up(self, reason: str) -> None:
-        self._fail(GroupBrokenError(f"A send or recv cannot finish, since {reason}."))
+# What an operation has started so far. It is listed before it starts, so that its caller can end it after Ctrl-C.
+Started = list[MessageFuture]
 
 
 class PointToPoint:
-    """Any thread may touch it."""
+    """Any thread may touch it. `group` is an object to keep alive while the operation waits."""
 
     def __init__(self, deps: Dependencies) -> None:
         self._deps = deps
         self._worker_transport = deps.worker_transport
         self._peers = deps.worker_transport.peers
-        self._limit = self._peers.members[self._peers.rank].max_message_bytes
         self._lock = threading.RLock()
-        self._queues: defaultdict[Address, MatchQueue[_Pending]] = defaultdict(MatchQueue)
-        self._pending: set[_Pending] = set()
         self._closed: set[bytes] = set()
+        self.sender = Sender(deps, self._lock)
+        self.receiver = Receiver(deps, self._lock, self._closed)
+        self._pending: dict[bytes, set[Pending]] = {}  # by group
+        self._sending: dict[bytes, set[Pending]] = {}  # the sends among them
         self._serials = itertools.count(-1, -1)  # negative, unlike the sequence numbers of collectives
+        self._has_explained_any_tag = False
 
-    def send(self, address: Address, x: Any, seconds: float, progress: Progress | None) -> Future[None]:
-        group, peer, tag = address
+    def send(
+        self,
+        started: Started,
+        group: object,
+        address: Address,
+        x: Any,
+        seconds: float,
+        progress: Progress | None,
+        may_block: bool = True,
+    ) -> Future[None]:
+        group_id, peer, tag = address
         large_messages = self._deps.large_messages
         meta, payload, _ = objects.send_buffer(x, self._peers.same_script[peer])
         large_messages.check(peer, payload)
-        sending = _Pending(address, next(self._serials), None, progress)
+        done: Future[None] = Future()
         if error := self._failure_for(address):
-            promise.complete(sending, failure(error))
-            return sending
-        forks = self._deps.rrefs.export(payload.handles, peer)
-        if progress and payload.nbytes >= EAGER_BYTES:
-            progress.start(payload.nbytes)
-        taken: Future[bool] = Future()
-        body = large_messages.make_body(peer, payload, taken, progress.advance if progress else None)
-        self._worker_transport.post(peer, (frame_types.GROUP_MESSAGE, group, tag, meta, body, forks), True)
-        if not isinstance(body, int):
+            promise.complete(done, failure(error))
+            return done
+        if payload.nbytes < EAGER_BYTES:
+            cost = payload.nbytes + MESSAGE_BYTES
             if progress:
                 progress.finish(payload.nbytes)
-            promise.complete(sending, None)
-            return sending
+                progress.close()
+            body = payload.eager()
+            forks = self._deps.rrefs.export(payload.handles, peer)
+            frame = frame_types.GROUP_MESSAGE, group_id, tag, meta, body, forks, cost
+            if self.sender.try_post(peer, frame, cost):
+                promise.complete(done, None)
+                return done
+            send = Send(self.sender, address, None)
+            send._frame, send._cost = frame, cost
+            started.append(send)
+        else:
+            send = Send(self.sender, address, progress)
+            started.append(send)
+            if progress:
+                progress.start(payload.nbytes)
+            send._number = number = large_messages.new_id()
+            large_messages.announce(number, peer, payload, send._taken, progress.advance if progress else None)
+            promise.listen(send._taken, partial(self._conclude, send))
+            forks = self._deps.rrefs.export(payload.handles, peer)
+            send._frame = frame_types.GROUP_MESSAGE, group_id, tag, meta, number, forks, 0
+        send._has_timeout = seconds < math.inf
+        self.sender.post_or_hold(send)
+        self._track(send, group, seconds)
+        if send._cost and may_block and _get_running_loop() is None:  # else a thread could pile up futures
+            promise.block(send, math.inf)
+        return send
 
-        def stop(_: _Pending) -> bool:
-            large_messages.cancel(body)
-            if not taken.done() or taken.value():  # its last byte has left
-                return False
-            self._worker_transport.post(peer, (frame_types.RETRACT, group, tag, body))
-            return True
-
-        def conclude() -> None:
-            if taken.value():
-                promise.complete(sending, None)
-            else:
-                # If the receiver died, that is known in a moment, and is the better error.
-                refusal = RpcdistError(f"{self._peers.infos[peer]} did not take the message: its recv failed.")
-                self._fail_later(sending, 0 if self._peers.unreachable(peer) else 1.0, refusal)
-
-        sending._stop = stop
-        self._track(sending, "send to", seconds)
-        promise.listen(taken, conclude)
-        return sending
-
-    def recv(self, address: Address, out: OutBuffer | None, seconds: float, progress: Progress | None) -> Future[Any]:
-        receive = _Pending(address, next(self._serials), out, progress)
-        receive._stop = self._stop_receive
-        with self._lock:
-            self._queues[address].receives.append(receive)
-            self._match(address)
-        self._track(receive, "recv from", seconds)
-        return receive
+    def recv(
+        self,
+        started: Started,
+        group: object,
+        address: Address,
+        out: OutBuffer | None,
+        seconds: float,
+        progress: Progress | None,
+        sending: Future[None] | None = None,
+    ) -> MessageFuture:
+        """With `sending`, this is the second half of a `sendrecv`, and returns the future of both."""
+        receive = Receive(self.receiver, address, out, progress)
+        receive._sending = sending
+        started.append(receive)
+        self.receiver.post(receive)
+        self._track(receive, group, seconds)
+        if sending is None:
+            return receive
+        both = SendRecv(sending, receive)
+        started.append(both)
+        both._begin()
+        return both
 
     def close(self, group: bytes) -> None:
         with self._lock:
             self._closed.add(group)
-            for address in [address for address in self._queues if address.group == group]:
-                self._match(address)
-        self._fail_hopeless()
+            self.sender.close(group)
+            self.receiver.close(group)
+        self._fail_hopeless(group)
+
+    def _conclude(self, send: Send) -> None:
+        peer = send._address.peer
+        if send._taken.value():
+            promise.complete(send, None)
+        elif send._is_cancelled:
+            promise.complete(send, CANCELLED)
+        elif send._overdue:
+            promise.complete(send, failure(send._overdue))
+        else:
+            # If the receiver died, that is known in a moment, and is the better error.
+            refusal = RpcdistError(f"{self._peers.infos[peer]} did not take the message: its recv failed.")
+            self._fail_later(send, 0 if self._peers.unreachable(peer) else 1.0, refusal)
 
     # Waiting
 
     def watched(self) -> Iterator[Wait]:
-        for pending in self._pending.copy():
-            group, peer, _ = pending._address
-            yield Wait((group, pending._serial), [peer], pending._give_up)
+        """Those that began to wait for one peer since the last call share a key, which keeps a query small."""
+        fresh: dict[tuple[bytes, int], Key] = {}
+        waits: defaultdict[tuple[Key, int], list[Pending]] = defaultdict(list)
+        for group, pendings in self._pending.copy().items():
+            for pending in pendings.copy():
+                peer = pending._address.peer
+                if pending._key is None:
+                    pending._key = fresh.setdefault((group, peer), (group, next(self._serials)))
+                elif pending._address.tag == _ANY_TAG and isinstance(pending, Receive):
+                    self._explain_any_tag(pending._address)
+                waits[pending._key, peer].append(pending)
+        for (key, peer), sharing in waits.items():
+            awaited = any(is_awaited(pending, 1 + pending._has_timeout) for pending in sharing)
+            yield Wait(key, [peer], partial(_give_up, sharing), Awaited.MESSAGE if awaited else None)
 
     def is_engaged(self, key: Key) -> bool:
-        with self._lock:
-            waiting = {receive for queue in self._queues.values() for receive in queue.receives}
-            return key[1] < 0 and any(p._address.group == key[0] for p in self._pending.copy() - waiting)
+        return key[1] < 0 and (key[0] in self._sending or self.receiver.is_delivering(key[0]))
 
-    def _track(self, pending: _Pending, what: str, seconds: float) -> None:
+    def _track(self, pending: Pending, group: object, seconds: float) -> None:
         if pending.done():
+            if pending._progress:
+                pending._progress.close()
             return
-        self._pending.add(pending)
-        promise.listen(pending, partial(self._pending.discard, pending))
+        address, is_send = pending._address, isinstance(pending, Send)
+        tables = (self._pending, self._sending) if is_send else (self._pending,)
+        with self._lock:
+            promise.listen(pending, partial(self._untrack, pending, tables))
+            if not pending.done():
+                pending._group = group
+                for table in tables:
+                    table.setdefault(address.group, set()).add(pending)
         self._deps.watchdog.notice()
-        if error := self._failure_for(pending._address):
+        if error := self._failure_for(address):
             pending._fail(error)
         elif seconds < math.inf:
-            worker = self._peers.infos[pending._address.peer]
-            text = f"{what} {worker} with tag {pending._address.tag} found no match within {seconds:g} s."
-            self._fail_later(pending, seconds, RpcTimeoutError(text, timeout=seconds, worker=worker))
+            pending._has_timeout = True
+            self._fail_later(pending, seconds, self._timeout_error(pending, seconds))
 
-    def _fail_later(self, pending: _Pending, seconds: float, error: RpcdistError) -> None:
+    def _untrack(self, pending: Pending, tables: tuple[dict[bytes, set[Pending]], ...]) -> None:
+        group = pending._address.group
+        with self._lock:
+            for table in tables:
+                table.get(group, set()).discard(pending)
+                if not table.get(group, True):
+                    del table[group]
+            pending._group = None
+        if pending._progress:
+            pending._progress.close()
+
+    def _timeout_error(self, pending: Pending, seconds: float) -> RpcTimeoutError:
+        worker, tag = self._peers.infos[pending._address.peer], pending._address.tag
+        what = "send to" if isinstance(pending, Send) else "recv from"
+        text = f"{what} {worker} with tag {tag} found no match within {seconds:g} s."
+        if isinstance(pending, Send) and pending._cost:
+            text += " It had to wait, since too many earlier messages have not been received there."
+        elif isinstance(pending, Receive) and tag == _ANY_TAG:
+            text += f" {_NO_ANY_TAG}"
+        return RpcTimeoutError(text, timeout=seconds, worker=worker)
+
+    def _explain_any_tag(self, address: Address) -> None:
+        if self._has_explained_any_tag:
+            return
+        if tags := [str(tag) for tag in self.receiver.waiting_tags(address.group, address.peer) if tag != _ANY_TAG]:
+            self._has_explained_any_tag = True
+            worker = self._peers.infos[address.peer]
+            logger.warning("A recv waits for tag -1, while %s has sent tag %s. %s", worker, some(tags), _NO_ANY_TAG)
+
+    def _fail_later(self, pending: Pending, seconds: float, error: RpcdistError) -> None:
         loop = self._worker_transport.loop
         unless_done(loop, pending, seconds, lambda: pending._fail(self._failure_for(pending._address) or error))
 
@@ -172,105 +229,15 @@ class PointToPoint:
         return GroupBrokenError("The group is closed.") if address.group in self._closed else None
 
     def on_unreachable(self, peer: int) -> None:
-        self._fail_hopeless()
+        for group in self._pending.copy():
+            self._fail_hopeless(group)
 
-    def _fail_hopeless(self) -> None:
-        for pending in self._pending.copy():
+    def _fail_hopeless(self, group: bytes) -> None:
+        for pending in self._pending.get(group, set()).copy():
             if error := self._failure_for(pending._address):
                 pending._fail(error)
 
-    # Receiving
 
-    def on_message(self, peer: int, frame: Any) -> None:
-        _, group, tag, meta, body, forks = frame
-        address = Address(group, peer, tag)
-        handles = self._deps.rrefs.adopt(forks)
-        with self._lock:
-            self._queues[address].messages.append(Message(meta, body, handles))
-            self._match(address)
-
-    def on_retract(self, peer: int, frame: Any) -> None:
-        _, group, tag, body = frame
-        address = Address(group, peer, tag)
-        with self._lock:
-            self._queues[address].retract(body)
-            self._match(address)
-
-    def _stop_receive(self, receive: _Pending) -> bool:
-        with self._lock:
-            receives = self._queues[receive._address].receives
-            waiting = receive in receives
-            if waiting:
-                receives.remove(receive)
-            self._match(receive._address)
-            return waiting
-
-    def _match(self, address: Address) -> None:
-        """Start every receive that has its message. Call this with the lock held, after each change to a queue."""
-        queue = self._queues[address]
-        while queue.messages and address.group in self._closed:
-            self._deps.large_messages.reject(address.peer, queue.messages.pop().body)
-        while queue.messages and queue.receives and not queue.is_paused:
-            receive, message = queue.receives.popleft(), queue.messages[0]
-            if receive._out:
-                try:
-                    objects.check_fit(message.meta, receive._out)
-                except Exception as error:
-                    error.add_note("The message is still there for the next recv.")
-                    promise.complete(receive, failure(error))
-                    continue
-            queue.take_message()
-            if queue.is_paused:
-                operation_pool.submit(partial(self._deliver, queue, receive, message))
-            elif receive._out or receive._progress:
-                unpack = partial(self._unpack_eager, message, receive._out, receive._progress)
-                operation_pool.submit(partial(promise.complete_with, receive, unpack))
-            else:
-                promise.complete(receive, Deferred(partial(self._unpack_eager, message, None, None)))
-        if not (queue.messages or queue.receives or queue.is_paused):
-            del self._queues[address]
-
-    def _unpack_eager(self, message: Message, out: OutBuffer | None, progress: Progress | None) -> Any:
-        assert not isinstance(message.body, int)
-        if progress:
-            progress.finish(len(pack(message.body)))
-        return RecvBuffer(message.meta, message.body, None, out, self._limit).result(message.handles)
-
-    def _deliver(self, queue: MatchQueue[_Pending], receive: _Pending, message: Message) -> None:
-        """Fetch a large message on this thread, and then resume the matching."""
-        address, progress, (meta, number, handles) = receive._address, receive._progress, message
-        assert isinstance(number, int)
-
-        def get_memory(layout: Layout) -> tuple[RecvBuffer, list[BufferView]]:
-            buffer = RecvBuffer(meta, None, layout, receive._out, self._limit)
-            if progress:
-                progress.start(sum(view.nbytes for view in buffer.views))
-            return buffer, buffer.views
-
-        outcome: Any = promise.PENDING
-        try:
-            advance = progress.advance if progress else None
-            outcome = self._deps.large_messages.try_fetch(address.peer, number, get_memory, advance).result(handles)
-        except TransferCancelled:
-            # The recv is matched again before it can fail, so even an overdue one gets a message that is waiting.
-            with self._lock:
-                queue.receives.appendleft(receive)
-        except SenderBusy:
-            # An overdue recv fails before it is matched again, or it would take this same message forever.
-            with self._lock:
-                queue.put_back(receive)
-            self._fail_if_overdue(receive)
-            time.sleep(BUSY_SECONDS)  # meanwhile the send and the recv can both be cancelled
-        except BaseException as error:
-            outcome = failure(error)
-        with self._lock:
-            queue.resume()
-            self._match(address)
-        if outcome is promise.PENDING:
-            self._fail_if_overdue(receive)
-        else:
-            promise.complete(receive, outcome)
-
-    def _fail_if_overdue(self, receive: _Pending) -> None:
-        if error := receive._overdue or self._failure_for(receive._address):
-            receive._fail(error)
+def _give_up(pendings: list[Pending], reason: str) -> None:
+    for pending in pendings:
+        pending._fail(GroupBrokenError(f"A send or recv cannot finish, since {reason}."))

@@ -17,12 +17,16 @@ PEER_NOTE = 8  # a PeerNote of coordinator.proto, sent during a failover
 REVOKE = 9  # communicator id, the first sequence number that cannot finish, reason, whether all members are told
 GROUP_FORKS = 10  # communicator id, sequence number, forks
 GROUP_ADDRESS = 11  # communicator id, what a backend needs to reach the sender in it
-GROUP_MESSAGE = 12  # group id, tag, array metadata or None, body, forks
+GROUP_MESSAGE = 12  # group id, tag, array metadata or None, body, forks, the credit that it costs
 FLUSH = 13  # whether this is the echo, a label; the echo shows that all earlier frames arrived, both ways
-RETRACT = 17  # group id, tag, the id of a large message whose `send` gave up
+SEND_HELD = 14  # group id and tag of a `send` that waits for credit, or two Nones to ask for CREDIT alone
+RECV_POSTED = 15  # group id, tag; answers SEND_HELD once a `recv` waits there
+CREDIT = 16  # the cost of all the messages from the frame's receiver that have been received or dropped
+RETRACT = 17  # group id, tag, the id of a large message whose `send` gave up or None, forks that were never sent
+DEADLOCK = 18  # the ids of communicators whose constructors wait for each other, the reason
 
 # On a data channel. If the body is None, the frame has the payload's layout, and its chunks follow the frame.
 BLOCKING_CALL = 20  # call id, target value id, metadata, body, layout
 BLOCKING_REPLY = 21  # remote traceback or None, body, layout
 REDIRECT = 22  # the reply will come on the control channel; the caller echoes this once it listens there
-FETCH = 23  # large message id; the answer is the layout, or None if the message was cancelled
+FETCH = 23  # large message id, whether the receiver will ack; the answer is the layout, or None if it was cancelled

@@ -42,6 +42,18 @@ def steps(members: Sequence[int], rank: int) -> list[Step]:
 class BadArgumentError(CollectiveMismatchError, ValueError, TypeError):
     """Every member raises this when one passed a bad argument, so that they all take the same path."""
 
+    def __reduce__(self) -> Any:
+        return _bad_argument_error, self.args, vars(self)
+
+
+def _bad_argument_error(*args: Any) -> BadArgumentError:
+    """Pickle cannot find the class by its name, which is that of the public class, for tracebacks."""
+    return BadArgumentError(*args)
+
+
+BadArgumentError.__module__ = "rpcdist"
+BadArgumentError.__name__ = BadArgumentError.__qualname__ = CollectiveMismatchError.__name__
+
 
 def agree(signatures: Mapping[int, CallSignature], same_format: Iterable[Sequence[int]]) -> bool:
     """Return whether all made the same valid call, and each set of ranks in `same_format` has one data format."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar
 
-from rpcdist._base.errors import GroupBrokenError, RpcdistError
+from rpcdist._base.errors import CollectiveMismatchError, GroupBrokenError, RpcdistError
 from rpcdist._collectives.comm import argument_check
 from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.transports.base import CollectiveTransport
@@ -48,6 +48,9 @@ class Communicator:
         self.reason = ""
         self._all_know = False  # whether every member knows that it is broken
         self.closed = False
+        self.is_proposed = False  # whether its first collective is the `subgroup` or `intergroup` that makes its group
+        self.is_deadlocked = False  # whether that one was given up, since its members wait in others
+        self.futures: dict[int, Future[Any]] = {}  # by sequence number: of the collectives that `submit` took
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._queue: deque[tuple[int, Callable[[], None]]] = deque()
@@ -79,20 +82,23 @@ class Communicator:
 
     def call(self, job: Callable[[int], T], deadline: float) -> T:
         """Run `job` on this thread, or queue it and wait if another is running."""
-        seq = None
+        seq = queued = None
         try:  # this also covers taking and passing the turn, since Ctrl-C can strike there
             with self._lock:
                 if self.running is None:
                     seq = self.running = self.next_seq
                     self.next_seq += 1
             if seq is None:
-                return promise.wait_or_cancel(self.submit(job, deadline))
+                return (queued := self.submit(job, deadline)).wait()
             self.deps.watchdog.notice()
             result = job(seq)
             self._start_next()
             return result
         except BaseException:
-            if seq is not None and self.running == seq:
+            if queued is not None:
+                queued.cancel()
+                del queued  # the traceback would otherwise close a cycle that keeps the callers' frames alive
+            elif seq is not None and self.running == seq:
                 if self.latest[0] != seq:  # the job has its number, but never began
                     self.revoke(seq, f"a collective was interrupted on {self.peers.infos[self.peers.rank]}")
                 self._start_next()
@@ -103,6 +109,7 @@ class Communicator:
         ended = threading.Event()
         begun = threading.Lock()
         cancelled = first = False
+        seq = -1
 
         def run() -> None:
             if not begun.acquire(blocking=False):
@@ -111,6 +118,7 @@ class Communicator:
                 outcome: Any = job(seq)
             except BaseException as error:
                 outcome = failure(error)
+            self.futures.pop(seq, None)
             self._start_next()
             ended.set()
             if (cancelled or not promise.complete(future, outcome)) and isinstance(outcome, Failure):
@@ -136,6 +144,7 @@ class Communicator:
             with self._lock:
                 seq = self.next_seq
                 self.next_seq += 1
+                self.futures[seq] = future
                 first = self.running is None
                 if first:
                     self.running = seq
@@ -143,13 +152,15 @@ class Communicator:
                     self._queue.append((seq, run))
             if first:
                 operation_pool.submit(run)
+            self.deps.watchdog.notice()
+            if not first and deadline < math.inf:
+                unless_done(self.deps.worker_transport.loop, future, deadline - monotonic(), expire)
         except BaseException:  # after Ctrl-C, a job that has the turn must still run, and only once
             if first:
                 operation_pool.submit(run)
+            if seq >= 0:
+                future.cancel()  # nobody gets the future, so the job must leave the user's arrays alone
             raise
-        self.deps.watchdog.notice()
-        if not first and deadline < math.inf:
-            unless_done(self.deps.worker_transport.loop, future, deadline - monotonic(), expire)
         return future
 
     def _start_next(self) -> None:
@@ -228,6 +239,8 @@ class Communicator:
         for rank in self.members:
             if self.peers.unreachable(rank) and not self.closed:
                 return self.peers.error(rank)
+        if self.is_deadlocked:
+            return CollectiveMismatchError(f"{name} cannot finish, since {self.reason}.")
         advice = "" if self.closed else " To go on, call shrink() on every member."
         return GroupBrokenError(f"{name} cannot finish, since {self.reason}.{advice}")
 

@@ -15,17 +15,19 @@ from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.ranks import GroupRanks, whole_number
 from rpcdist._collectives.comm.registry import CommunicatorRegistry
-from rpcdist._collectives.point_to_point import Address, PointToPoint
+from rpcdist._collectives.match_queue import Address
+from rpcdist._collectives.point_to_point import PointToPoint, Started
 from rpcdist._collectives.progress_bar import Progress, ProgressArgument
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
+from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.pools import operation_pool
 
 T = TypeVar("T")
 
 
 class GroupState:
-    """Any thread may touch it.
+    """Any thread may touch it. It closes when nothing holds it.
 
     `id` never changes, while a repair replaces its `comm`. A group and those shrunk from it share
     a `lineage`, so that members who saw the same losses in different orders still make the same communicator.
@@ -56,6 +58,14 @@ class GroupState:
             self._registry.close(self.comm)
             self._point_to_point.close(self.id)
 
+    def __del__(self) -> None:
+        # A finalizer may run under any lock, so the I/O thread does the closing.
+        if hasattr(self, "_lineage") and not (self.comm.closed or self.comm.peers.closed):
+            loop = self.comm.deps.worker_transport.loop
+            call_on(loop, self._registry.close, self.comm)
+            if self._lineage == self.id:  # a later `shrink` may give the id of a shrunk group to a new state
+                call_on(loop, self._point_to_point.close, self.id)
+
     def _refuse_fork(self) -> None:
         """Call this before taking any lock: a forked child lacks the thread that may have held it."""
         if self.comm.peers.forked:
@@ -63,24 +73,39 @@ class GroupState:
 
     # Point to point
 
-    def send(self, x: Any, to: Any, tag: Any, timeout: Duration, progress: ProgressArgument) -> Future[None]:
+    def send(
+        self, started: Started, x: Any, to: Any, tag: Any, timeout: Duration, progress: ProgressArgument
+    ) -> Future[None]:
         address, seconds = self.address(to, "to", tag), to_seconds(timeout, math.inf)
-        return self._point_to_point.send(address, x, seconds, Progress(progress, "send") if progress else None)
+        shown = Progress(progress, "send") if progress else None
+        return self._point_to_point.send(started, self, address, x, seconds, shown)
 
-    def recv(self, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument) -> Future[Any]:
+    def recv(
+        self, started: Started, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument
+    ) -> Future[Any]:
         address, seconds = self.address(source, "source", tag), to_seconds(timeout, math.inf)
         shown = Progress(progress, "recv") if progress else None
-        return self._point_to_point.recv(address, OutBuffer.of(out), seconds, shown)
+        return self._point_to_point.recv(started, self, address, OutBuffer.of(out), seconds, shown)
 
     def sendrecv(
-        self, x: Any, to: Any, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument
+        self,
+        started: Started,
+        x: Any,
+        to: Any,
+        source: Any,
+        tag: Any,
+        out: Any,
+        timeout: Duration,
+        progress: ProgressArgument,
     ) -> Future[Any]:
         # The receiving half's arguments are checked before anything is sent.
         address, seconds = self.address(source, "source", tag), to_seconds(timeout, math.inf)
         shown = Progress(progress, "recv") if progress else None
         if buffer := OutBuffer.of(out):
             x = arrays.apart_from(x, buffer.array)
-        return _both(self.send(x, to, tag, timeout, None), self._point_to_point.recv(address, buffer, seconds, shown))
+        messages = self._point_to_point
+        sending = messages.send(started, self, self.address(to, "to", tag), x, seconds, None, may_block=False)
+        return messages.recv(started, self, address, buffer, seconds, shown, sending)
 
     def address(self, peer: Any, argument: str, tag: Any) -> Address:
         self._refuse_fork()
@@ -103,7 +128,9 @@ class GroupState:
         if self.me not in members:
             raise ValueError(f"Only the new group's members call this, and {self.comm.peers.infos[self.me]} is none.")
         # The id ignores the order, so that members who disagree on it meet, and find out.
-        return self.child(self._registry.next_id(self._lineage, "part", members), self.ranks.regrouped(sides, self.me))
+        state = self.child(self._registry.next_id(self._lineage, "part", members), self.ranks.regrouped(sides, self.me))
+        state.comm.is_proposed = True
+        return state
 
     def shrink(self, timeout: Duration, progress: ProgressArgument, wrap: Callable[["GroupState"], T]) -> Future[T]:
         """Return a future of this state, repaired, if nobody was lost, and of a new one otherwise."""
@@ -159,21 +186,3 @@ class GroupState:
 def _revoke_if_cancelled(future: Future[Any], comm: Communicator) -> None:
     if future.cancelled():
         comm.revoke(0, f"{comm.peers.infos[comm.peers.rank]} cancelled shrink()")
-
-
-def _both(sending: Future[None], receiving: Future[Any]) -> Future[Any]:
-    """Return a future of the received value that also waits for the send. A failure of either cancels the other."""
-    both: Future[Any] = Future()
-
-    def conclude(ended: Future[Any], other: Future[Any]) -> None:
-        if promise.has_failed(ended):
-            other.cancel()
-        if other.done():
-            if promise.has_failed(sending):
-                promise.mark_retrieved(receiving)
-            promise.complete(both, promise.outcome_of(sending if promise.has_failed(sending) else receiving))
-
-    promise.on_cancel(both, lambda: (sending.cancel(), receiving.cancel()))
-    promise.listen(sending, lambda: conclude(sending, receiving))
-    promise.listen(receiving, lambda: conclude(receiving, sending))
-    return both

@@ -7,11 +7,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from rpcdist._collectives.comm.argument_check import some
 from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.dependencies import Dependencies
-from rpcdist._collectives.watchdog import CollectiveStatus, Key, Wait
+from rpcdist._collectives.wait_graph import WaitGraph
+from rpcdist._collectives.watchdog import Awaited, CollectiveStatus, Key, Wait, is_awaited
 from rpcdist._transport.data.channel import DataChannel
+from rpcdist._wire import frame_types
 from rpcdist._wire.frames import pack
+
+_CHECK_TICKS = 4  # of the watchdog, between two looks for a deadlock; one counts when two in a row find it
 
 
 def derive_id(*inputs: Any) -> bytes:
@@ -28,13 +33,19 @@ class CommunicatorRegistry:
         self._closed: set[bytes] = set()
         self._uses: Counter[bytes] = Counter()
         self._lock = threading.Lock()
+        self._ticks: dict[Key, int] = {}  # for the I/O thread: how long each constructor has been awaited
+        self._cycles: dict[Key, dict[Key, list[int]]] = {}  # and what the last look found for it
+        deps.watchdog.checks.append(self)
 
     def next_id(self, *inputs: Any) -> bytes:
         """Return a new id. The nth for the same `inputs` is the same on every worker."""
         key = derive_id(*inputs)
         with self._lock:
-            self._uses[key] += 1
-            return derive_id(key, self._uses[key])
+            while True:
+                self._uses[key] += 1
+                comm = self._comms.get(comm_id := derive_id(key, self._uses[key]))
+                if not (comm and comm.is_deadlocked):  # the other members have used that id, and given it up
+                    return comm_id
 
     def open(self, comm_id: bytes, members: tuple[int, ...]) -> Communicator:
         comm = self._find(comm_id)
@@ -56,7 +67,40 @@ class CommunicatorRegistry:
     def watched(self) -> Iterator[Wait]:
         for comm in self._comms.copy().values():
             if (seq := comm.running) is not None:
-                yield Wait((comm.id, seq), comm.members, partial(comm.revoke, seq))
+                futures = comm.futures.copy()
+                awaited = Awaited.CONSTRUCTOR if comm.is_proposed and not seq else Awaited.COLLECTIVE
+                is_posted = seq in futures and not any(map(is_awaited, futures.values()))
+                yield Wait((comm.id, seq), comm.members, partial(comm.revoke, seq), None if is_posted else awaited)
+
+    def on_tick(self) -> bool:
+        keys = [wait.key for wait in self.watched() if wait.awaited is Awaited.CONSTRUCTOR]
+        self._ticks = {key: self._ticks.get(key, 0) + 1 for key in keys}
+        return any(ticks % _CHECK_TICKS == 0 for ticks in self._ticks.values())
+
+    def on_graph(self, graph: WaitGraph | None) -> None:
+        """End the calls of `subgroup` and `intergroup` that wait for each other, on all of their members."""
+        transport, earlier = self.deps.worker_transport, self._cycles
+        me = transport.peers.rank
+        self._cycles = {key: graph.deadlocked_constructors(me, key) for key in self._ticks} if graph else {}
+        for key, cycle in self._cycles.items():
+            if cycle and cycle == earlier.get(key):
+                sets = " and ".join(f"[{some([str(rank) for rank in ranks])}]" for ranks in sorted(cycle.values()))
+                reason = (
+                    f"ranks wait for each other, some of them to make a group of world ranks {sets}. Every rank "
+                    "that is listed must make the call, with the same lists"
+                )
+                frame = frame_types.DEADLOCK, [comm_id for comm_id, _ in cycle], reason
+                for rank in set().union(*cycle.values()) - {me}:
+                    transport.post(rank, frame)
+                self.on_deadlock(me, frame)
+
+    def on_deadlock(self, peer: int, frame: Any) -> None:
+        _, comm_ids, reason = frame
+        comms = list(filter(None, map(self._find, comm_ids)))
+        for comm in comms:
+            comm.is_deadlocked = True  # on all of them before any member wakes, and tries again
+        for comm in comms:
+            comm.mark_broken(0, reason)
 
     def is_engaged(self, key: Key) -> bool:
         comm_id, seq = key

@@ -4,12 +4,13 @@ The sender's frame only announces the message. The receiver fetches it over a da
 or rejects it. So a queue of large calls takes no memory there, and a call that is dropped from it moves no bytes.
 """
 
+import contextlib
 import itertools
 import math
 import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from rpcdist._base.errors import OverloadedError, PayloadTooLargeError, RpcdistError
@@ -43,6 +44,50 @@ class SenderBusy(Exception):
     """The sender cannot start a thread for a data channel. The message is still announced, and none of it has moved."""
 
 
+class FetchStopped(Exception):
+    """The receiver stopped its fetch. The message is still announced."""
+
+
+class FetchGuard:
+    """Lets any thread stop a fetch into a user's array. The fetching thread writes only inside a `with` of it."""
+
+    def __init__(self) -> None:
+        self.is_stopped = False
+        self._channel: DataChannel | None = None
+        self._changing = threading.Lock()  # keeps `stop` away from a channel that has gone back to the pool
+        self._writing = threading.RLock()
+
+    def stop(self) -> None:
+        """Once this returns, nothing more is written."""
+        with self._changing:
+            self.is_stopped = True
+            if self._channel:
+                self._channel.abort()
+        with self._writing:
+            pass
+
+    def use(self, channel: DataChannel | None) -> None:
+        """Name the channel that `stop` aborts. Raises FetchStopped if that has been called."""
+        with self._changing:
+            self._channel = None if self.is_stopped else channel
+            if self.is_stopped:
+                raise FetchStopped
+
+    def __enter__(self) -> None:
+        self._writing.acquire()
+        if self.is_stopped:
+            self._writing.release()
+            raise FetchStopped
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._writing.release()
+
+
+Guarded = tuple[FetchGuard, Callable[[T], None]]  # the function takes the filled memory, before any `stop` can return
+
+_UNGUARDED = contextlib.nullcontext()
+
+
 @dataclass
 class _Announced:
     peer: int
@@ -50,6 +95,9 @@ class _Announced:
     taken: Future[bool] | None
     advance: Advance
     channel: DataChannel | None = None
+    serving: threading.Lock = field(default_factory=threading.Lock)  # a stopped fetch must end before the next
+    awaits_ack: bool = False  # all of it has left, and only the receiver can say whether that counts
+    is_cancelled: bool = False
 
 
 def send_payload(channel: DataChannel, header: tuple[Any, ...], payload: Payload) -> None:
@@ -69,9 +117,12 @@ def _send_chunks(channel: DataChannel, payload: Payload, advance: Advance = None
             advance(stop - start)
 
 
-def _receive_chunks(channel: DataChannel, views: Iterable[BufferView], advance: Advance = None) -> None:
+def _receive_chunks(
+    channel: DataChannel, views: Iterable[BufferView], advance: Advance = None, guard: FetchGuard | None = None
+) -> None:
     for view, start, stop in chunk_batches(views, channel.chunk_bytes, chunks_per_batch(channel.chunk_bytes)):
-        channel.receive_into(view, start, stop)
+        with guard or _UNGUARDED:
+            channel.receive_into(view, start, stop)
         if advance:
             advance(stop - start)
 
@@ -93,52 +144,79 @@ class LargeMessages:
         member = self._peers.members[peer]
         check_size(payload.nbytes, member.max_message_bytes, member.info)
 
-    def make_body(
-        self, peer: int, payload: Payload, taken: Future[bool] | None = None, advance: Advance = None
-    ) -> Body:
+    def make_body(self, peer: int, payload: Payload, taken: Future[bool] | None = None) -> Body:
         """Return the body for a control frame. If it announces the payload, `taken` says whether all of it left."""
         if payload.nbytes < EAGER_BYTES:
             return payload.eager()
-        number = next(self._numbers)
+        self.announce(number := self.new_id(), peer, payload, taken, None)
+        return number
+
+    def new_id(self) -> int:
+        return next(self._numbers)
+
+    def announce(self, number: int, peer: int, payload: Payload, taken: Future[bool] | None, advance: Advance) -> None:
         with self._lock:
             self._announced[number] = _Announced(peer, payload, taken, advance)
         if self._peers.unreachable(peer):
             self.cancel(number)
-        return number
 
     def cancel(self, number: int) -> None:
         """Once this returns, no more of the payload's memory reaches the peer."""
         with self._lock:
-            message = self._announced.pop(number, None)
-            if message and message.channel:
+            if not (message := self._announced.get(number)):
+                return
+            message.is_cancelled = True
+            if message.awaits_ack:
+                return
+            del self._announced[number]
+            if message.channel:
                 message.channel.abort()
-        if message and message.taken:
+        if message.taken:
             promise.complete(message.taken, False)
 
     def on_reject(self, peer: int, frame: Any) -> None:
         self.cancel(frame[1])
 
     def on_fetch(self, channel: DataChannel, frame: Any) -> None:
-        _, number = frame
+        _, number, is_guarded = frame
         with self._lock:
             message = self._announced.get(number)
-            if message and not message.channel:
-                message.channel = channel
-        if not message or message.channel is not channel:
-            channel.send_frame(pack(None))
-            return
+            if message and message.channel:  # the receiver has left that one
+                message.channel.abort()
+        with message.serving if message else _UNGUARDED:
+            with self._lock:
+                if message := self._announced.get(number):
+                    message.channel = channel
+            if message:
+                self._serve(channel, number, message, is_guarded)
+                return
+        channel.send_frame(pack(None))
+
+    def _serve(self, channel: DataChannel, number: int, message: _Announced, is_guarded: bool) -> None:
+        """A guarded fetch counts only once the receiver has acked it. If it breaks off, the message stays announced."""
         try:
             channel.send_frame(pack(message.payload.layout()))
             _send_chunks(channel, message.payload, message.advance)
             with self._lock:
-                whole = self._announced.pop(number, None) is not None
+                whole = number in self._announced
+                message.awaits_ack = whole and is_guarded
+                if not is_guarded:
+                    self._announced.pop(number, None)
             # Until this frame the channel may be aborted, so the receiver must not use it for anything else.
             channel.send_frame(pack(whole))
             channel.flush()
-        except BaseException:
-            self.cancel(number)
-            if message.taken:
-                promise.complete(message.taken, False)
+            if message.awaits_ack:
+                channel.receive_frame()
+                with self._lock:
+                    del self._announced[number]
+        except BaseException as error:
+            with self._lock:
+                message.channel, message.awaits_ack = None, False
+                is_kept = is_guarded and isinstance(error, ChannelClosed) and not message.is_cancelled
+            if not is_kept:
+                self.cancel(number)
+                if message.taken:
+                    promise.complete(message.taken, False)
             raise
         if message.taken:
             promise.complete(message.taken, True)
@@ -166,36 +244,56 @@ class LargeMessages:
                 self.reject(peer, number)
                 raise TransferCancelled
 
-    def try_fetch(self, peer: int, number: int, get_memory: Allocate[T], advance: Advance = None) -> T:
-        """Return the filled memory, or raise TransferCancelled, SenderBusy or the error for an unreachable peer."""
+    def try_fetch(
+        self,
+        peer: int,
+        number: int,
+        get_memory: Allocate[T],
+        advance: Advance = None,
+        guarded: Guarded[T] | None = None,
+    ) -> T:
+        """Return the filled memory, or raise TransferCancelled, SenderBusy, FetchStopped or the peer's error."""
         # A channel also breaks when the sender cancels midway. Asking again tells that from a lost peer.
         for _ in range(2):
             try:
-                return self._fetch_once(peer, number, get_memory, advance)
+                return self._fetch_once(peer, number, get_memory, advance, guarded)
             except ChannelClosed:
-                continue
-            except SenderBusy:
+                if guarded:
+                    guarded[0].use(None)
+            except (SenderBusy, FetchStopped):
                 raise
             except BaseException:
                 self.reject(peer, number)
                 raise
         raise self._peers.report_and_await_failure(peer)
 
-    def _fetch_once(self, peer: int, number: int, get_memory: Allocate[T], advance: Advance) -> T:
+    def _fetch_once(
+        self, peer: int, number: int, get_memory: Allocate[T], advance: Advance, guarded: Guarded[T] | None
+    ) -> T:
+        guard = guarded[0] if guarded else None
         channels = self._transport.channels
         try:
             channel = channels.acquire(peer, math.inf)
         except OverloadedError:  # that error would tell the user that nothing ran, and the payload would be lost
             raise SenderBusy from None
         try:
-            channel.send_frame(pack((frame_types.FETCH, number)))
+            if guard:
+                guard.use(channel)
+            channel.send_frame(pack((frame_types.FETCH, number, guard is not None)))
             layout = unpack(channel.receive_frame())
             if layout is None:
                 raise TransferCancelled
             memory, views = get_memory(layout)
-            _receive_chunks(channel, views, advance)
+            _receive_chunks(channel, views, advance, guard)
             if not unpack(channel.receive_frame()):
                 raise TransferCancelled
+            if guarded:
+                guard, take = guarded
+                with guard:
+                    guard.use(None)
+                    channel.send_frame(pack(True))
+                    channel.flush()
+                    take(memory)
         except BaseException:
             channels.discard(channel)
             raise

@@ -1,0 +1,229 @@
+"""The sending end of messages, and the budget for eager ones that have not been received.
+
+A send past the budget is *held* here, as are those behind it with the same group, peer and tag. It leaves when credit
+comes back, when its receive is posted, or when the budget is raised because the wait might never end.
+"""
+
+import logging
+import math
+import threading
+from collections import OrderedDict
+from time import monotonic
+from typing import Any
+
+from rpcdist._collectives.comm.dependencies import Dependencies
+from rpcdist._collectives.match_queue import Address
+from rpcdist._collectives.message_futures import Pending
+from rpcdist._collectives.progress_bar import Progress
+from rpcdist._collectives.wait_graph import WaitGraph
+from rpcdist._runtime import promise
+from rpcdist._runtime.future import Future
+from rpcdist._wire import frame_types
+
+logger = logging.getLogger("rpcdist")
+
+BUDGET_BYTES = 64 << 20  # at one receiver, which its peers share evenly
+MESSAGE_BYTES = 1024  # what a message costs beside its payload
+_MIN_BUDGET_BYTES = 256 << 10
+
+# These count the watchdog's ticks in which a receiver has made no room.
+_ASK_TICKS = 2  # then the sender asks who waits for whom
+_LONG_TICKS = 10  # then it logs, and lets a little through: the receiver may wait for it in a way that nobody can see
+_LOG_SECONDS = 300.0  # between two lines about one receiver
+
+
+def budget_for(world_size: int) -> int:
+    return max(BUDGET_BYTES // max(world_size - 1, 1), _MIN_BUDGET_BYTES)
+
+
+class Send(Pending):
+    __slots__ = ("_sender", "_frame", "_cost", "_number", "_taken", "_is_cancelled")
+
+    def __init__(self, sender: "Sender", address: Address, progress: Progress | None) -> None:
+        super().__init__(sender.lock, address, progress)
+        self._sender = sender
+        self._frame: tuple[Any, ...] | None = None  # until it is posted
+        self._cost = 0
+        self._number: int | None = None  # the id of a large message
+        self._taken: Future[bool] = Future()  # whether all of that has left
+        self._is_cancelled = False  # whether `cancel` was called, even if too late
+
+    def _stop(self, interrupts: bool) -> bool:
+        self._is_cancelled |= interrupts
+        return self._sender.stop(self)
+
+
+class _Window:
+    """The account with one receiver. Its totals only grow."""
+
+    __slots__ = ("sent", "consumed", "limit", "held", "lowest", "stalled_ticks", "logged_at")
+
+    def __init__(self, budget: int) -> None:
+        self.sent = self.consumed = 0
+        self.limit = budget  # a message may leave while `sent` is below it
+        self.held: OrderedDict[Send, None] = OrderedDict()
+        self.lowest = math.inf  # the least that was unreceived since the limit last let a message go
+        self.stalled_ticks = 0
+        self.logged_at = -math.inf
+
+
+class Sender:
+    """Any thread may touch it."""
+
+    def __init__(self, deps: Dependencies, lock: threading.RLock) -> None:
+        self.lock = lock
+        self._large_messages = deps.large_messages
+        self._transport = deps.worker_transport
+        self._peers = self._transport.peers
+        self._budget = budget_for(len(self._peers.infos))
+        self._windows = [_Window(self._budget) for _ in self._peers.infos]
+        self._lines: dict[Address, OrderedDict[Send, None]] = {}  # the held sends again
+        deps.watchdog.checks.append(self)
+
+    def try_post(self, peer: int, frame: tuple[Any, ...], cost: int) -> bool:
+        """Post an eager message if the budget has room."""
+        window = self._windows[peer]
+        if window.held or window.sent >= window.limit:
+            return False
+        self._transport.post(peer, frame, True)
+        window.sent += cost
+        return True
+
+    def post_or_hold(self, send: Send) -> None:
+        address = send._address
+        with self.lock:
+            window = self._windows[address.peer]
+            if address not in self._lines and (not send._cost or window.sent < window.limit):
+                self._post(send)
+                return
+            line = self._lines.get(address) or OrderedDict()
+            self._lines[address] = line
+            line[send] = window.held[send] = None
+            if len(line) == 1:
+                self._ask(address)
+
+    def stop(self, send: Send) -> bool:
+        """See `Pending._stop`."""
+        group, peer, tag = send._address
+        with self.lock:
+            frame, send._frame = send._frame, None
+            if frame:
+                self._remove(send)
+                if forks := frame[5]:
+                    self._transport.post(peer, (frame_types.RETRACT, group, tag, None, forks))
+                self._advance(send._address, ask=False)
+        if send._number is None:
+            return not send.done()
+        self._large_messages.cancel(send._number)
+        if not send._taken.done() or send._taken.value():  # its last byte has left
+            return False
+        self._transport.post(peer, (frame_types.RETRACT, group, tag, send._number, ()))
+        return True
+
+    def close(self, group: bytes) -> None:
+        """Let a group's held sends go, as they would have gone without a budget."""
+        with self.lock:
+            for address in [address for address in self._lines if address.group == group]:
+                for send in list(self._lines[address]):
+                    self._release(send)
+
+    # On the I/O thread
+
+    def on_credit(self, peer: int, frame: Any) -> None:
+        with self.lock:
+            window = self._windows[peer]
+            window.consumed = frame[1]
+            if window.sent - window.consumed < window.lowest:
+                window.lowest, window.stalled_ticks = window.sent - window.consumed, 0
+            self._raise_limit(window, window.consumed + self._budget)
+
+    def on_recv_posted(self, peer: int, frame: Any) -> None:
+        with self.lock:
+            if line := self._lines.get(address := Address(frame[1], peer, frame[2])):
+                self._release(next(iter(line)))
+                self._advance(address)
+
+    def on_tick(self) -> bool:
+        with self.lock:
+            for peer in {address.peer for address in self._lines}:
+                window = self._windows[peer]
+                window.stalled_ticks += 1
+                self._transport.post(peer, (frame_types.SEND_HELD, None, None))
+                if window.stalled_ticks >= _LONG_TICKS:
+                    self._log(peer, window)
+            for _, window in self._stalled(_LONG_TICKS):
+                # This shrinks as the receiver fills, so one that merely pauses for an hour grows fivefold at most.
+                share = min(1.0, self._budget / max(window.sent - window.consumed, 1))
+                self._raise_limit(window, window.limit + math.ceil(self._budget / 128 * share**2))
+            return bool(self._stalled(_ASK_TICKS))
+
+    def on_graph(self, graph: WaitGraph | None) -> None:
+        with self.lock:
+            for peer, window in self._stalled(_ASK_TICKS):
+                if peer == self._peers.rank or (graph and graph.may_wait_for(peer, self._peers.rank)):
+                    more = max(BUDGET_BYTES, window.sent - window.consumed) // 2
+                    self._raise_limit(window, window.sent + more)
+                elif graph is None:
+                    self._raise_limit(window, window.sent + BUDGET_BYTES // 32)
+
+    # Call these with the lock held.
+
+    def _stalled(self, ticks: int) -> list[tuple[int, _Window]]:
+        """Return the windows that have been stalled so long, and hold a send without a timeout."""
+        windows = ((peer, self._windows[peer]) for peer in {address.peer for address in self._lines})
+        return [
+            (peer, window)
+            for peer, window in windows
+            if window.stalled_ticks >= ticks and not all(send._has_timeout for send in window.held)
+        ]
+
+    def _log(self, peer: int, window: _Window) -> None:
+        if monotonic() >= window.logged_at + _LOG_SECONDS:
+            window.logged_at = monotonic()
+            logger.warning(
+                "%s waits in send, since %s has not received %.1f MiB of its earlier messages.",
+                self._peers.infos[self._peers.rank],
+                self._peers.infos[peer],
+                (window.sent - window.consumed) / 2**20,
+            )
+
+    def _raise_limit(self, window: _Window, limit: int) -> None:
+        window.limit = max(window.limit, limit)
+        moved = set()
+        while window.held and window.sent < window.limit:
+            send = next(iter(window.held))
+            self._release(send)
+            moved.add(send._address)
+            window.lowest = math.inf
+        for address in moved:
+            self._advance(address)
+
+    def _advance(self, address: Address, ask: bool = True) -> None:
+        """After a line's first send has gone: large messages cost nothing, so they wait only for those ahead."""
+        while (line := self._lines.get(address)) and not (send := next(iter(line)))._cost:
+            self._release(send)
+            ask = True
+        if line and ask:
+            self._ask(address)
+
+    def _ask(self, address: Address) -> None:
+        self._transport.post(address.peer, (frame_types.SEND_HELD, address.group, address.tag), True)
+
+    def _release(self, send: Send) -> None:
+        self._post(send)  # first, since `try_post` takes no lock, and must not overtake it
+        self._remove(send)
+
+    def _post(self, send: Send) -> None:
+        frame, send._frame = send._frame, None
+        if frame:
+            self._transport.post(send._address.peer, frame, True)
+            self._windows[send._address.peer].sent += send._cost
+            if send._number is None:
+                promise.complete(send, None)
+
+    def _remove(self, send: Send) -> None:
+        address = send._address
+        if send in (line := self._lines.get(address, ())):
+            del self._lines[address][send], self._windows[address.peer].held[send]
+            if not line:
+                del self._lines[address]

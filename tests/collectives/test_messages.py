@@ -1,0 +1,280 @@
+"""A receive that gives up at any moment delivers its message or leaves it first in line, and leaves `out` alone."""
+
+import asyncio
+import itertools
+import pickle
+import threading
+import traceback
+
+import numpy as np
+import psutil
+import pytest
+
+import rpcdist
+from rpcdist._api import current
+from rpcdist.testing import Ranks
+from tests.collectives.support import assert_same, data, eventually
+from tests.collectives.test_groups import log_records
+from tests.interrupts import is_interrupted
+
+SMALL, LARGE = 10, 100_000
+EVERY_KIND = pytest.mark.parametrize(
+    ("n", "with_out"), list(itertools.product([SMALL, LARGE], [False, True])), ids=lambda value: str(value)
+)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with Ranks(2) as ranks:
+        yield ranks
+
+
+@pytest.fixture
+def alone(ranks):
+    """Calls `check(group)` on one rank. Its messages to itself take the usual path, at moments that it picks."""
+
+    def on_a_group(check):
+        with rpcdist.world().subgroup([0]) as group:
+            result = check(group)
+            if asyncio.iscoroutine(result):
+                asyncio.run(result)
+            assert rest(group) == []
+
+    return lambda check: ranks.run(on_a_group, check, on=[0])
+
+
+def arrived(g):
+    """Return once all earlier messages are in their queues."""
+    g.send(None, 0, tag=99)
+    g.recv(0, tag=99)
+
+
+def rest(g):
+    """Receive all that has been sent."""
+    g.send("end", 0)
+    found = []
+    while not isinstance(message := g.recv(0), str):
+        found.append(message)
+    return found
+
+
+@EVERY_KIND
+@pytest.mark.parametrize("operation", ["recv", "sendrecv"])
+@pytest.mark.parametrize("form", ["blocking", "aio"])
+def test_ctrl_c_at_any_step_of_a_receive_leaves_its_message(alone, form, operation, n, with_out):
+    def check(g):
+        for step in itertools.count():
+            messages = [data([step, index], n) for index in range(2)]
+            sends = [g.aio.send(message, 0) for message in messages]
+            arrived(g)
+            out, got = np.zeros(n, np.uint8) if with_out else None, []
+            call = getattr(g.aio if form == "aio" else g, operation)
+            args = (0,) if operation == "recv" else (np.arange(3), 0, 0)
+            interrupted = is_interrupted(step, lambda: got.append(call(*args, out=out)))
+            if interrupted and with_out:
+                out[:] = 7
+            got = [each.wait() if form == "aio" else each for each in got] + rest(g)
+            assert_same(got[:2], messages)
+            assert len(got) - 2 in ([0] if operation == "recv" else [0, 1] if interrupted else [1])
+            assert not (interrupted and with_out) or (out == 7).all()
+            rpcdist.wait_all(sends)
+            if not interrupted:
+                assert step > 10
+                break
+
+    alone(check)
+
+
+@pytest.mark.parametrize("n", [SMALL, LARGE])
+@pytest.mark.parametrize("form", ["blocking", "aio"])
+def test_ctrl_c_at_any_step_of_a_send_sends_it_whole_or_not_at_all(alone, form, n):
+    def check(g):
+        for step in itertools.count():
+            x, first = data(step, n), g.aio.recv(0)
+            interrupted = is_interrupted(step, (g.aio if form == "aio" else g).send, x, 0)
+            if interrupted:
+                x[:] = 0
+            g.send(np.arange(3), 0)
+            got = [first.wait(), *rest(g)]
+            assert_same(got, [data(step, n), np.arange(3)][interrupted and len(got) == 1 :])
+            eventually(lambda: not current.get()._registry.deps.large_messages._announced)
+            if not interrupted:
+                assert step > 10
+                break
+
+    alone(check)
+
+
+@EVERY_KIND
+@pytest.mark.parametrize("operation", ["recv", "sendrecv"])
+def test_a_task_that_is_cancelled_at_any_step_keeps_every_message_in_order(alone, operation, n, with_out):
+    async def awaiting(future):
+        return await future
+
+    async def check(g):
+        moments = itertools.product([False, True], [False, True], range(3), [[0], [1], [0, 1], [0, 1, 2]])
+        for is_wrapped, has_arrived, turns, cancelled in moments:
+            if is_wrapped and not turns:
+                continue  # the coroutine would never run, so its future would stay the user's to wait for
+            messages = [data(index, n) for index in range(4)]
+            outs = [np.zeros(n, np.uint8) if with_out else None for _ in range(3)]
+            futures = [g.aio.recv(0, out=out) for out in outs[:2]]
+            futures.append(g.aio.recv(0, out=outs[2]) if operation == "recv" else None)
+            sends = [] if operation == "recv" else [g.aio.send(message, 0) for message in messages]
+            futures[2] = futures[2] or g.aio.sendrecv(np.arange(3), 0, 0, out=outs[2])
+            tasks = [asyncio.ensure_future(awaiting(future) if is_wrapped else future) for future in futures]
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            sends = sends or [g.aio.send(message, 0) for message in messages]
+            if has_arrived:
+                eventually(lambda: all(future.done() for future in futures))
+            all_give_up = sum(tasks[index].cancel() for index in cancelled) == 3
+            await asyncio.wait(tasks)
+            spared = [out for out, task in zip(outs, tasks, strict=True) if with_out and task.cancelled()]
+            for out in spared:
+                out[:] = 7
+            got = [task.result() for task in tasks if not task.cancelled()] + rest(g)
+            assert_same(got, messages + [np.arange(3)] * (operation == "sendrecv"))
+            assert all((out == 7).all() for out in spared)
+            assert [future.cancelled() for future in futures] == [task.cancelled() for task in tasks]
+            assert not (all_give_up and has_arrived) or all(task.cancelled() for task in tasks)
+            rpcdist.wait_all(sends)
+
+    alone(check)
+
+
+def test_a_task_that_must_take_its_message_is_cancelled_at_its_next_await(alone):
+    async def check(g):
+        async def consume():
+            got.append(await g.aio.recv(0))
+            await asyncio.Event().wait()
+
+        got, task = [], asyncio.create_task(consume())
+        await asyncio.sleep(0)
+        g.send(1, 0)
+        g.send(2, 0)
+        assert g.recv(0) == 2
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() and got == [1]
+
+    alone(check)
+
+
+@pytest.mark.parametrize("with_out", [False, True])
+def test_a_recv_that_is_cancelled_in_mid_transfer_leaves_the_message_and_the_array(alone, with_out):
+    def check(g):
+        x = data(1, 40 << 20)
+        sending, outs = g.aio.send(x, 0), []
+        for _ in range(3 if with_out else 1):  # the third fetch goes to memory of its own
+            midway, resume = threading.Event(), threading.Event()
+
+            def pause(done, total, midway=midway, resume=resume):
+                if done:
+                    midway.set()
+                    resume.wait()
+
+            outs.append(np.zeros_like(x))
+            receiving = g.aio.recv(0, out=outs[-1] if with_out else None, progress=pause)
+            assert midway.wait(30) and receiving.cancel()
+            outs[-1][:] = 7
+            resume.set()
+        assert_same(g.recv(0, out=np.empty_like(x)), x)
+        assert sending.wait() is None and all((out == 7).all() for out in outs)
+
+    alone(check)
+
+
+@EVERY_KIND
+def test_a_sendrecv_whose_send_times_out_leaves_what_it_received(ranks, n, with_out):
+    def check():
+        g = rpcdist.world()
+        if g.rank == 1:
+            g.send(data(1, n), 0)
+        else:
+            out = np.zeros(n, np.uint8) if with_out else None
+            with pytest.raises(rpcdist.RpcTimeoutError):
+                g.sendrecv(data(0, LARGE), 1, 1, out=out, timeout=0.05)
+            if with_out:
+                out[:] = 7
+            assert_same(g.recv(1), data(1, n))
+        g.barrier()
+
+    ranks.run(check)
+
+
+@pytest.mark.parametrize("n", [SMALL, LARGE])
+def test_a_sendrecv_that_is_cancelled_gives_its_message_to_a_recv_behind_it(ranks, n):
+    def check():
+        g = rpcdist.world()
+        if g.rank == 1:
+            g.send(data(1, n), 0)
+            g.send("second", 0)
+            g.send(None, 0, tag=1)
+        else:
+            exchange, later = g.aio.sendrecv(data(0, LARGE), 1, 1, out=np.zeros(n, np.uint8)), g.aio.recv(1)
+            g.recv(1, tag=1)
+            assert exchange.cancel()
+            assert_same([later.wait(), g.recv(1)], [data(1, n), "second"])
+        g.barrier()
+
+    ranks.run(check)
+
+
+def test_dropped_groups_give_their_sockets_back_but_finish_their_operations(ranks):
+    def check():
+        world = rpcdist.world()
+        world.sendrecv(0, 1 - world.rank, 1 - world.rank)
+        world.barrier()
+        before = psutil.Process().num_fds()
+        for _ in range(10):
+            assert world.split(0).aio.all_reduce(1).wait() == 2
+            if world.rank:
+                group = world.split(0)
+                world.barrier()
+                group.send("late", 0)
+                del group
+            else:
+                receiving = world.split(0).aio.recv(1)
+                world.barrier()
+                assert receiving.wait() == "late"
+        eventually(lambda: psutil.Process().num_fds() <= before and len(current.get()._registry.waits()) == 1)
+
+    ranks.run(check)
+
+
+def test_the_tag_minus_one_works_and_is_explained(alone):
+    def check(g):
+        assert g.sendrecv("plain", 0, 0, tag=-1) == "plain"
+        with pytest.raises(rpcdist.RpcTimeoutError, match="no MPI_ANY_TAG"):
+            g.recv(0, tag=-1, timeout=0)
+        with log_records() as records:
+            g.send("other", 0, tag=5)
+            receiving = g.aio.recv(0, tag=-1)
+            assert "has sent tag 5" in records.get(timeout=30).message
+        assert receiving.cancel() and g.recv(0, tag=5) == "other"
+
+    alone(check)
+
+
+def test_errors_show_public_names(alone):
+    def check(g):
+        with pytest.raises(rpcdist.CollectiveMismatchError) as caught:
+            g.all_reduce(1, "nonsense")
+        copy = pickle.loads(pickle.dumps(caught.value))
+        assert type(copy) is type(caught.value) and isinstance(copy, ValueError) and isinstance(copy, TypeError)
+        assert (copy.args, copy.passed) == (caught.value.args, caught.value.passed)
+        assert traceback.format_exception_only(copy)[0].startswith("rpcdist.CollectiveMismatchError: ")
+        with pytest.raises(type(copy)):
+            rpcdist.rpc_sync(1, lambda: rpcdist.world().subgroup([1]).all_reduce(1, "nonsense"))
+        receiving = g.aio.recv(0)
+        for call, text in [
+            (g.send, r"^Group.send\(\)"),
+            (lambda: g.aio.rank, "^'Group.aio'"),
+            (receiving, "^'Future'"),
+        ]:
+            with pytest.raises((TypeError, AttributeError), match=text):
+                call()
+        assert receiving.cancel()
+
+    alone(check)
