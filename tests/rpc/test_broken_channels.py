@@ -92,4 +92,5 @@ def test_a_send_without_buffers_fails_that_call_with_the_cause():
     channel.sock.send = lambda data: throw(OSError(errno.ENOBUFS, "no buffers"))
     with pytest.raises(RpcdistError, match=r"(?s)is alive.*failure on worker0 .*no buffers"):
         rpc_sync(2, abs, (-1,))
+    kit.take_log("A data channel to rank 2 failed", "no buffers")
     assert rpc_sync(2, abs, (-1,)) == 1

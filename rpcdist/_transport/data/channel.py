@@ -6,6 +6,7 @@ On a Unix socket, a *marker* byte before each large chunk says which copy path (
 
 import array
 import contextlib
+import logging
 import math
 import os
 import select
@@ -26,6 +27,8 @@ from rpcdist._transport.data.send_queue import SendQueue
 from rpcdist._transport.local_failure import is_from_signal_handler, local_cause
 from rpcdist._wire.buffers.view import BufferView, whole_chunk_bytes
 from rpcdist._wire.frames import LENGTH, MAX_FRAME_BYTES
+
+logger = logging.getLogger("rpcdist")
 
 _READ_BYTES = 32 * 1024
 _MARKED_FROM_BYTES = 16 * 1024  # a smaller chunk is fastest on the socket
@@ -263,6 +266,7 @@ class DataChannel:
             raise error
         if cause := local_cause(error):
             self.settings.note_failure(self.peer, cause)
+            logger.warning("A data channel to rank %d failed: %s", self.peer, cause)
             self.abort()  # the stream is out of step, and the other end may be waiting for the rest
         raise ChannelClosed(self.peer) from error
 
