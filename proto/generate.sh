@@ -1,11 +1,12 @@
 #!/bin/sh
 # Writes the gRPC stubs from proto/. With --check, only compares them with those in the package.
 #
-# Stubs refuse a runtime older than their generator, so the generator is pinned to an old
-# release. It holds protobuf back, so give it a virtual environment of its own.
+# The generator is pinned to the last release whose stubs do not check the version of protobuf.
+# Later ones refuse an older runtime, and some runtimes warn about the stubs of an older major version.
+# It holds protobuf back, so give it a virtual environment of its own.
 set -eu
 
-pinned=1.66.2
+pinned=1.65.5
 python=
 check=
 for argument in "$@"; do
