@@ -17,7 +17,7 @@ PROTOC_VENV = .venv-protoc
 TORCH = torch==2.13.0
 PYTHON_313 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python) python3.13)
 
-.PHONY: help demo lint stubs test test-big test-cuda test-3.13 test-lowest chaos torch bench bench-cuda notebooks reference clean
+.PHONY: help demo lint stubs test test-big test-cuda test-slurm test-3.13 test-lowest chaos torch bench bench-cuda notebooks reference clean
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -45,6 +45,12 @@ test-big: $(VENV)/has-tests ## Run the rest: transfers past 2 GiB, the notebooks
 test-cuda: $(VENV)/has-tests $(VENV)/has-torch ## Run the tests of CUDA tensors; fails without a GPU
 	@$(NEED_GPU)
 	$(RUN) python -m pytest tests/torch/test_cuda*.py $(PYTEST_ARGS)
+
+test-slurm: $(VENV)/has-tests ## Run jobs under a real Slurm, on network namespaces; needs root and apt-get
+	@command -v slurmd >/dev/null || { \
+	    apt-get install --yes --no-install-recommends slurm-wlm munge iproute2 nftables && \
+	    { [ ! -d /run/systemd/system ] || systemctl disable --now munge slurmd slurmctld; }; }
+	$(RUN) python -m pytest tests/launchers/under_slurm.py $(PYTEST_ARGS)
 
 chaos: $(VENV)/has-tests ## Kill or freeze a random rank of a busy job, 200 times
 	CHAOS_ROUNDS=200 $(RUN) python -m pytest tests/faults/test_chaos.py $(PYTEST_ARGS)

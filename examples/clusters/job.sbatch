@@ -6,7 +6,7 @@
 
 # Submit it from this directory: sbatch job.sbatch
 #
-# Not tested on a SLURM cluster. rpcdist is tested on one host, with the variables that srun documents.
+# `make test-slurm` runs this script under Slurm 22.05, on nodes that are network namespaces of one machine.
 #
 # Ranks, the job's name and the coordinator's address come from the step. The token is the default one, in the
 # home directory that the nodes share; where they share none, set RPCDIST_TOKEN_FILE.

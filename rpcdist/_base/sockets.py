@@ -52,5 +52,14 @@ def check_bindable(address: Address) -> None:
     bind_to(address).close()
 
 
+def is_own(address: Address) -> bool:
+    """Whether a literal address may be this host's."""
+    try:
+        check_bindable(Address(address.host, 0))
+    except OSError as error:
+        return error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+    return True
+
+
 def socket_for(address: Address, kind: socket.SocketKind) -> socket.socket:
     return socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET, kind)

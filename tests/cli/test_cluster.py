@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import sys
 import textwrap
 
@@ -135,3 +136,11 @@ def test_ctrl_c_leaves_the_cluster_usable_and_a_killed_parent_leaves_no_orphan(t
         family = psutil.Process(parent.pid).children()
         next(child for child in family if child.environ().get("RANK") == "1").suspend()
     wait_until_gone(family)
+
+
+def test_the_address_answers_once_the_first_port_is_left_to_torch(monkeypatch):
+    monkeypatch.setattr("rpcdist._membership.bootstrap.discovery.torch_may_want_port", lambda: True)
+    with rpcdist.LocalCluster(1) as cluster:
+        status = finished(sys.executable, "-m", "rpcdist", "status", "--coordinator", cluster.address)
+        assert "worker0" in status.stdout
+        socket.create_connection(cluster.address.split(":")).close()

@@ -207,6 +207,14 @@ def test_a_step_meets_on_its_first_node(nodes, first):
     assert (config.coordinator.host, config.one_host) == (first, nodes == "n7")
 
 
+@pytest.mark.parametrize("placement", [{"SLURM_HET_SIZE": "2"}, {"SLURM_DISTRIBUTION": "arbitrary"}])
+def test_rank_0_may_be_on_any_node_if_the_user_placed_the_tasks(placement):
+    step = {**NO_PLACE, **SLURM, **placement, "SLURM_STEP_NODELIST": "h,r[1-2]n[09-10,7]", "SLURMD_NODENAME": "r2n7"}
+    assert load(step).slurm_nodes == ("h", "r1n09", "r1n10", "r1n7", "r2n09", "r2n10", "r2n7")
+    assert load({**step, "SLURM_PROCID": "0"}).slurm_nodes == ("r2n7",)
+    assert load({**step, "MASTER_ADDR": "h"}).slurm_nodes == ()
+
+
 def test_each_step_picks_its_port():
     def port(**changes):
         return load({**NO_PLACE, **SLURM, "SLURM_STEP_NODELIST": "n7", **changes}).coordinator.port

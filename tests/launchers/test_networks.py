@@ -8,6 +8,7 @@ import pytest
 
 from rpcdist.testing import requires
 from tests.hosts import Hosts, obstacle, run
+from tests.programs import started
 
 pytestmark = pytest.mark.slow
 
@@ -108,3 +109,22 @@ def test_the_pods_of_the_example_manifest(hosts, start, launches):
         )
         start(index, names, f"{job}-{index}", JOB_COMPLETION_INDEX=index, WORLD_SIZE=size)
     launches.finish(int(size))
+
+
+TORCH_RPC = """
+import os, torch, rpcdist.torch.rpc as rpc
+rpc.init_rpc("worker" + os.environ["RANK"])
+rpc.shutdown()
+"""
+
+
+@requires("torch")
+def test_torch_rpc_names_the_fix_if_only_rank_0_has_localhost(hosts):
+    def worker(rank, master, *more):
+        variables = f"RANK={rank}", "WORLD_SIZE=2", f"MASTER_ADDR={master}", "MASTER_PORT=29500", *more
+        return started("ip", "netns", "exec", hosts.names[rank], "env", *variables, sys.executable, "-c", TORCH_RPC)
+
+    with worker(0, "localhost"), worker(1, hosts.addresses[0]) as other:
+        assert re.search("RendezvousError.*only on loopback.*RPCDIST_INTERFACE", str(other.communicate(timeout=60)))
+    with worker(0, "localhost", "RPCDIST_INTERFACE=eth0") as first, worker(1, hosts.addresses[0]) as other:
+        assert (first.wait(60), other.wait(60)) == (0, 0)

@@ -172,7 +172,21 @@ def test_the_port_is_free_for_torch_once_any_worker_has_joined(threads, port, mo
         list(threads.pool.map(shut_down, sessions))
 
 
-def test_a_latecomer_is_told_that_the_port_may_have_gone_to_torch(threads, monkeypatch):
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_latecomer_is_refused_after_the_port_has_gone_to_torch(threads, monkeypatch, rank):
+    monkeypatch.setattr(discovery, "torch_may_want_port", lambda: True)
+    threads.start(2)
+    with pytest.raises(RendezvousError, match="its rank is taken"):
+        threads.join(rank, 2).result()
+
+
+def test_rank_0_says_that_it_listens_only_on_loopback(threads):
+    with pytest.raises(RendezvousError, match=r"rank 1 did not come.*only on loopback.*RPCDIST_INTERFACE"):
+        threads.join(0, 2, join_timeout=0.5).result()
+
+
+def test_without_udp_a_latecomer_is_told_that_the_port_may_have_gone_to_torch(threads, monkeypatch):
+    monkeypatch.setattr(discovery, "ask_for_port", lambda address, token: None)
     for module in ("discovery", "join"):
         monkeypatch.setattr(f"rpcdist._membership.bootstrap.{module}.torch_may_want_port", lambda: True)
     threads.start(2)

@@ -1,14 +1,17 @@
 """What launchers leave in the environment. The variables of two launchers are never mixed."""
 
+import itertools
 import re
 import socket
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from rpcdist._base.config.environment import Environment, Setting
 
 _SLURM_PORTS = range(20000, 29000)  # under the ports that Linux lends to outgoing connections
+_MOST_NODES = 65536
 _POD_PORTS = range(29500, 29501)  # a pod has all ports to itself
 
 
@@ -22,6 +25,7 @@ class Launch:
     host: Setting | None = None  # rank 0's host
     ports: range | None = None  # the job id picks one of these
     directory: Path | None = None  # where to put the rendezvous file, if the launcher names no host
+    nodes: tuple[str, ...] = ()  # Slurm's names for the nodes that rank 0 may be on; `host` is the first
 
     def port(self, allowed: range | None) -> int | None:
         if self.ports is None:
@@ -66,9 +70,30 @@ def _slurm(environment: Environment) -> Launch | None:
     job = ".".join(filter(None, map(environment.text, ("SLURM_JOB_ID", "SLURM_STEP_ID")))) or None
     if (nodes := environment.get("SLURM_STEP_NODELIST")) is None:
         return Launch("SLURM", rank, size, job)
-    # The first of "rack[1-2]n[007,010-015],login" is "rack1n007".
-    first = re.sub(r"\[([^\],-]*)[^\]]*\]", r"\1", nodes.text).partition(",")[0]
-    return Launch("SLURM", rank, size, job, first == nodes.text, Setting(nodes.source, first), _SLURM_PORTS)
+    names = tuple(itertools.islice(_expand_hostlist(nodes.text), _MOST_NODES))
+    if not names:
+        raise nodes.error("names no node.")
+    # The list is sorted, so it begins with rank 0's node only if Slurm placed the tasks in its own order.
+    if not (environment.text("SLURM_HET_SIZE") or environment.text("SLURM_DISTRIBUTION") == "arbitrary"):
+        possible = names[:1]
+    elif rank.text == "0" and (own := environment.text("SLURMD_NODENAME")):
+        possible = (own,)
+    else:
+        possible = names
+    host = Setting(nodes.source, possible[0])
+    return Launch("SLURM", rank, size, job, len(names) == 1, host, _SLURM_PORTS, nodes=possible)
+
+
+def _expand_hostlist(hostlist: str) -> Iterator[str]:
+    """Yield the names in a list such as "rack[1-2]n[007,010-015],login"."""
+    for pattern in re.findall(r"(?:\[[^\]]*\]|[^,])+", hostlist):
+        if (match := re.fullmatch(r"(.*?)\[(\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*)\](.*)", pattern)) is None:
+            yield pattern
+            continue
+        head, ranges, tail = match.groups()
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges):
+            for number in range(int(first), int(last or first) + 1):
+                yield from _expand_hostlist(f"{head}{number:0{len(first)}}{tail}")
 
 
 def _kubernetes(environment: Environment) -> Launch | None:

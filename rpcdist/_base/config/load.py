@@ -67,6 +67,7 @@ def load_config(
         backend=backend,
         job=_name("RPCDIST_JOB", job.text if job else place.launcher_job or "default"),
         coordinator=place.rendezvous.address,
+        slurm_nodes=place.rendezvous.nodes,
         may_embed=place.rendezvous.may_embed,
         meeting_file=place.rendezvous.file,
         torchrun=place.torchrun,

@@ -27,6 +27,7 @@ class Rendezvous:
     address: Address | None = None
     file: Path | None = None
     may_embed: bool = True
+    nodes: tuple[str, ...] = ()  # as in Launch, if the address comes from there
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +101,7 @@ def find_rendezvous(
     if given_host is None and launch.directory and launch.job:
         return Rendezvous(launch.name, file=launch.directory / quote(launch.job, safe="@", errors="replace"))
 
+    nodes = () if given_host else launch.nodes
     given_host, given_port = given_host or launch.host, environment.get("MASTER_PORT")
     host, port = parse_host(given_host, given_host.text) if given_host else (None, None)
     origins = [setting.source for setting in (given_host, given_port) if setting]
@@ -114,7 +116,9 @@ def find_rendezvous(
         port = launch.port(port_range)
         origins.append(f"the port for this {launch.name} job")
     missing += [name for name, value in (("MASTER_ADDR", host), ("MASTER_PORT", port)) if value is None]
-    return None if host is None or port is None else Rendezvous(" and ".join(origins), Address(host, port))
+    if host is None or port is None:
+        return None
+    return Rendezvous(" and ".join(origins), Address(host, port), nodes=nodes)
 
 
 def is_torchrun_port(environment: Environment, rendezvous: Rendezvous) -> bool:

@@ -19,6 +19,7 @@ class Config:
     job: str
     token: bytes = field(repr=False)
     coordinator: Address | None  # None if rank 0 picks a free port, and publishes its address for the others
+    slurm_nodes: tuple[str, ...]  # if Slurm gave that address, the nodes to look for its port on
     may_embed: bool  # whether rank 0 starts a coordinator at that address when no daemon serves there
     meeting_file: Path | None  # where it publishes that address, unless MPI carries it
     torchrun: bool  # whether the store of torchrun's agent holds the coordinator's port

@@ -19,6 +19,7 @@ from rpcdist._coordinator.protocol.failover_notice import NoticeReceiver
 from rpcdist._coordinator.protocol.grpc_options import server_credentials, server_options
 from rpcdist._coordinator.protocol.limits import DEFAULT_MAX_JOBS
 from rpcdist._coordinator.protocol.local_discovery import beacon
+from rpcdist._coordinator.protocol.port_redirect import PortRedirect
 from rpcdist._coordinator.server.authorization import Authorizer
 from rpcdist._coordinator.server.membership_service import MembershipService
 from rpcdist._coordinator.server.registry import Registry
@@ -51,7 +52,7 @@ class CoordinatorServer:
     ) -> None:
         """Listen on a literal address, where port 0 picks one of `free_ports`. Raises OSError if that fails.
 
-        With `give_port_back`, the port only redirects joiners to a free one, and is closed when the job starts.
+        With `give_port_back`, the port only redirects joiners to a free one, and is closed for TCP when the job starts.
         `first_port` is the one that the job was told to meet at, by which `rpcdist status` may ask for it.
         """
         self._access = access
@@ -106,13 +107,16 @@ class CoordinatorServer:
             server, port = self._listen(bind.host, [bind.port] if bind.port else self._free_ports)
             stack.push_async_callback(server.stop, _STOP_SECONDS)
             if give_port_back and stream is not None:
-                redirector = server
+                redirector, first = server, Address(bind.host, port)
                 server, port = self._listen(bind.host, self._free_ports)
                 stack.push_async_callback(server.stop, _STOP_SECONDS)
                 _stubs.add_CoordinatorServicer_to_server(
                     MembershipService(self._authorizer, registry, lasting_port=port), redirector
                 )
                 await redirector.start()
+                redirect = PortRedirect(first, port, self._access.token)
+                self._loop.add_reader(stack.enter_context(redirect.sock), redirect.answer)
+                stack.callback(self._loop.remove_reader, redirect.sock)
                 stream.before_start = functools.cache(lambda: asyncio.ensure_future(redirector.stop(None)))
                 stack.callback(setattr, stream, "before_start", None)  # even a stopped server holds gRPC's sockets
             _stubs.add_CoordinatorServicer_to_server(MembershipService(self._authorizer, registry), server)

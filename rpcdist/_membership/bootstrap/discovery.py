@@ -2,16 +2,18 @@
 
 import errno
 import logging
+import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from rpcdist._base.config import Address
+from rpcdist._base.config import Address, is_loopback
 from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
-from rpcdist._base.sockets import bind_to, from_here, resolve
+from rpcdist._base.sockets import bind_to, from_here, is_own, resolve
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Unavailable, UnknownMember, Unreachable
+from rpcdist._coordinator.protocol.port_redirect import ask_for_port
 from rpcdist._coordinator.state.job import Job, version_conflict
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._membership.bootstrap.address_stores import AddressRecord, AddressStore
@@ -22,13 +24,19 @@ from rpcdist._membership.bootstrap.interfaces import (
     listening_host,
     others_come_another_way,
 )
+from rpcdist._membership.bootstrap.slurm_nodes import node_hosts
 from rpcdist._membership.bootstrap.torch_store import torch_may_want_port
 from rpcdist._membership.connection import CoordinatorConnection
 from rpcdist._membership.proto_convert import join_request
 
 _log = logging.getLogger("rpcdist.rendezvous")
 
+LOOPBACK_ADVICE = (
+    "Give rank 0 the MASTER_ADDR that the other hosts use in place of a loopback one, or set its RPCDIST_INTERFACE"
+)
+
 _PROBE_SECONDS = 1.0
+_SCONTROL_PAUSE = 10.0
 _FIRST_PAUSE = 0.004
 _LONGEST_PAUSE = 0.25
 _PORT_TIMEOUT = 2.0  # a coordinator that is starting or stopping holds its port for a moment without answering
@@ -57,6 +65,7 @@ class Joiner:
         self.client: CoordinatorClient | None = None  # set while this worker may have been admitted
         self.obstacle = "it has not answered yet"  # why it has not been
         self.unreachable = False  # whether that is because no coordinator is there
+        self.listening = ""  # this worker's own literal address, once it listens
         self.last_update: pb.JobUpdate | None = None
         self.address = connection.config.coordinator if address_store is None else None
         self._connection = connection
@@ -65,7 +74,8 @@ class Joiner:
         self._script = script
         self._address_store = address_store
         self._request: pb.JoinRequest | None = None
-        self._listening = ""
+        self._hosts = list(self._config.slurm_nodes)
+        self._next_lookup = 0.0 if self._hosts else math.inf
         self._port_taken_since: float | None = None
 
     def apply(self) -> JoinResult:
@@ -97,19 +107,19 @@ class Joiner:
                     if conflict := version_conflict(self._request.member, other):
                         self._connection.depart(client, conflict)
                         raise Refused(f"{self._config.name} cannot join job {self._config.job!r}: {conflict}")
-                return JoinResult(client, update, updates, self._listening)
+                return JoinResult(client, update, updates, self.listening)
             self.last_update = update
 
     def _introduce(self, written: str | None, literal: Address | None) -> pb.JoinRequest:
         if self._request is None:
             try:
-                self._listening = listening_host(self._config, written, literal and from_here(literal))
+                self.listening = listening_host(self._config, written, literal and from_here(literal))
             except OSError as error:
                 raise Unavailable(f"there is no route to it ({error.strerror})") from None
             if self._connection.closed.is_set():
                 raise Unavailable("this worker is leaving")
             try:
-                endpoint = self._listen(self._listening)
+                endpoint = self._listen(self.listening)
             except OSError as error:
                 raise Refused(f"{self._config.name} cannot listen for the other workers: {error}") from error
             endpoint = replace(endpoint, host=self._config.advertised or endpoint.host)
@@ -122,8 +132,7 @@ class Joiner:
             try:
                 if self._address_store is not None:
                     return self._connect_to_record(self._address_store)
-                assert self.address is not None
-                return self._connect_any([self.address])
+                return self._connect_any(self._addresses())
             except Unreachable:
                 if not (self._config.may_embed and self._config.rank == 0):
                     raise
@@ -133,6 +142,17 @@ class Joiner:
                 self._embed_at(self.address)
         assert self._connection.server is not None
         return self._connection.connect(from_here(self._connection.server.address), _PROBE_SECONDS)
+
+    def _addresses(self) -> list[Address]:
+        """Return the addresses that the coordinator may have, and set `address` to the first."""
+        assert self.address is not None
+        if time.monotonic() >= self._next_lookup:
+            hosts = node_hosts(self._config.slurm_nodes)
+            self._hosts = hosts or self._hosts
+            self._next_lookup = math.inf if hosts else time.monotonic() + _SCONTROL_PAUSE
+        addresses = [Address(host, self.address.port) for host in self._hosts] or [self.address]
+        self.address = addresses[0]
+        return addresses
 
     def _connect_to_record(self, address_store: AddressStore) -> CoordinatorClient:
         try:
@@ -144,10 +164,16 @@ class Joiner:
         try:
             return self._connect_any([Address(host, record.port) for host in record.hosts], record)
         except Unreachable as error:
-            where = Address(record.hosts[0], record.port)
+            where, near = Address(record.hosts[0], record.port), address_store.near
+            only_loopback = record.signed and all(map(is_loopback, record.hosts))
+            if only_loopback and near and not any(map(is_own, _resolve(near))):
+                raise Refused(
+                    f"{self._config.name} cannot join job {self._config.job!r}: rank 0 is on another host, "
+                    f"{near.host}, and listens only on loopback there, at {where}. {LOOPBACK_ADVICE}."
+                ) from None
             raise Unreachable(f"the address posted {address_store.description} is {where}, and {error}") from None
 
-    def _connect_any(self, addresses: Iterable[Address], record: AddressRecord | None = None) -> CoordinatorClient:
+    def _connect_any(self, addresses: Sequence[Address], record: AddressRecord | None = None) -> CoordinatorClient:
         instance, trusted = (record.instance, record.signed) if record else (None, True)
         failures: list[tuple[bool, str]] = []
         for written in addresses:
@@ -158,7 +184,15 @@ class Joiner:
                 continue
             for literal in literals:
                 try:
-                    client = self._connection.connect(from_here(literal), _PROBE_SECONDS, instance, trusted=trusted)
+                    if record is None and len(addresses) == 1:
+                        client = self._connect_or_follow(from_here(literal))
+                    else:
+                        client = self._connection.connect(from_here(literal), _PROBE_SECONDS, instance, trusted=trusted)
+                except ForeignPort as error:
+                    if len(addresses) == 1:
+                        raise
+                    failures.append((True, str(error).rstrip(".")))  # rank 0 may be on another of the nodes
+                    continue
                 except Unreachable as error:
                     failures.append((error.held, str(error)))
                     continue
@@ -167,15 +201,24 @@ class Joiner:
                 return client
         raise Unreachable(max(failures, key=lambda failure: failure[0])[1])
 
+    def _connect_or_follow(self, address: Address) -> CoordinatorClient:
+        """Connect to the address or, if its coordinator has left the port to torch, to where it went on."""
+        try:
+            return self._connection.connect(address, _PROBE_SECONDS)
+        except (Unreachable, ForeignPort):
+            if (port := ask_for_port(address, self._config.token)) is None:
+                raise
+        return self._connection.connect(Address(address.host, port), _PROBE_SECONDS)
+
     def _embed_and_publish(self, address_store: AddressStore) -> None:
         near = address_store.near
         request = self._introduce(near.host if near else None, _resolve(near)[0] if near else None)
         try:
-            server = self._connection.embed(Address(self._listening, 0), Job(self._config.job, request, embedded=True))
+            server = self._connection.embed(Address(self.listening, 0), Job(self._config.job, request, embedded=True))
         except OSError as error:
-            raise Refused(f"Rank 0 cannot start a coordinator on {self._listening} ({error.strerror}).") from None
+            raise Refused(f"Rank 0 cannot start a coordinator on {self.listening} ({error.strerror}).") from None
         record = AddressRecord(
-            hosts_to_publish(self._config, self._listening, near), server.address.port, server.instance
+            hosts_to_publish(self._config, self.listening, near), server.address.port, server.instance
         )
         try:
             if remove := address_store.publish(record.encode(self._config.token)):

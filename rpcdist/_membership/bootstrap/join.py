@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from rpcdist._base.config import Config
+from rpcdist._base.config import Config, is_loopback
 from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
 from rpcdist._coordinator.protocol.formatting import name_ranks
 from rpcdist._membership.bootstrap.address_stores import AddressStore, FileAddressStore
-from rpcdist._membership.bootstrap.discovery import Joiner, JoinResult
+from rpcdist._membership.bootstrap.discovery import LOOPBACK_ADVICE, Joiner, JoinResult
 from rpcdist._membership.bootstrap.torch_store import find_torch_store, torch_may_want_port
 from rpcdist._membership.connection import CoordinatorConnection
 from rpcdist._membership.proto_convert import new_member_id
@@ -113,7 +113,12 @@ def _wait_reason(config: Config, joiner: Joiner) -> tuple[str, list[int]]:
         if config.may_embed and config.rank != 0:
             whose, missing = "the coordinator of rank 0", missing or [0]
         where = f" at {joiner.address}" if joiner.address else ""
+        if len(config.slurm_nodes) > 1:
+            where += " or on the step's other nodes"
         causes.append(f"there is no seat at {whose}{where}, as {joiner.obstacle}")
         if update is None and missing and joiner.unreachable and joiner.address and torch_may_want_port():
             causes.append(f"or the job has started with another rank {config.rank}, and left that port to torch")
-    return "; ".join(causes), missing
+    reason = "; ".join(causes)
+    if config.rank == 0 and missing and not config.one_host and is_loopback(joiner.listening):
+        reason += f". Workers on other hosts cannot come, as rank 0 listens only on loopback. {LOOPBACK_ADVICE}"
+    return reason, missing

@@ -74,9 +74,9 @@ def init_rpc(
 
 
 def _address_store_for(config: Config) -> TorchAddressStore | None:
-    """Return None under torchrun, with file:// and with a daemon, where the core leaves torch's port or file alone."""
+    """Return None where torch's port or file is not ours to open: torchrun, file://, a daemon, a bare Slurm step."""
     address = config.coordinator
-    if address is None or config.torchrun or not config.may_embed:
+    if address is None or config.torchrun or config.slurm_nodes or not config.may_embed:
         return None
     return TorchAddressStore(lambda: _open_store(address, serve=config.rank == 0), config.job, address)
 

@@ -1,0 +1,21 @@
+import select
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rpcdist._base.config import Address
+from rpcdist._coordinator.protocol import port_redirect
+
+
+@pytest.mark.parametrize("bound", ["127.0.0.2", "0.0.0.0", *["::"] * socket.has_dualstack_ipv6()])
+@pytest.mark.parametrize(("token", "port"), [(b"token", 4321), (b"wrong", None)])
+def test_only_a_holder_of_the_token_is_answered(monkeypatch, bound, token, port):
+    if port:
+        monkeypatch.setattr(port_redirect, "_ANSWER_SECONDS", 30)
+    redirect = port_redirect.PortRedirect(Address(bound, 0), 4321, b"token")
+    with redirect.sock, ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(port_redirect.ask_for_port, Address("127.0.0.2", redirect.sock.getsockname()[1]), token)
+        assert select.select([redirect.sock], [], [], 30)[0]
+        redirect.answer()
+        assert asking.result() == port
