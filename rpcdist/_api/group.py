@@ -15,7 +15,8 @@ from rpcdist._collectives.point_to_point import Started
 from rpcdist._collectives.progress_bar import ProgressArgument
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop, on_handler_loop
-from rpcdist._runtime.future import Future
+from rpcdist._runtime.future import Future, start_later
+from rpcdist._runtime.interrupts import is_interrupting
 from rpcdist._wire.buffers.cuda_staging import on_this_stream
 
 
@@ -39,6 +40,8 @@ class _Awaitable(Operations[Future[Any]]):
         return start()
 
     def _run_message(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> Future[Any]:
+        if is_interrupting():
+            return start_later(lambda: start([], *args))
         started: Started = []
         try:
             return start(started, *args)
@@ -128,8 +131,7 @@ class _Blocking(Operations[Any]):
         return promise.wait_or_cancel(start())
 
     def _run_message(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> Any:
-        if on_handler_loop():
-            _forbid(name)
+        _forbid(name)
         started: Started = []
         try:
             promise.block(future := start(started, *args), math.inf)

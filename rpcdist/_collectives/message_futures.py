@@ -17,8 +17,10 @@ from rpcdist._collectives.progress_bar import Progress
 from rpcdist._collectives.watchdog import Key
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
+from rpcdist._runtime.interrupts import defer, is_interrupting, restartable
 from rpcdist._runtime.pools import operation_pool
 from rpcdist._runtime.promise import CANCELLED, PENDING, failure
+from rpcdist._runtime.thread_pool import GuardedTask
 
 _COROUTINE_METHODS = frozenset({"send", "throw", "close"})
 
@@ -38,8 +40,19 @@ class MessageFuture(Future[Any]):
         self._is_seen = False  # whether the user's code may have its value
         self._steps: dict[asyncio.Task[Any] | None, Generator[Any, None, Any]] | None = None
 
-    def __init_subclass__(cls) -> None:
-        cls.__name__ = cls.__qualname__ = "Future"  # Python's own errors show this name
+    def cancel(self) -> bool:
+        if self.done():
+            return False
+        if is_interrupting():
+            defer(self._withdraw_later)
+            return True
+        return self._cancel()
+
+    def _withdraw_later(self) -> None:
+        """The user was told that it is cancelled, so a message that has come since goes back."""
+        if not self._cancel() and not self._is_seen:
+            self._offer_back()
+            self._end_offer()
 
     def _abandon(self) -> None:
         """End a future that the user does not hold. Nothing is received by it, and nothing writes to its `out`."""
@@ -52,8 +65,9 @@ class MessageFuture(Future[Any]):
         """Keep the message, unless it has gone back by now."""
 
     def value(self) -> Any:
-        with self._lock:
-            self._is_seen = self._outcome is not PENDING or self._is_seen
+        if self._outcome is not PENDING:
+            with self._lock:
+                self._is_seen = True
         try:
             return Future.value(self)
         finally:
@@ -156,10 +170,9 @@ class Pending(MessageFuture):
     def _let_others_go(self) -> None:
         """For the receive of a `sendrecv`: its message is taken for good, so later receives may have theirs."""
 
-    def cancel(self) -> bool:
-        if self.done():
-            return False
-        if self._stop(True):
+    @restartable
+    def _cancel(self) -> bool:
+        if not self.done() and self._stop(True):
             promise.complete(self, CANCELLED)
         return self.cancelled()
 
@@ -191,17 +204,19 @@ class SendRecv(MessageFuture):
             if self._is_ending:
                 return
             if promise.has_failed(sending):
-                self._is_ending = True
-                operation_pool.submit(self._end_with_failure)  # it may have to wait for a write to `out`
+                # This may have to wait for a write to `out`, so it gets a thread if there is one.
+                operation_pool.submit(GuardedTask(self._end_with_failure, lambda _: self._end_with_failure()))
             elif sending.done() and receive.done():
                 promise.complete(self, promise.outcome_of(receive))
                 receive._let_others_go()
 
     def _end_with_failure(self) -> None:
+        self._is_ending = True
         self._receive._abandon()
         promise.complete(self, promise.outcome_of(self._sending))
 
-    def cancel(self) -> bool:
+    @restartable
+    def _cancel(self) -> bool:
         with self._lock:
             if self.done():
                 return False

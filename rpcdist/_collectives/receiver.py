@@ -21,11 +21,13 @@ from rpcdist._runtime.future import Future
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.pools import operation_pool
 from rpcdist._runtime.promise import CANCELLED, PENDING, Deferred, failure
+from rpcdist._runtime.thread_pool import GuardedTask
 from rpcdist._transport.data.large_messages import BUSY_SECONDS, SenderBusy, TransferCancelled
 from rpcdist._wire import frame_types
 
 logger = logging.getLogger("rpcdist")
 
+_STILL_THERE = "The message is still there for the next recv."
 _SPARE_QUEUES = 256  # empty queues are kept for a while, since they know the order in which messages were taken
 _KEEP_SECONDS = 5.0  # that a `sendrecv` may hold up later receives, since its send could depend on one of them
 
@@ -158,7 +160,7 @@ class Receiver:
         if delivery:
             delivery.guard.stop()
             if not delivery.begun.locked():  # Ctrl-C may have kept it from a thread, and the queue waits for it
-                operation_pool.submit(partial(self._deliver, receive, queue, delivery))
+                self._submit(receive, queue, delivery)
         return not receive.done()
 
     def give_back(self, receive: Receive) -> None:
@@ -251,7 +253,7 @@ class Receiver:
                 try:
                     objects.check_fit(message.meta, receive._out)
                 except Exception as error:
-                    error.add_note("The message is still there for the next recv.")
+                    error.add_note(_STILL_THERE)
                     del receives[receive]
                     promise.complete(receive, failure(error))
                     continue
@@ -298,7 +300,22 @@ class Receiver:
         large_messages, peer = self._deps.large_messages, receive._address.peer
         delivery = Delivery(large_messages, self._limit, peer, message, receive._out, receive._progress, hand_over)
         queue.delivery = receive._delivery = delivery
-        operation_pool.submit(partial(self._deliver, receive, queue, delivery))
+        self._submit(receive, queue, delivery)
+
+    def _submit(self, receive: Receive, queue: MatchQueue, delivery: Delivery) -> None:
+        def fail(error: BaseException) -> None:
+            if delivery.begun.acquire(blocking=False):  # it found no thread
+                error.add_note(_STILL_THERE)
+                with self.lock:
+                    queue.delivery = receive._delivery = None
+                    queue.receives.pop(receive, None)
+                    promise.complete(receive, failure(error))
+                    self._match(receive._address, queue)
+                self._fail_overdue(queue)
+            else:
+                raise error
+
+        operation_pool.submit(GuardedTask(partial(self._deliver, receive, queue, delivery), fail))
 
     # On a thread of the operation pool
 

@@ -89,6 +89,7 @@ def test_held_sends_keep_their_order_and_can_be_cancelled(ranks):
     ranks.run(check)
 
 
+@slow
 def test_a_flood_of_aio_sends_from_a_thread_takes_bounded_memory(ranks):
     def check():
         g, before, most = rpcdist.world(), psutil.Process().memory_info().rss, 0

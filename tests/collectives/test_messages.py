@@ -15,7 +15,7 @@ from rpcdist._api import current
 from rpcdist.testing import Ranks
 from tests.collectives.support import assert_same, data, eventually
 from tests.collectives.test_groups import log_records
-from tests.interrupts import is_interrupted
+from tests.interrupts import at_step, finalizer, handler, is_interrupted
 
 SMALL, LARGE = 10, 100_000
 EVERY_KIND = pytest.mark.parametrize(
@@ -59,8 +59,8 @@ def rest(g):
 
 
 @EVERY_KIND
-@pytest.mark.parametrize("operation", ["recv", "sendrecv"])
-@pytest.mark.parametrize("form", ["blocking", "aio"])
+@pytest.mark.parametrize("operation", ["recv", pytest.param("sendrecv", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("form", ["blocking", pytest.param("aio", marks=pytest.mark.slow)])
 def test_ctrl_c_at_any_step_of_a_receive_leaves_its_message(alone, form, operation, n, with_out):
     def check(g):
         for step in itertools.count():
@@ -80,6 +80,37 @@ def test_ctrl_c_at_any_step_of_a_receive_leaves_its_message(alone, form, operati
             rpcdist.wait_all(sends)
             if not interrupted:
                 assert step > 10
+                break
+
+    alone(check)
+
+
+@pytest.mark.parametrize("interruption", [finalizer, handler])
+def test_a_send_that_starts_at_any_step_of_a_sendrecv_arrives(alone, interruption):
+    def check(g):
+        for step in itertools.count():
+            sends, got = [], []
+            send = interruption(lambda: sends.append(g.aio.send(step, 0, tag=1)))
+            reached = at_step(step, send, lambda: got.append(g.sendrecv(step, 0, 0)))
+            assert got == [step]
+            if not reached:
+                assert step > 10
+                break
+            assert (sends[0].wait(), g.recv(0, tag=1)) == (None, step)
+
+    alone(check)
+
+
+@pytest.mark.parametrize("n", [SMALL, LARGE])
+def test_ctrl_c_at_any_step_of_a_cancellation_leaves_the_message(alone, n):
+    def check(g):
+        for step in itertools.count():
+            receiving = g.aio.recv(0, out=np.zeros(n, np.uint8))
+            sending = g.aio.send(data(step, n), 0)
+            interrupted = is_interrupted(step, receiving.cancel)
+            assert_same(([] if receiving.cancelled() else [receiving.wait()]) + rest(g), [data(step, n)])
+            sending.wait()
+            if step >= 20 and not interrupted:
                 break
 
     alone(check)
@@ -106,7 +137,7 @@ def test_ctrl_c_at_any_step_of_a_send_sends_it_whole_or_not_at_all(alone, form, 
 
 
 @EVERY_KIND
-@pytest.mark.parametrize("operation", ["recv", "sendrecv"])
+@pytest.mark.parametrize("operation", ["recv", pytest.param("sendrecv", marks=pytest.mark.slow)])
 def test_a_task_that_is_cancelled_at_any_step_keeps_every_message_in_order(alone, operation, n, with_out):
     async def awaiting(future):
         return await future
@@ -139,6 +170,16 @@ def test_a_task_that_is_cancelled_at_any_step_keeps_every_message_in_order(alone
             assert [future.cancelled() for future in futures] == [task.cancelled() for task in tasks]
             assert not (all_give_up and has_arrived) or all(task.cancelled() for task in tasks)
             rpcdist.wait_all(sends)
+
+    alone(check)
+
+
+def test_wait_for_without_time_to_wait_takes_nothing(alone):
+    async def check(g):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(g.aio.recv(0), 0)
+        g.send(1, 0)
+        assert rest(g) == [1]
 
     alone(check)
 

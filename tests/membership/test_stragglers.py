@@ -117,3 +117,24 @@ def test_a_coordinator_that_holds_the_gil_is_named_as_the_straggler(tmp_path):
 
     with Ranks(2) as ranks:
         ranks.run(check)
+
+
+@pytest.mark.slow
+def test_a_member_that_holds_the_gil_for_a_moment_is_asked_again():
+    def check():
+        world, store = rpcdist.world(), rpcdist.store()
+        world.barrier()
+        if world.rank == 1:
+            ctypes.PyDLL(None).sleep(2)  # its calls keep the GIL
+            store.get("logged")
+            world.barrier()
+        else:
+            with mock.patch.multiple(watchdog, WARN_SECONDS=0.1, _ANSWER_SECONDS=30), log_records() as records:
+                waiting = world.aio.barrier()
+                text = records.get(timeout=TIMEOUT).message
+            store.set("logged", "")
+            waiting.wait()
+            assert text.endswith("Not arrived: worker1 (rank 1).")
+
+    with Ranks(2) as ranks:
+        ranks.run(check)

@@ -17,6 +17,7 @@ from rpcdist._runtime.blocking import wait_until
 from rpcdist._runtime.future import Future
 from rpcdist._runtime.pools import operation_pool
 from rpcdist._runtime.promise import Failure, failure
+from rpcdist._runtime.thread_pool import GuardedTask
 from rpcdist._runtime.timers import unless_done
 from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout, DataChannel
 from rpcdist._wire import frame_types
@@ -111,10 +112,13 @@ class Communicator:
         cancelled = first = False
         seq = -1
 
-        def run() -> None:
+        def run_job(no_thread: BaseException | None = None) -> None:
             if not begun.acquire(blocking=False):
                 return
             try:
+                if no_thread:
+                    self.revoke(seq, f"{self.peers.infos[self.peers.rank]} had no thread for a collective")
+                    raise no_thread
                 outcome: Any = job(seq)
             except BaseException as error:
                 outcome = failure(error)
@@ -139,6 +143,7 @@ class Communicator:
             if self.running is not None and self.running < seq:  # a running job watches its own deadline
                 give_up(f"a queued collective timed out on {self.peers.infos[self.peers.rank]}")
 
+        run = GuardedTask(run_job, run_job)
         promise.on_cancel(future, abort)
         try:
             with self._lock:

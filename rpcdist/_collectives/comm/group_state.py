@@ -140,7 +140,7 @@ class GroupState:
         old.revoke(old.next_seq, f"{old.peers.infos[self.me]} called shrink()")
         future: Future[T] = Future()
         attempt = partial(self._shrink, timeout, called_at, progress, future)
-        operation_pool.submit(partial(promise.complete_with, future, lambda: wrap(attempt())))
+        promise.complete_on(operation_pool, future, lambda: wrap(attempt()))
         return future
 
     def _shrink(self, timeout: Duration, since: float, progress: ProgressArgument, future: Future[Any]) -> "GroupState":
