@@ -146,7 +146,8 @@ class PointToPoint:
             promise.complete(send, failure(send._overdue))
         else:
             # If the receiver died, that is known in a moment, and is the better error.
-            refusal = RpcdistError(f"{self._peers.infos[peer]} did not take the message: its recv failed.")
+            text = f"{self._peers.infos[peer]} did not take the message: its recv failed."
+            refusal = RpcdistError(f"{text} {self._peers.recent_failure(peer)}".rstrip())
             self._fail_later(send, 0 if self._peers.unreachable(peer) else 1.0, refusal)
 
     # Waiting

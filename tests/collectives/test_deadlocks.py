@@ -10,6 +10,7 @@ import pytest
 import rpcdist
 from rpcdist._api import current
 from rpcdist._collectives import sender, watchdog
+from rpcdist._wire import frame_types
 from rpcdist.testing import Ranks
 from tests.collectives.support import eventually
 from tests.collectives.test_groups import log_records
@@ -34,6 +35,8 @@ def fresh_ranks():
 
 def fill(g, to):
     """Send until the budget is used up, and return how many messages that took."""
+    current.get()._transport.post(to, (frame_types.SEND_HELD, None, None))
+    rpcdist.rpc_async(to, int).wait()  # the credit for earlier tests' messages comes ahead of this reply
     for count in range(FITS + 1):
         try:
             g.send((count, PART), to, timeout=0.05)

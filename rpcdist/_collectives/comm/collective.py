@@ -12,6 +12,7 @@ from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.comm.rounds import OVER, PREPARING, Rounds
 from rpcdist._collectives.progress_bar import Progress, ProgressArgument
 from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout
+from rpcdist._transport.local_failure import local_cause
 
 
 class Collective(Rounds):
@@ -57,6 +58,8 @@ class Collective(Rounds):
         except ChannelTimeout:
             raise self._timed_out() from None
         except ChannelClosed as closed:
+            if closed.__cause__ and (cause := local_cause(closed.__cause__)):
+                comm.revoke(seq, f"a connection failed on {comm.peers.infos[self.rank]}: {cause}")
             comm.await_explanation(closed.peer, self.deadline)
             if monotonic() >= self.deadline:
                 raise self._timed_out() from None
