@@ -56,7 +56,7 @@ class MessageFuture(Future[Any]):
 
     def _abandon(self) -> None:
         """End a future that the user does not hold. Nothing is received by it, and nothing writes to its `out`."""
-        self.cancel()
+        self._cancel()
 
     def _offer_back(self) -> None:
         """Give the message back as soon as every later one of its queue has been given back."""

@@ -166,7 +166,8 @@ class PointToPoint:
                 waits[pending._key, peer].append(pending)
         for (key, peer), sharing in waits.items():
             awaited = any(is_awaited(pending, 1 + pending._has_timeout) for pending in sharing)
-            yield Wait(key, [peer], partial(_give_up, sharing), Awaited.MESSAGE if awaited else None)
+            has_timeout = any(pending._has_timeout for pending in sharing)
+            yield Wait(key, [peer], partial(_give_up, sharing), Awaited.MESSAGE if awaited else None, has_timeout)
 
     def is_engaged(self, key: Key) -> bool:
         return key[1] < 0 and (key[0] in self._sending or self.receiver.is_delivering(key[0]))

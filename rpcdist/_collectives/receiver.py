@@ -54,7 +54,7 @@ class Receive(Pending):
         return self._message is not None
 
     def _abandon(self) -> None:
-        self.cancel()
+        self._cancel()
         promise.mark_retrieved(self)
         self._receiver.give_back(self)
         self._let_others_go()

@@ -51,6 +51,7 @@ class Wait(NamedTuple):
     ranks: Collection[int]
     give_up: Callable[[str], object]
     awaited: Awaited | None = None  # None if it is only posted, and no thread or task waits for it
+    has_timeout: bool = False  # of a message; its waiter may expect the timeout, and go on
 
 
 def is_awaited(future: Future[Any], own_listeners: int = 0) -> bool:
@@ -109,6 +110,7 @@ class Watchdog:
         callers = self.callers()
         threads = [thread.ident for thread in threading.enumerate() if not thread.daemon]
         is_blocked = not callers and len(threads) == 1 and threads[0] in blocked_threads
+        is_blocked &= not any(wait.has_timeout for wait in waits)
         return Detail(
             collectives={wait.key: mask_of(wait.ranks) for wait in collectives},
             constructors=tuple(wait.key for wait in collectives if wait.awaited is Awaited.CONSTRUCTOR),
