@@ -1,25 +1,32 @@
 """A control channel: it carries small frames to and from one worker, in order."""
 
 import asyncio
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from rpcdist._base.sockets import is_shortage
 from rpcdist._runtime.interrupts import restartable
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._transport.busy_poll import LoopSpinner
 from rpcdist._transport.connect.tls import Connection, TlsSocket
+from rpcdist._transport.local_failure import is_from_signal_handler
 from rpcdist._wire.frames import MALFORMED, frame_splitter, unpack, with_bin_header
 
 FEW_FRAMES = 4  # up to this many, a system call for each costs less than one hand-off to the I/O thread
 
 _READ_BYTES = 64 * 1024
 _BATCH_FRAMES = 256
+_SHORTAGE_SECONDS = 0.02  # the pause after the kernel lacked memory, when the socket still counts as ready
 
 
 def post_together(controls: Sequence["ControlChannel"], frames: Sequence[bytes | bytearray]) -> None:
-    """Queue each frame, which has its header, on its channel. Ctrl-C leaves all of them queued, or none."""
+    """Queue each frame, which has its header, on its channel. Ctrl-C leaves all of them queued, or none.
+
+    A bytearray is droppable: the channel empties it when it begins to send it.
+    """
     queues = [deque() if control._closed else control._send_queue for control in controls]
     _commit(map(deque.append, queues, frames), controls)
 
@@ -32,7 +39,7 @@ def _commit(appends: Iterator[None], controls: Sequence["ControlChannel"]) -> No
 
 
 class ControlChannel:
-    """Any thread may `post`, `post_droppable` and `drop`; the rest is for the I/O thread.
+    """Any thread may `post` and `drop`; the rest is for the I/O thread.
 
     If both ends dial at once there are two sockets. Each end reads both and writes only to the first it got,
     which keeps the order with no need to agree on one.
@@ -60,7 +67,6 @@ class ControlChannel:
         self._closed = False
         self.stalled = True  # queued frames are waiting for the peer: to be connected, or to read
         self.on_drained: Callable[[], object] | None = None  # is called when a stall ends
-        self._has_droppable = False
         self._dropped = 0  # how many frames were emptied since the queue was last rid of them
 
     def post(self, data: bytes, send_now: bool = False) -> None:
@@ -80,11 +86,6 @@ class ControlChannel:
         except BaseException:  # restartable, written out since every frame passes here
             self._flush_soon()
             raise
-
-    def post_droppable(self, frame: bytearray) -> None:
-        """Queue a frame that has its header. The channel empties the array when it begins to send it."""
-        self._has_droppable = True
-        post_together([self], [frame])
 
     def drop(self, frame: bytearray) -> bool:
         """Take back a droppable frame. False if it has begun to leave."""
@@ -122,7 +123,9 @@ class ControlChannel:
             attempt = self._attempt = [data]
             try:
                 attempt.extend(map(send, (data,)))
-            except OSError:
+            except OSError as error:
+                if is_from_signal_handler(error):
+                    raise
                 return False
             if attempt[1] < len(data):
                 return False
@@ -151,7 +154,8 @@ class ControlChannel:
     def close(self) -> None:
         with self._lock:
             if self._sock and not self._closed:
-                self._send()
+                with contextlib.suppress(OSError):
+                    self._send()
             self._closed = True
             self._send_queue.clear()
         while self._splitters:
@@ -161,7 +165,7 @@ class ControlChannel:
             sock.close()
 
     def _send(self) -> bool:
-        """With the lock held, send what is queued by now. Returns False if that does not fit."""
+        """With the lock held, send what is queued by now. False if that does not fit. Raises in a shortage."""
         assert self._sock
         queue = self._send_queue
         if self._attempt:
@@ -185,8 +189,10 @@ class ControlChannel:
                 sent = self._sock.send(queue[0])  # type: ignore[arg-type]
             except BlockingIOError:
                 return False
-            except OSError:  # the reading side notices too, after what the peer sent last
-                queue.clear()
+            except OSError as error:
+                if is_shortage(error):
+                    raise
+                queue.clear()  # the reading side notices too, after what the peer sent last
                 break
             self.bytes_sent += sent
             if sent < len(queue[0]):
@@ -200,7 +206,7 @@ class ControlChannel:
         queue = self._send_queue
         frames = [queue.popleft() for _ in range(count)]
         queue.appendleft(b"".join(frames))
-        if self._has_droppable:
+        if bytearray in map(type, frames):
             for frame in frames:
                 if type(frame) is bytearray:
                     frame.clear()
@@ -209,7 +215,13 @@ class ControlChannel:
         with self._lock:
             if self._closed or self._sock is None:
                 return
-            blocked = self._flush_due = not self._send()
+            try:
+                blocked = self._flush_due = not self._send()
+            except OSError:
+                self._flush_due = self.stalled = True
+                self._loop.remove_writer(self._sock.fileno())
+                self._loop.call_later(_SHORTAGE_SECONDS, self._flush)
+                return
         was_stalled, self.stalled = self.stalled, blocked
         if blocked:
             self._loop.add_writer(self._sock.fileno(), self._flush, True)
@@ -227,13 +239,21 @@ class ControlChannel:
             data = sock.recv(_READ_BYTES)
         except BlockingIOError:
             return False
-        except OSError:
+        except OSError as error:
+            if is_shortage(error):
+                self._loop.remove_reader(sock.fileno())
+                self._loop.call_later(_SHORTAGE_SECONDS, self._resume_reading, sock)
+                return False
             data = b""
         if data and self._feed(sock, data):
             return True
         self._loop.remove_reader(sock.fileno())
         self._broken()
         return False
+
+    def _resume_reading(self, sock: Connection) -> None:
+        if sock in self._splitters:
+            self._loop.add_reader(sock.fileno(), self._read, sock)
 
     def _feed(self, sock: Connection, data: bytes) -> bool:
         """Return False if the bytes are not valid frames."""

@@ -1,9 +1,13 @@
 import asyncio
 import contextlib
+import errno
 import itertools
+import queue
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from rpcdist._runtime.loop_thread import LoopThread, call_on
 from rpcdist._transport.busy_poll import LoopSpinner
@@ -32,6 +36,37 @@ def test_an_interrupted_post_sends_its_frame_whole_and_at_most_once():
             if not interrupted:
                 assert step > 3
                 break
+
+
+@pytest.mark.parametrize("method", ["send", "recv"])
+def test_a_shortage_in_the_kernel_only_delays_frames(method):
+    failures = []
+
+    def fail_at_first(sock, *args):
+        if len(failures) < 4:
+            failures.append(time.monotonic())
+            raise OSError(errno.ENOBUFS, "No buffer space available")
+        return getattr(socket.socket, method)(sock, *args)
+
+    short = type("Short", (socket.socket,), {method: fail_at_first})
+    io, events = LoopThread("rpcdist-test"), queue.Queue()
+    near, far = socket.socketpair()
+    ends = [
+        ControlChannel(io.loop, events.put, lambda: events.put("broken"), LoopSpinner(io.loop, False)) for _ in "ab"
+    ]
+    try:
+        for end, sock in zip(ends, (near, far), strict=True):
+            sock = short(fileno=sock.detach())
+            sock.setblocking(False)
+            call_on(io.loop, end.attach, sock)
+        for number in range(3):
+            ends[0].post(pack(number))
+        assert [events.get(timeout=30) for _ in range(3)] == [0, 1, 2]
+        assert failures[-1] - failures[0] > 0.03  # it paused between tries
+    finally:
+        for end in ends:
+            call_on(io.loop, end.close)
+        io.stop()
 
 
 def test_frames_of_many_threads_arrive_whole_and_in_each_threads_order():

@@ -22,7 +22,7 @@ from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.pools import transfer_pool
 from rpcdist._runtime.promise import Deferred, Failure
 from rpcdist._runtime.thread_pool import GuardedTask
-from rpcdist._transport.control_channel import FEW_FRAMES, ControlChannel
+from rpcdist._transport.control_channel import FEW_FRAMES, ControlChannel, post_together
 from rpcdist._transport.data.large_messages import Body, LargeMessages, TransferCancelled
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
@@ -153,16 +153,21 @@ class PendingCalls:
             self.started += 1
         call._cost = cost
         window.free -= cost
-        body: Body = self._large_messages.make_body(call._peer, request) if isinstance(request, Payload) else request
-        if type(body) is int:
-            call._message_id = body
+        body: Body
+        if not isinstance(request, Payload):
+            body = request
+        elif request.nbytes < EAGER_BYTES:
+            body = request.eager()
+        else:
+            body = call._message_id = self._large_messages.new_id()
+            self._large_messages.announce(body, call._peer, request, None, None)
         target_id, created_id = target and target.value, created and created.value
         frame = (frame_types.CALL, call._id, is_coroutine, target_id, created_id, body, (), call._metadata)
         if arguments:
             self._rrefs.add_forks(arguments, call._peer, lambda forks: (*frame[:-2], forks, frame[-1]))
         elif control.stalled and not created:
             call._droppable = bytearray(with_bin_header(pack(frame)))
-            control.post_droppable(call._droppable)
+            post_together([control], [call._droppable])
         else:
             control.post(pack(frame), len(self.pending) <= FEW_FRAMES)
 
