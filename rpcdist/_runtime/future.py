@@ -100,8 +100,7 @@ class Future(FutureState, Generic[T]):
 
     def add_done_callback(self, fn: "Callable[[Future[T]], object]") -> None:
         """Call `fn(future)` when done: at once if it is, else on a thread where it may block."""
-        if getattr(fn, "__module__", None) == "asyncio.tasks":  # it would be called off its loop, and wake nobody
-            raise TypeError("asyncio.wait() takes only asyncio's futures: wrap each in asyncio.ensure_future().")
+        refuse_asyncio_wait(fn)
         promise.add_callbacks(self, [fn])
 
     def then(self, fn: "Callable[[Future[T]], U]") -> "Future[U]":
@@ -161,6 +160,12 @@ class Future(FutureState, Generic[T]):
             defer(partial(promise.complete, self, outcome))
         elif not promise.complete(self, outcome, inline=True) and not self.cancelled():
             raise RpcdistError("The future is already done.")
+
+
+def refuse_asyncio_wait(callback: object) -> None:
+    """The callback of `asyncio.wait` would be called off its loop, and wake nobody."""
+    if getattr(callback, "__module__", None) == "asyncio.tasks":
+        raise TypeError("asyncio.wait() takes only asyncio's futures: wrap each in asyncio.ensure_future().")
 
 
 def start_later(start: Callable[[], Future[T]]) -> Future[T]:

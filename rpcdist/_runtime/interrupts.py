@@ -38,6 +38,7 @@ from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 from rpcdist._base.errors import RpcdistError
+from rpcdist._runtime.loop_thread import own_loops
 from rpcdist._runtime.thread_role import Role, handler_loops, this_thread
 
 logger = logging.getLogger("rpcdist")
@@ -47,8 +48,6 @@ T = TypeVar("T")
 
 # These only launch a program, and count as part of it.
 _LAUNCHERS = ("rpcdist.testing", "rpcdist._cli", "rpcdist._launch", "rpcdist.__main__")
-
-_LOOP = "rpcdist._runtime.loop_thread.LoopThread._run"
 
 # The functions that call users' code on purpose, by the start of their names. None may run with a shared lock held.
 _CALL_USERS = (
@@ -65,13 +64,13 @@ _CALL_USERS = (
     "rpcdist._rpc.server.replies.",
     "rpcdist._runtime.future._listed",
     "rpcdist._runtime.future.Future.then",
+    "rpcdist._runtime.loop_thread.LoopThread._run",
     "rpcdist._runtime.promise._run_callbacks",
     "rpcdist._runtime.promise.complete_with",
     "rpcdist._wire.payload.loads",
     "rpcdist._wire.serialize.",
     "rpcdist.functions.",
     "rpcdist.torch.",
-    _LOOP,
 )
 
 # Where the main thread sleeps with no lock held, and so where nearly all signals find it.
@@ -102,25 +101,25 @@ def is_interrupting() -> bool:
         return False
     if _starting_threads and _thread.get_ident() not in _started_threads:
         return True
-    harmless = _CALL_USERS + _SLEEP if _is_main_thread() else _CALL_USERS
-    for name, is_innermost in _our_frames():
-        if is_innermost and not name.startswith(harmless):
-            return True
-        if name == _LOOP and _get_running_loop() not in handler_loops:  # the I/O thread
+    callers = _our_frames(only_callers=True)
+    if callers and (loop := _get_running_loop()) in own_loops and loop not in handler_loops:  # the I/O thread
+        return True
+    for name in callers:
+        if not name.startswith(_CALL_USERS) and not (name.startswith(_SLEEP) and _is_main_thread()):
             return True
     return False
 
 
 def beneath() -> list[str]:
     """The full names of rpcdist's functions that wait for the users' code that called us, innermost first."""
-    return [name for name, _ in _our_frames()]
+    return _our_frames(only_callers=False)
 
 
-def _our_frames() -> list[tuple[str, bool]]:
-    """Name each frame of ours that has other code above it, and say whether that code is directly above."""
+def _our_frames(only_callers: bool) -> list[str]:
+    """Name the frames of ours that have other code above them; with `only_callers`, directly above."""
     found = []
     frame: FrameType | None = _getframe(2)
-    below_others = after_other = False
+    wanted = False
     while frame is not None:
         file = frame.f_code.co_filename
         if file not in _other_files and file not in _our_files:
@@ -130,10 +129,10 @@ def _our_frames() -> list[tuple[str, bool]]:
             else:
                 _other_files.add(file)
         if file in _other_files:
-            below_others = after_other = True
-        elif below_others:
-            found.append((f"{_our_files[file]}.{frame.f_code.co_qualname}", after_other))
-            after_other = False
+            wanted = True
+        elif wanted:
+            found.append(f"{_our_files[file]}.{frame.f_code.co_qualname}")
+            wanted = not only_callers
         frame = frame.f_back
     return found
 

@@ -9,8 +9,8 @@ import uvloop
 
 from rpcdist._runtime.thread_role import Role, this_thread
 
-_loops: list[asyncio.AbstractEventLoop] = []
-os.register_at_fork(after_in_child=_loops.clear)
+own_loops: list[asyncio.AbstractEventLoop] = []  # those of every running LoopThread
+os.register_at_fork(after_in_child=own_loops.clear)
 
 
 def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> bool:
@@ -24,7 +24,7 @@ def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *a
 
 def call_later_on_any(seconds: float, callback: Callable[[], object]) -> bool:
     """Schedule a callback on the oldest loop that runs, which needs no new thread. False if there is none."""
-    return any(call_on(loop, loop.call_later, seconds, callback) for loop in _loops.copy())
+    return any(call_on(loop, loop.call_later, seconds, callback) for loop in own_loops.copy())
 
 
 def fill_standard_descriptors() -> None:
@@ -45,9 +45,11 @@ class LoopThread:
     def __init__(self, name: str) -> None:
         self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        own_loops.append(self.loop)
         try:
             self._thread.start()
         except RuntimeError:
+            own_loops.remove(self.loop)
             self.loop.close()
             raise
 
@@ -60,7 +62,6 @@ class LoopThread:
     def _run(self) -> None:
         this_thread.role = Role.LIBRARY
         loop = self.loop
-        _loops.append(loop)
         try:
             loop.run_forever()
             if tasks := asyncio.all_tasks(loop):
@@ -69,5 +70,5 @@ class LoopThread:
                 loop.run_until_complete(asyncio.wait(tasks))
             loop.run_until_complete(loop.shutdown_asyncgens())
         finally:
-            _loops.remove(loop)
+            own_loops.remove(loop)
             loop.close()

@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 
 from rpcdist._runtime import thread_pool as module
-from rpcdist._runtime.thread_pool import ThreadPool
+from rpcdist._runtime.loop_thread import LoopThread
+from rpcdist._runtime.thread_pool import GuardedTask, ThreadPool
 
 PATIENCE = 30
 
@@ -68,3 +69,20 @@ def test_idle_threads_end(make_pool, monkeypatch):
         thread = threads.get(timeout=PATIENCE)
         thread.join(PATIENCE)
         assert not thread.is_alive()
+
+
+def test_without_threads_a_guarded_task_fails_and_another_runs_later(make_pool, monkeypatch):
+    monkeypatch.setattr(module, "_RETRY_SECONDS", 0.005)
+    pool, ended, io = make_pool(), queue.Queue(), LoopThread("rpcdist-test")
+    threading.stack_size(1 << 60)  # no system has that much
+    try:
+        pool.submit(partial(ended.put, "plain"))
+        pool.submit(GuardedTask(partial(ended.put, "guarded"), ended.put))
+        assert "thread" in str(ended.get(timeout=PATIENCE))
+        threading.stack_size(0)
+        assert ended.get(timeout=PATIENCE) == "plain"
+        pool.submit(GuardedTask(lambda: 1 / 0, ended.put))
+        assert isinstance(ended.get(timeout=PATIENCE), ZeroDivisionError)
+    finally:
+        threading.stack_size(0)
+        io.stop()

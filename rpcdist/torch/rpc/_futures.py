@@ -12,6 +12,7 @@ import torch
 
 import rpcdist
 from rpcdist._runtime import promise
+from rpcdist._runtime.future import refuse_asyncio_wait
 from rpcdist._runtime.pools import callback_pool
 from rpcdist._wire.serialize.exceptions import serialize_exception
 from rpcdist.torch._autograd.contexts import Context, active
@@ -77,6 +78,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         return Future(self._source.then(partial(self._chain, callback, active.get())))
 
     def add_done_callback(self, callback: Callable[["Future"], object]) -> None:
+        refuse_asyncio_wait(callback)
         self._source.add_done_callback(partial(self._call_back, callback, active.get()))
 
     def set_result(self, result: Any) -> None:
