@@ -15,7 +15,7 @@ from rpcdist._api import current
 from rpcdist.testing import Ranks
 from tests.collectives.support import assert_same, data, eventually
 from tests.collectives.test_groups import log_records
-from tests.interrupts import is_interrupted
+from tests.interrupts import at_step, finalizer, handler, is_interrupted
 
 SMALL, LARGE = 10, 100_000
 EVERY_KIND = pytest.mark.parametrize(
@@ -81,6 +81,22 @@ def test_ctrl_c_at_any_step_of_a_receive_leaves_its_message(alone, form, operati
             if not interrupted:
                 assert step > 10
                 break
+
+    alone(check)
+
+
+@pytest.mark.parametrize("interruption", [finalizer, handler])
+def test_a_send_that_starts_at_any_step_of_a_sendrecv_arrives(alone, interruption):
+    def check(g):
+        for step in itertools.count():
+            sends, got = [], []
+            send = interruption(lambda: sends.append(g.aio.send(step, 0, tag=1)))
+            reached = at_step(step, send, lambda: got.append(g.sendrecv(step, 0, 0)))
+            assert got == [step]
+            if not reached:
+                assert step > 10
+                break
+            assert (sends[0].wait(), g.recv(0, tag=1)) == (None, step)
 
     alone(check)
 
