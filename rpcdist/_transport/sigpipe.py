@@ -3,7 +3,7 @@
 import _signal  # type: ignore[import-not-found]  # `signal` wraps each result in an enum, which is slow
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from functools import partial, reduce
 from typing import Any, TypeVar
 
@@ -15,7 +15,9 @@ NO_SIGNAL: int = getattr(socket, "MSG_NOSIGNAL", 0)
 class NoSignalSocket(socket.socket):
     """A non-blocking socket whose `send` passes MSG_NOSIGNAL. It refers to itself until it is closed."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, taken_from: MutableSequence[int] | None = None) -> None:
+        if taken_from:  # until now its owner would have closed it after Ctrl-C
+            del taken_from[-1]
         super().__init__(fileno=descriptor)
         self.setblocking(False)
         # This makes `send(data)` call `socket.send(data, NO_SIGNAL)` with no Python frame in between, which would take

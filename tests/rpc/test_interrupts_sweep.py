@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import gc
 import os
+import threading
 import time
 from functools import partial
 
@@ -90,6 +91,7 @@ def awaiting(awaitable):
 # Each prepares one try, and returns its operation.
 OPERATIONS = {
     "rpc_sync": lambda: partial(rpc_sync, 1, abs, (1,)),
+    "rpc_sync, large": lambda: partial(rpc_sync, 1, kit.echo, (LARGE,)),
     "rpc_sync, failing": lambda: raises(partial(rpc_sync, 1, kit.throw, (KeyError(),))),
     "rpc_sync, coroutine": lambda: partial(rpc_sync, 1, kit.echo_async, (1,)),
     "rpc_sync, giving references": lambda: partial(rpc_sync, 1, len, ([ready(2), RRef(1)],)),
@@ -167,6 +169,13 @@ def leftovers():
     return kit.leftovers() | {name: value for name, value in found.items() if value}
 
 
+def busy_channels():
+    """How many of the data channels that this worker dialed are neither idle nor closed."""
+    pool = current.get()._transport.channels
+    served = sum(thread.name == "rpcdist-data" for thread in threading.enumerate())
+    return max(0, len(pool._open) - sum(map(len, pool._idle)) - served)
+
+
 def check_whole():
     calls = current.get().client.pending_calls
     while give_back_credit:
@@ -206,6 +215,7 @@ def run_sweep(operation, interruption):
     gc.collect()
     interrupts.sweep(INTERRUPTIONS[interruption], prepare, check_whole, STRIDES.get(interruption, 1))
     check_no_leak()
+    kit.eventually(lambda: busy_channels() == 0, 5)
     for rank in range(3):  # a call that was given up may fail afterwards
         rpc_sync(rank, kit.eventually, (lambda: rpcdist.stats()["calls_being_served"] == 1, 5))
         rpc_sync(rank, forget_expected_log)

@@ -12,7 +12,7 @@ from rpcdist._rpc.interceptors import Interceptor, intercept_client
 from rpcdist._rpc.rref.table import RRefHandle, RRefTable
 from rpcdist._runtime import promise
 from rpcdist._runtime.interrupts import is_interrupting
-from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout
+from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout, DataChannel
 from rpcdist._transport.data.large_messages import LargeMessages, send_payload
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
@@ -108,8 +108,9 @@ class RpcClient:
         try:
             self._on_channels[call_id] = None
             self.pending_calls.started += 1
-            channel = self._channels.acquire(peer, deadline)
+            held: list[DataChannel] = []
             try:
+                channel = self._channels.acquire(peer, deadline, held)
                 send_payload(
                     channel, (frame_types.BLOCKING_CALL, call_id, target and target.value, metadata or None), request
                 )
@@ -122,10 +123,11 @@ class RpcClient:
                 else:
                     _, remote_tb, body, layout = reply
                     received = self._large_messages.receive(channel, layout) if body is None else body
+                self._channels.release(channel, held)
             except BaseException:
-                self._channels.discard(channel)
+                for channel in held:
+                    self._channels.discard(channel)
                 raise
-            self._channels.release(channel)
             if redirected is not None:
                 del self._on_channels[call_id]
                 return redirected.wait()

@@ -6,6 +6,7 @@ On a Unix socket, a *marker* byte before each large chunk says which copy path (
 
 import array
 import contextlib
+import itertools
 import logging
 import math
 import os
@@ -82,6 +83,9 @@ class DataChannel:
         self.settings = settings
         self._wait = settings.waiter.wait
         self._unix = sock if isinstance(sock, socket.socket) and sock.family == socket.AF_UNIX else None
+        if self._unix:
+            arguments = _READ_BYTES, _ANCILLARY_BYTES, socket.MSG_CMSG_CLOEXEC
+            self._messages = itertools.starmap(self._unix.recvmsg, itertools.repeat(arguments))
         self._tls = sock if isinstance(sock, TlsSocket) else None
         self.marked_from = min(self.chunk_bytes // 2, _MARKED_FROM_BYTES) if self._unix else math.inf
         self.send_queue = SendQueue()
@@ -226,9 +230,10 @@ class DataChannel:
                 raise ChannelTimeout
             try:
                 if self._unix:  # a plain recv would discard the descriptors that a path sends
-                    data, extras, _, _ = self._unix.recvmsg(_READ_BYTES, _ANCILLARY_BYTES, socket.MSG_CMSG_CLOEXEC)
-                    if extras:
-                        self.received_fds.frombytes(extras[0][2])
+                    for data, extras, _, _ in self._messages:  # noqa: B007  (Ctrl-C would lose the result of a call)
+                        if extras:
+                            self.received_fds.frombytes(extras[0][2])
+                        break
                 else:
                     data = self.sock.recv(_READ_BYTES)
             except BlockingIOError:

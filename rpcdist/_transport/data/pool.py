@@ -7,7 +7,6 @@ import time
 from collections import deque
 
 from rpcdist._membership.peer_table import PeerTable
-from rpcdist._runtime.loop_thread import call_on
 from rpcdist._transport.connect.dialer import Dialer
 from rpcdist._transport.connect.handshake import DATA
 from rpcdist._transport.connect.tls import Connection
@@ -37,21 +36,31 @@ class ChannelPool:
         self._sweep_due = False
         self._past_sent = self._past_received = 0
 
-    def acquire(self, peer: int, deadline: float) -> DataChannel:
-        try:
-            channel, _ = self._idle[peer].pop()
-        except IndexError:
-            return self.dial(peer, DATA, deadline)
+    def acquire(self, peer: int, deadline: float, held: list[DataChannel] | None = None) -> DataChannel:
+        """The channel is in `held` from here until `release`, so a caller that Ctrl-C strikes can discard it."""
+        idle = self._idle[peer]
+        if not idle:
+            return self.dial(peer, DATA, deadline, held)
+        channel = idle[-1][0]
+        del idle[-1]
+        if held is not None:
+            held.append(channel)
         channel.deadline = deadline
         return channel
 
-    def release(self, channel: DataChannel) -> None:
-        self._idle[channel.peer].append((channel, time.monotonic()))
+    def release(self, channel: DataChannel, held: list[DataChannel] | None = None) -> None:
+        entry = channel, time.monotonic()
+        if held:
+            del held[:]
+        self._idle[channel.peer].append(entry)
         if self._peers.unreachable(channel.peer):
             self._close_idle(channel.peer, math.inf)
         elif not self._sweep_due:
             self._sweep_due = True
-            call_on(self._loop, self._loop.call_later, _IDLE_SECONDS, self._sweep)
+            try:
+                self._loop.call_soon_threadsafe(self._loop.call_later, _IDLE_SECONDS, self._sweep)
+            except RuntimeError:  # the loop is closed
+                pass
 
     def discard(self, channel: DataChannel) -> None:
         with self._lock:
@@ -61,7 +70,7 @@ class ChannelPool:
                 self._past_received += channel.bytes_received
         channel.close()
 
-    def wrap(self, sock: Connection, peer: int) -> DataChannel:
+    def wrap(self, sock: Connection, peer: int, held: list[DataChannel] | None = None) -> DataChannel:
         """Raises ChannelClosed if the peer is unreachable; if it becomes so later, the channel is aborted."""
         try:
             channel = DataChannel(sock, peer, self._settings)
@@ -69,6 +78,8 @@ class ChannelPool:
             self._peers.note_failure(peer, repr(error))
             sock.close()
             raise
+        if held is not None:
+            held.append(channel)
         with self._lock:
             self._open.add(channel)
         if self._peers.unreachable(peer):
@@ -76,8 +87,8 @@ class ChannelPool:
             raise ChannelClosed(peer)
         return channel
 
-    def dial(self, peer: int, purpose: bytes, deadline: float) -> DataChannel:
-        channel = self.wrap(self._dialer.dial(peer, purpose, deadline), peer)
+    def dial(self, peer: int, purpose: bytes, deadline: float, held: list[DataChannel] | None = None) -> DataChannel:
+        channel = self.wrap(self._dialer.dial(peer, purpose, deadline), peer, held)
         channel.deadline = deadline
         return channel
 

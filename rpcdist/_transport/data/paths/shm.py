@@ -175,7 +175,7 @@ class ShmPath(CopyPath):
         fds = self._channel.received_fds
         try:
             if len(fds) == 2:  # the kernel drops those that this process has no room for
-                self.acks_out = NoSignalSocket(fds.pop())
+                self.acks_out = NoSignalSocket(fds[-1], taken_from=fds)
                 self._map(fds[0], SLOTS)
                 self.acks_out.send(b"".join(_AT_PEER[SLOTS:]))
         except (OSError, MemoryError) as error:
@@ -187,7 +187,9 @@ class ShmPath(CopyPath):
                 self.acks_out = None
         finally:
             while fds:
-                os.close(fds.pop())
+                descriptor = fds[-1]
+                del fds[-1]
+                os.close(descriptor)
 
     def release(self) -> None:
         assert self.acks_out
