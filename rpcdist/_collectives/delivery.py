@@ -11,6 +11,7 @@ from rpcdist._collectives.match_queue import Message
 from rpcdist._collectives.progress_bar import Progress
 from rpcdist._runtime.promise import PENDING, Failure, failure
 from rpcdist._transport.data.large_messages import (
+    FetchFailed,
     FetchGuard,
     FetchStopped,
     Guarded,
@@ -52,7 +53,7 @@ class Delivery:
         self._out, self._progress, self._hand_over = out, progress, hand_over
 
     def run(self) -> None:
-        """Raises TransferCancelled or SenderBusy if the message did not come."""
+        """Raises TransferCancelled, SenderBusy or FetchFailed if the message did not come."""
         message = self.message
         try:
             if self.fetches and self._out and message.stops < _MAX_STOPS:
@@ -72,7 +73,7 @@ class Delivery:
                 message.buffer = None  # no `out` can take it, and it holds the pickle
         except FetchStopped:
             return
-        except (TransferCancelled, SenderBusy):
+        except (TransferCancelled, SenderBusy, FetchFailed):
             raise
         except BaseException as error:
             message.outcome = failure(error)

@@ -95,7 +95,7 @@ class PointToPoint:
             if progress:
                 progress.start(payload.nbytes)
             send._number = number = large_messages.new_id()
-            large_messages.announce(number, peer, payload, send._taken, progress.advance if progress else None)
+            large_messages.announce(number, peer, payload, send._taken, progress.advance if progress else None, True)
             promise.listen(send._taken, partial(self._conclude, send))
             forks = self._deps.rrefs.export(payload.handles, peer)
             send._frame = frame_types.GROUP_MESSAGE, group_id, tag, meta, number, forks, 0

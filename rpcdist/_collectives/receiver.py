@@ -22,7 +22,7 @@ from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.pools import operation_pool
 from rpcdist._runtime.promise import CANCELLED, PENDING, Deferred, failure
 from rpcdist._runtime.thread_pool import GuardedTask
-from rpcdist._transport.data.large_messages import BUSY_SECONDS, SenderBusy, TransferCancelled
+from rpcdist._transport.data.large_messages import BUSY_SECONDS, FetchFailed, SenderBusy, TransferCancelled
 from rpcdist._wire import frame_types
 
 logger = logging.getLogger("rpcdist")
@@ -331,6 +331,12 @@ class Receiver:
             # The recv is matched again before it can fail, so even an overdue one gets a message that is waiting.
             with self.lock:
                 queue.messages.pop(message.key, None)
+        except FetchFailed as failed:
+            failed.args[0].add_note(_STILL_THERE)
+            with self.lock:
+                if receive in queue.receives:
+                    del queue.receives[receive]
+                    promise.complete(receive, failure(failed.args[0]))
         except SenderBusy:
             # An overdue recv fails before it is matched again, or it would take this same message forever.
             receive._delivery = None

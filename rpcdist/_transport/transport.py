@@ -24,12 +24,10 @@ from rpcdist._transport.data.paths.shm import MAX_SLOT_BYTES
 from rpcdist._transport.data.pool import ChannelPool
 from rpcdist._transport.handlers import Handlers
 from rpcdist._transport.local_failure import local_cause
+from rpcdist._wire.frame_types import PING
 from rpcdist._wire.frames import pack
 
 logger = logging.getLogger("rpcdist")
-
-# The one frame type that the transport handles itself: a number, then None or, in the answer, a recent failure.
-PING = 0
 
 _FIRST_REDIAL_SECONDS = 0.02
 _MAX_REDIAL_SECONDS = 1.0

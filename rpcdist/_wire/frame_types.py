@@ -6,6 +6,7 @@ The types are plain ints, since an enum is slow to pack and compare.
 """
 
 # On a control channel.
+PING = 0  # a number, then None or, in the answer, why a data channel to the asker failed lately
 CALL = 1  # call id, is a coroutine function, target value id, created value id, body, forks, metadata
 REPLY = 2  # call id, remote traceback or None, body, forks
 CANCEL = 3  # call id, (function name, seconds) after a timeout, the value id if a creating call was never sent

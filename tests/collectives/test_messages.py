@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import pickle
+import resource
 import threading
 import traceback
 
@@ -260,6 +261,25 @@ def test_a_sendrecv_that_is_cancelled_gives_its_message_to_a_recv_behind_it(rank
         g.barrier()
 
     ranks.run(check)
+
+
+@pytest.mark.parametrize("with_out", [False, True])
+def test_a_recv_without_descriptors_says_so_and_leaves_the_message(alone, with_out):
+    def check(g):
+        sending = g.aio.send(data(1, LARGE), 0)
+        arrived(g)
+        current.get()._transport.channels._close_idle(0, float("inf"))  # so that the fetch must dial
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        try:
+            with pytest.raises(rpcdist.RpcdistError, match="Too many open files"):
+                g.recv(0, out=np.zeros(LARGE, np.uint8) if with_out else None)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert_same(g.recv(0), data(1, LARGE))
+        assert sending.wait() is None
+
+    alone(check)
 
 
 def test_dropped_groups_give_their_sockets_back_but_finish_their_operations(ranks):

@@ -44,6 +44,10 @@ class SenderBusy(Exception):
     """The sender cannot start a thread for a data channel. The message is still announced, and none of it has moved."""
 
 
+class FetchFailed(Exception):
+    """A connection failed, though the sender is alive. The message is still announced, and `args` holds the error."""
+
+
 class FetchStopped(Exception):
     """The receiver stopped its fetch. The message is still announced."""
 
@@ -94,6 +98,7 @@ class _Announced:
     payload: Payload
     taken: Future[bool] | None
     advance: Advance
+    keeps: bool  # whether it stays announced after a fetch that broke off
     channel: DataChannel | None = None
     serving: threading.Lock = field(default_factory=threading.Lock)  # a stopped fetch must end before the next
     awaits_ack: bool = False  # all of it has left, and only the receiver can say whether that counts
@@ -154,9 +159,17 @@ class LargeMessages:
     def new_id(self) -> int:
         return next(self._numbers)
 
-    def announce(self, number: int, peer: int, payload: Payload, taken: Future[bool] | None, advance: Advance) -> None:
+    def announce(
+        self,
+        number: int,
+        peer: int,
+        payload: Payload,
+        taken: Future[bool] | None,
+        advance: Advance,
+        keeps: bool = False,
+    ) -> None:
         with self._lock:
-            self._announced[number] = _Announced(peer, payload, taken, advance)
+            self._announced[number] = _Announced(peer, payload, taken, advance, keeps)
         if self._peers.unreachable(peer):
             self.cancel(number)
 
@@ -193,7 +206,7 @@ class LargeMessages:
         channel.send_frame(pack(None))
 
     def _serve(self, channel: DataChannel, number: int, message: _Announced, is_guarded: bool) -> None:
-        """A guarded fetch counts only once the receiver has acked it. If it breaks off, the message stays announced."""
+        """A guarded fetch counts only once the receiver has acked it."""
         try:
             channel.send_frame(pack(message.payload.layout()))
             _send_chunks(channel, message.payload, message.advance)
@@ -212,7 +225,8 @@ class LargeMessages:
         except BaseException as error:
             with self._lock:
                 message.channel, message.awaits_ack = None, False
-                is_kept = is_guarded and isinstance(error, ChannelClosed) and not message.is_cancelled
+                is_kept = message.keeps and isinstance(error, ChannelClosed) and not message.is_cancelled
+                is_kept &= number in self._announced
             if not is_kept:
                 self.cancel(number)
                 if message.taken:
@@ -238,6 +252,9 @@ class LargeMessages:
         while True:
             try:
                 return self.try_fetch(peer, number, lambda layout: allocate(layout, self._limit))
+            except FetchFailed as failed:
+                self.reject(peer, number)
+                raise failed.args[0] from failed.args[0].__cause__
             except SenderBusy:
                 time.sleep(BUSY_SECONDS)
             if not is_wanted():
@@ -252,7 +269,7 @@ class LargeMessages:
         advance: Advance = None,
         guarded: Guarded[T] | None = None,
     ) -> T:
-        """Return the filled memory, or raise TransferCancelled, SenderBusy, FetchStopped or the peer's error."""
+        """Return the filled memory. After SenderBusy, FetchStopped or FetchFailed, it can be fetched again."""
         # A channel also breaks when the sender cancels midway. Asking again tells that from a lost peer.
         for _ in range(2):
             try:
@@ -262,10 +279,13 @@ class LargeMessages:
                     guarded[0].use(None)
             except (SenderBusy, FetchStopped):
                 raise
-            except BaseException:
+            except BaseException as error:
+                if type(error) is RpcdistError and not self._peers.unreachable(peer):  # as for a lack of descriptors
+                    raise FetchFailed(error) from None
                 self.reject(peer, number)
                 raise
-        raise self._peers.report_and_await_failure(peer)
+        broken = self._peers.report_and_await_failure(peer)
+        raise broken if self._peers.unreachable(peer) else FetchFailed(broken)
 
     def _fetch_once(
         self, peer: int, number: int, get_memory: Allocate[T], advance: Advance, guarded: Guarded[T] | None
