@@ -15,13 +15,14 @@ PROTOC = grpcio-tools==$(shell sed -n 's/^pinned=//p' proto/generate.sh)
 PROTOC_VENV = .venv-protoc
 # The release that the compatibility tests and the benchmark compare with.
 TORCH = torch==2.13.0
+TORCH_BOUNDS = 2.4.1 2.14.1
 PYTHON_313 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python) python3.13)
 
-.PHONY: help demo lint stubs test test-big test-cuda test-slurm test-3.13 test-lowest chaos torch bench bench-cuda notebooks reference clean
+.PHONY: help demo lint stubs test test-big test-cuda test-slurm test-3.13 test-lowest test-torch-bounds chaos torch bench bench-cuda notebooks reference clean
 .DELETE_ON_ERROR:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/has-demo ## Train a digit classifier on 4 workers
 	$(BIN)/rpcdist run -n 4 examples/digits.py
@@ -52,7 +53,7 @@ test-slurm: $(VENV)/has-tests ## Run jobs under a real Slurm, on network namespa
 	    { [ ! -d /run/systemd/system ] || systemctl disable --now munge slurmd slurmctld; }; }
 	$(RUN) python -m pytest tests/launchers/under_slurm.py $(PYTEST_ARGS)
 
-chaos: $(VENV)/has-tests ## Kill or freeze a random rank of a busy job, 200 times
+chaos: $(VENV)/has-tests ## Kill, freeze, stall and starve the ranks of a busy job, 200 times
 	CHAOS_ROUNDS=200 $(RUN) python -m pytest tests/faults/test_chaos.py $(PYTEST_ARGS)
 
 test-3.13: ## Run the quick tests on Python 3.13
@@ -60,6 +61,11 @@ test-3.13: ## Run the quick tests on Python 3.13
 
 test-lowest: .venv-lowest/constraints.txt ## Run the quick tests with the oldest packages that pyproject.toml allows
 	$(MAKE) test VENV=.venv-lowest PIP_ARGS="--constraint $<"
+
+test-torch-bounds: ## Run the tests of torch on its oldest and newest supported releases (several GB each)
+	for release in $(TORCH_BOUNDS); do \
+	    $(MAKE) torch test VENV=.venv-torch-$$release TORCH=torch==$$release PYTEST_ARGS=tests/torch || exit; \
+	done
 
 torch: $(VENV)/has-torch ## Add PyTorch, without which its tests skip (on Linux, a download of several GB)
 
@@ -76,7 +82,7 @@ reference: $(VENV)/has-tests ## Write docs/api.md from the docstrings
 	$(RUN) python -m tests.docs.reference
 
 clean: ## Remove the virtual environments
-	rm -rf .venv .venv-3.13 .venv-lowest $(PROTOC_VENV)
+	rm -rf .venv .venv-3.13 .venv-lowest .venv-torch-* $(PROTOC_VENV)
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON")'
