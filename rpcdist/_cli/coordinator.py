@@ -12,6 +12,7 @@ from rpcdist._base.config import Access, Address, load_access, parse_address
 from rpcdist._base.errors import ConfigError, RendezvousError
 from rpcdist._base.rlimit import allow_many_descriptors
 from rpcdist._coordinator.protocol.limits import DEFAULT_MAX_JOBS
+from rpcdist._runtime.loop_thread import fill_standard_descriptors
 
 _log = logging.getLogger("rpcdist.coordinator")
 
@@ -40,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    fill_standard_descriptors()
     bind = parse_address("--bind", args.bind, least_port=0)
     metrics = None if args.metrics is None else parse_address("--metrics", args.metrics, least_port=0)
     if args.max_jobs < 1:

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import resource
 import signal
 import socket
@@ -80,6 +81,17 @@ def test_the_health_service_tells_when_it_stops(cluster):
         assert next(changes).status == states.NOT_SERVING
         assert daemon.wait(TIMEOUT) == 0
     assert all(" INFO " in line for line in daemon.stderr.read().decode().splitlines())
+
+
+def test_with_stdin_closed_none_of_its_sockets_takes_that_number(cluster):
+    command = ["sh", "-c", 'exec "$0" -m rpcdist coordinator --bind 127.0.0.1:0 <&-', sys.executable]
+    with subprocess.Popen(command, env=cluster.environ, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as daemon:
+        try:
+            assert b"listening" in daemon.stdout.readline()
+            assert os.readlink(f"/proc/{daemon.pid}/fd/0") == os.devnull
+        finally:
+            daemon.terminate()
+    assert daemon.returncode == 0
 
 
 def test_a_taken_port_is_named(cluster):
