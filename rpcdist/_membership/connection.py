@@ -1,5 +1,7 @@
 """Owns the gRPC client and, on the rank that embeds it, the coordinator server."""
 
+import contextlib
+import socket
 import threading
 from collections.abc import Callable
 
@@ -8,7 +10,7 @@ from rpcdist._base.config import Address, Config
 from rpcdist._base.errors import AuthenticationError
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.client.port_probe import probe
-from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Unavailable, UnknownMember, Unreachable
+from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Shortage, Unavailable, UnknownMember, Unreachable
 from rpcdist._coordinator.server.server import CoordinatorServer
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -17,6 +19,9 @@ CALL_FAILURES = (Unavailable, Refused, UnknownMember, AuthenticationError)
 
 _DEPART_SECONDS = 1.0
 _SHORTAGE_SECONDS = 0.1
+# gRPC and libuv abort the process if they run out of descriptors as they start. They take about 5 and 17.
+_CLIENT_DESCRIPTORS = 6
+_SERVER_DESCRIPTORS = 24
 
 
 class CoordinatorConnection:
@@ -50,6 +55,10 @@ class CoordinatorConnection:
             name = probe(address, access.tls, seconds, self.closed)
             with self._lock:
                 self._check_open()
+                try:
+                    _require_descriptors(_CLIENT_DESCRIPTORS)
+                except OSError as error:
+                    raise Shortage(f"this process cannot open a connection ({error.strerror})") from None
                 client = self._client = CoordinatorClient(address, access, name)
             client.hello(instance)
         except ForeignPort:
@@ -74,6 +83,7 @@ class CoordinatorConnection:
     def embed(self, bind: Address, job: Job, *, give_port_back: bool = False) -> CoordinatorServer:
         with self._lock:
             self._check_open()
+            _require_descriptors(_SERVER_DESCRIPTORS)
             self.server = CoordinatorServer(
                 bind,
                 self.config.access,
@@ -125,3 +135,10 @@ class CoordinatorConnection:
     def _check_open(self) -> None:
         if self.closed.is_set():
             raise Unavailable("this worker is leaving")
+
+
+def _require_descriptors(count: int) -> None:
+    """Raise OSError unless this process can open that many more."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(socket.socket(socket.AF_UNIX))

@@ -11,6 +11,7 @@ Both announcements name the coordinator that is gone. If it has only stalled, th
 them on, and it steps down.
 """
 
+import itertools
 import logging
 import threading
 import time
@@ -98,12 +99,14 @@ class Failover:
                 job.remove(lost, reason)
         others = [other for other in job.members if other != rank and job.is_live(other)]
         deadline = time.monotonic() + election.timeout / 2  # the others wait twice as long
-        while True:
+        for attempt in itertools.count():
             try:
                 server = self._connection.embed(Address(self._listening, 0), job)
                 break
             except Exception as error:
                 if is_shortage(error) and time.monotonic() < deadline and not self._connection.pause():
+                    if not attempt:
+                        _log.warning("%s cannot start a coordinator yet: %s", self._config.name, str(error))
                     continue
                 self._view.lose(rank, f"it could not start a coordinator in place of the one that went ({error})")
                 return None

@@ -1,5 +1,6 @@
 """Reads the coordinator's update stream into the view, and resumes it when it breaks."""
 
+import errno
 import itertools
 import logging
 from collections.abc import Iterator
@@ -103,7 +104,9 @@ class Watcher:
         )
         if self._config.rank in update.probe.witnesses:
             endpoints = {rank: self._members[rank].endpoint for rank in update.probe.ranks if rank != self._config.rank}
-            answer.connected.update(try_connecting({rank: Address(e.host, e.port) for rank, e in endpoints.items()}))
+            codes = try_connecting({rank: Address(e.host, e.port) for rank, e in endpoints.items()})
+            answer.connected.update({rank: not code for rank, code in codes.items()})
+            answer.refused.extend(rank for rank, code in codes.items() if code == errno.ECONNREFUSED)
         with self._view.changed:
             self._view.answer = answer
             self._view.changed.notify_all()
@@ -118,7 +121,8 @@ class Watcher:
                     raise
                 if not attempt:
                     _log.warning("%s cannot reach its coordinator yet: %s", self._config.name, str(error))
-            if self._connection.pause():
+            # If the control channel to the embedder has broken too, its loss must not wait for the shortage to pass.
+            if coordinator.rank in self._view.suspects or self._connection.pause():
                 break
         return False
 

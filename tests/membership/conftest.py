@@ -1,5 +1,6 @@
 import contextlib
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -22,6 +23,26 @@ def cluster(port, tmp_path):
     with (tmp_path / "stderr").open("wb") as stderr, contextlib.closing(Cluster(port, stderr)) as cluster:
         yield cluster
     assert (tmp_path / "stderr").read_text() == ""
+
+
+@pytest.fixture
+def side_by_side(tmp_path):
+    """Runs `check(cluster, *case)` for all cases at once, each on a cluster of its own."""
+
+    def run_one(check, case, stderr):
+        with hold_port() as holder, contextlib.closing(Cluster(holder.getsockname()[1], stderr)) as cluster:
+            try:
+                check(cluster, *case)
+            except BaseException as error:
+                error.add_note(f"in case {case}")
+                raise
+
+    def run(check, cases):
+        with (tmp_path / "stderr").open("ab") as stderr, ThreadPoolExecutor(len(cases)) as pool:
+            list(pool.map(lambda case: run_one(check, case, stderr), cases))
+        assert (tmp_path / "stderr").read_text() == ""
+
+    return run
 
 
 @pytest.fixture

@@ -128,5 +128,6 @@ class Cluster:
     def _popen(self, *arguments, stderr):
         pipe = subprocess.PIPE
         command = [sys.executable, *arguments]
-        self._children.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=stderr, env=self.environ))
-        return self._children[-1]
+        child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=stderr, env=self.environ)
+        self._children.append(child)
+        return child

@@ -3,7 +3,9 @@
 import errno
 import itertools
 import logging
+import os
 import queue
+import resource
 import signal
 
 import pytest
@@ -12,8 +14,10 @@ from rpcdist._coordinator.client import port_probe
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.server.server import CoordinatorServer
 from rpcdist._coordinator.server.update_stream import UpdateStream
+from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 from .processes import TIMEOUT
+from .test_losses import shut_down
 
 
 def only_loss(threads, workers, rank):
@@ -37,6 +41,14 @@ def test_a_suspect_that_no_witness_can_connect_to_goes(threads):
     threads.listeners[2].close()
     workers[1].session.report_suspect(2, "it refused")
     assert only_loss(threads, workers, 2) == "it refused"
+
+
+@pytest.mark.parametrize("peer_timeout", ["30", "inf"])
+def test_a_worker_that_gives_up_on_a_coordinator_that_never_stalled_goes(threads, peer_timeout):
+    workers = threads.start(3, {"RPCDIST_PEER_TIMEOUT": peer_timeout})
+    instance = workers[0].session._connection.server.instance
+    workers[2].announce(pb.PeerNote(standby=True, gone=instance).SerializeToString())
+    assert only_loss(threads, workers, 2) == "it lost touch with the coordinator"
 
 
 @pytest.mark.slow
@@ -75,6 +87,30 @@ def test_a_shortage_during_a_failover_costs_nobody(threads, monkeypatch, owner, 
     workers[0].session.close("it left")
     only_loss(threads, workers[1:], 0)
     assert got_past()
+
+
+def fail_over_short_of_descriptors(cluster, rank, spare, warning):
+    host, *survivors = workers = cluster.start(3)
+    short = workers[rank]
+    used = set(map(int, os.listdir(f"/proc/{short.popen.pid}/fd")))
+    limit = 3 if spare is None else sorted(set(range(1000)) - used)[spare]
+    limits = resource.prlimit(short.popen.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(short.popen.pid, resource.RLIMIT_NOFILE, (limit, limits[1]))
+    host.popen.kill()
+    short.send("report_suspect", 0)
+    for worker in survivors:
+        worker.expect("lost", 0)
+    assert warning in short.expect("log")[0]
+    resource.prlimit(short.popen.pid, resource.RLIMIT_NOFILE, limits)
+    shut_down(*survivors)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_worker_without_descriptors_hears_that_rank_0_died_and_outlives_the_failover(side_by_side):
+    # With None, it cannot even reuse those that it closes. With a few, gRPC or libuv would abort as they start.
+    cases = [(2, None, "cannot reach its coordinator yet"), *((1, n, " yet: ") for n in (0, 4, 8))]
+    side_by_side(fail_over_short_of_descriptors, cases)
 
 
 def test_an_error_in_the_coordinators_stream_costs_nobody(threads, monkeypatch):

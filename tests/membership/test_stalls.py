@@ -1,10 +1,11 @@
 """The coordinator's process freezes and wakes, while the workers can reach each other."""
 
 import contextlib
+import itertools
 import os
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -20,10 +21,7 @@ PEER_TIMEOUT = 3
 STALLS = [0.5, 1.05, 1.18, 1.21, 1.24, 2.0]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("embedded", [False, True])
-@pytest.mark.parametrize("hasty", ["the candidate", "another"])
-def test_when_one_worker_has_given_up_on_it_all_move(cluster, embedded, hasty):
+def give_up_alone(cluster, embedded, hasty):
     if not embedded:
         stalled, cluster.environ["RPCDIST_COORDINATOR"] = cluster.daemon()
     leaver = embedded + (hasty == "another")
@@ -43,19 +41,35 @@ def test_when_one_worker_has_given_up_on_it_all_move(cluster, embedded, hasty):
 
 
 @pytest.mark.slow
-def test_a_worker_that_died_during_a_stall_is_lost_and_the_daemon_stays(cluster):
+def test_when_one_worker_has_given_up_on_it_all_move(side_by_side):
+    side_by_side(give_up_alone, list(itertools.product([False, True], ["the candidate", "another"])))
+
+
+def die_during_a_stall(cluster, embedded, reported, reason):
     cluster.environ["RPCDIST_PEER_TIMEOUT"] = "4"
-    daemon, cluster.environ["RPCDIST_COORDINATOR"] = cluster.daemon()
+    if not embedded:
+        stalled, cluster.environ["RPCDIST_COORDINATOR"] = cluster.daemon()
     *survivors, victim = cluster.start(3)
-    daemon.send_signal(signal.SIGSTOP)
+    if embedded:
+        stalled = survivors[0].popen
+    stalled.send_signal(signal.SIGSTOP)
     victim.popen.kill()
-    survivors[0].send("report_suspect", 2)
+    if reported:
+        survivors[0].send("report_suspect", 2)
     time.sleep(2.5)  # the length of the stall
-    daemon.send_signal(signal.SIGCONT)
+    stalled.send_signal(signal.SIGCONT)
     for worker in survivors:
-        assert worker.expect("lost", 2)[0] == "its channel broke"
+        assert worker.expect("lost", 2)[0] == reason
     shut_down(*survivors)
     assert [worker.all("announce") for worker in survivors] == [[], []]
+
+
+@pytest.mark.slow
+def test_a_worker_that_died_during_a_stall_is_lost_without_a_timeout_and_the_coordinator_stays(side_by_side):
+    refused = "its process ended"  # the failover timeout gives a longer reason
+    side_by_side(
+        die_during_a_stall, [(False, True, "its channel broke"), (False, False, refused), (True, True, refused)]
+    )
 
 
 def connect_to_all():
@@ -71,29 +85,34 @@ def finish():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("embedded", [False, True])
-def test_a_stall_of_any_length_leaves_one_job(cluster, embedded):
+def test_a_stall_of_any_length_leaves_one_job(cluster):
     cluster.environ["RPCDIST_PEER_TIMEOUT"] = str(PEER_TIMEOUT)
-    healthy = [1, 2] if embedded else [0, 1, 2]
+    cases = list(itertools.product([False, True], STALLS))
 
-    def stall(ranks, pid, factor):
+    def start(case):
+        embedded, factor = case
+        env = {"RPCDIST_PEER_TIMEOUT": PEER_TIMEOUT, "RPCDIST_TOKEN": TOKEN}
+        if not embedded:
+            daemon, env["RPCDIST_COORDINATOR"] = cluster.daemon()
+        ranks = stack.enter_context(Ranks(3, env=env, join=False))
+        ranks.run(lambda: rpcdist.init_rpc().rank)
+        ranks.run(connect_to_all)
+        return ranks, ranks.pids[0] if embedded else daemon.pid, factor
+
+    def stall(job):
+        ranks, pid, factor = job
         os.kill(pid, signal.SIGSTOP)
         time.sleep(factor * PEER_TIMEOUT)
         os.kill(pid, signal.SIGCONT)
         return ranks.run(finish)
 
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(STALLS)) as pool:
-        jobs, pids = [], []
-        for _ in STALLS:
-            env = {"RPCDIST_PEER_TIMEOUT": PEER_TIMEOUT, "RPCDIST_TOKEN": TOKEN}
-            if not embedded:
-                daemon, env["RPCDIST_COORDINATOR"] = cluster.daemon()
-            jobs.append(stack.enter_context(Ranks(3, env=env, join=False)))
-            jobs[-1].run(lambda: rpcdist.init_rpc().rank)
-            jobs[-1].run(connect_to_all)
-            pids.append(jobs[-1].pids[0] if embedded else daemon.pid)
-        outcomes = dict(zip(STALLS, pool.map(stall, jobs, pids, STALLS), strict=True))
-    for factor, members in outcomes.items():
-        assert all(members[rank] == members[1] >= set(healthy) for rank in healthy), (factor, members)
-        assert members[0] in (members[1], set()), (factor, members)  # a rank 0 that was dropped knows it
-    assert outcomes[0.5] == [{0, 1, 2}] * 3
+    # Only a few jobs start at a time, or the load would stall those that already run.
+    with ThreadPoolExecutor(3) as starters, contextlib.ExitStack() as stack, ThreadPoolExecutor(len(cases)) as pool:
+        starts = [starters.submit(start, case) for case in cases]
+        wait(starts)
+        outcomes = list(pool.map(stall, [started.result() for started in starts]))
+    for (embedded, factor), members in zip(cases, outcomes, strict=True):
+        healthy, facts = [1, 2] if embedded else [0, 1, 2], (embedded, factor, members)
+        assert all(members[rank] == members[1] >= set(healthy) for rank in healthy), facts
+        assert members[0] in (members[1], set()), facts  # a rank 0 that was dropped knows it
+        assert factor != 0.5 or members == [{0, 1, 2}] * 3, facts

@@ -2,13 +2,14 @@
 
 A stream that ends is a loss at once, unless the coordinator has just stalled: the member may then have given up on it.
 Such a member is absent, and has the failover timeout to resume. If the others hear that it has gone on to elect a new
-coordinator, this one steps down, so that they all move together.
+coordinator, this one steps down, so that they all move together. If its port refuses them, it is dead.
 
 A report needs no check if its suspect is dead, since that one's stream ends. If both ends of the broken channel answer
 a straggler query, one must go all the same. A few other members try to connect to both, and the evidence decides.
 """
 
 import asyncio
+import itertools
 import logging
 import math
 import time
@@ -43,7 +44,7 @@ class FailureDetector:
         self._longest_silence = failover_timeout(peer_timeout * 1.1)  # by then keepalive has found a frozen member
         self._clock = StallClock(max(shortest, _SHORTEST_TIMEOUT), lambda: not job.over)
         self._absent: dict[int, tuple[float, str]] = {}  # since when, and the reason if it stays away
-        self._reports: dict[Pair, str] = {}  # in their order of arrival
+        self._reports: dict[Pair, tuple[float, str]] = {}  # when each came, and its reason, in that order
         self._favored = job.embedder  # losing it costs the store, so it wins one tie
         self._check: asyncio.Task[None] | None = None
 
@@ -67,13 +68,14 @@ class FailureDetector:
         for reporter, suspect in list(self._reports):
             if suspect == rank:
                 self._drop_if_dead(reporter, suspect)
+        self._start_checks()
 
     def report_failover(self, reporter: int, loss: pb.Loss) -> None:
         """Take the news that a member has given up on this coordinator. Only after a stall is it in the right."""
         job = self._job
         if job.over or not (job.is_live(reporter) and job.is_live(loss.rank)):
             return
-        if self._clock.since_stall() > self._grace:
+        if not self._stalled_lately():
             job.remove(loss.rank, loss.reason)
         elif job.embedder is not None:
             job.remove(job.embedder, "it stopped answering, and the others went on without it")
@@ -86,18 +88,20 @@ class FailureDetector:
         job = self._job
         if reporter == loss.rank or not (job.is_live(reporter) and job.is_live(loss.rank)):
             return
-        self._reports.setdefault((reporter, loss.rank), loss.reason)
+        self._reports.setdefault((reporter, loss.rank), (time.monotonic(), loss.reason))
         self._drop_if_dead(reporter, loss.rank)
-        if self._check is None or self._check.done():
-            self._check = asyncio.create_task(self._check_reports())
+        self._start_checks()
+
+    def _stalled_lately(self) -> bool:
+        return self._clock.since_stall() < self._grace  # both are infinite if the peer timeout is
 
     def _drop_if_dead(self, reporter: int, suspect: int) -> None:
         """Drop a suspect that has no stream either."""
         job = self._job
         # A member that gives up on a stalled coordinator closes its channel to the embedder, and others may follow it.
-        ambiguous = reporter == job.embedder and self._clock.since_stall() <= self._grace and len(job.live()) > 2
+        ambiguous = reporter == job.embedder and self._stalled_lately() and len(job.live()) > 2
         if suspect in self._absent and job.is_live(reporter) and not ambiguous:
-            job.remove(suspect, self._reports[reporter, suspect])
+            job.remove(suspect, self._reports[reporter, suspect][1])
 
     def _expire(self, ranks: list[int]) -> None:
         awake, now = self._clock.since_stall(), time.monotonic()
@@ -110,41 +114,52 @@ class FailureDetector:
 
     def _open_reports(self) -> list[Pair]:
         job = self._job
-        return [] if job.over or job.moved else [pair for pair in self._reports if all(map(job.is_live, pair))]
+        return [] if job.over else [pair for pair in self._reports if all(map(job.is_live, pair))]
 
-    async def _check_reports(self) -> None:
-        began = time.monotonic()
+    def _start_checks(self) -> None:
+        if self._check is None or self._check.done():
+            self._check = asyncio.create_task(self._run_checks())
+
+    async def _run_checks(self) -> None:
+        job = self._job
         while True:
             await asyncio.sleep(_GATHER_SECONDS)
-            if not (reports := self._open_reports()):
+            reports, absent = self._open_reports(), list(filter(job.is_live, self._absent))
+            if job.over or job.moved or not (reports or absent):
                 self._reports.clear()
                 return
             try:
-                waited = min(time.monotonic() - began, self._clock.since_stall())
-                if not await self._judge(reports, patient=waited < self._longest_silence):
-                    began = time.monotonic()
+                await self._check_once(reports, absent)
             except Exception:
-                _log.exception("Job %r could not check a report, and will try again", self._job.name)
+                _log.exception("Job %r could not check on its members, and will try again", job.name)
 
-    async def _judge(self, reports: list[Pair], patient: bool) -> bool:
-        """Run one query, and drop whom it shows to be at fault. Return False if the reports changed meanwhile."""
+    async def _check_once(self, reports: list[Pair], absent: list[int]) -> None:
+        """Run one query, and drop whom it shows to be dead or at fault."""
         job = self._job
-        involved = dict.fromkeys(rank for pair in reports for rank in pair)
-        witnesses = sorted(job.live(), key=involved.__contains__)[:_WITNESSES]
-        probe = pb.Probe(witnesses=witnesses, ranks=list(involved)[:_MOST_PROBED])
+        doubted = dict.fromkeys(itertools.chain(*reports, absent))
+        witnesses = sorted((rank for rank in job.live() if rank not in self._absent), key=doubted.__contains__)
+        probe = pb.Probe(witnesses=witnesses[:_WITNESSES], ranks=list(doubted)[:_MOST_PROBED])
         answers = await self._query.ask((), self._publish, probe)
-        if reports != self._open_reports():  # a member may have died after it answered
-            return False
-        # A silent member is busy, and will answer, or is frozen, and will lose its stream.
-        undecided = {*self._absent, *(answers.silent if patient else ())}
-        while reports := [pair for pair in self._open_reports() if undecided.isdisjoint(pair)]:
-            culprit = choose_culprit(reports, answers.probes, self._favored)
-            reporter, suspect = pair = next(pair for pair in reports if culprit in pair)
-            reason = self._reports[pair]
-            if culprit == reporter:
-                reason = f"it was cut off from rank {suspect}, which is alive ({reason})"
-            if self._favored in pair:
-                self._favored = None
-            job.remove(culprit, reason)
+        if job.moved:
+            return
+        for rank in answers.dead & self._absent.keys():
+            job.remove(rank, "its process ended")
+        if reports == self._open_reports():  # else a member may have died after it answered
+            while decidable := [pair for pair in self._open_reports() if self._is_decidable(pair, answers.silent)]:
+                self._drop_culprit(decidable, answers.probes)
         self._publish()
-        return True
+
+    def _is_decidable(self, pair: Pair, silent: list[int]) -> bool:
+        # A silent member is busy, and will answer, or is frozen, and will lose its stream.
+        waited = min(time.monotonic() - self._reports[pair][0], self._clock.since_stall())
+        return not any(rank in self._absent or (rank in silent and waited < self._longest_silence) for rank in pair)
+
+    def _drop_culprit(self, reports: list[Pair], probes: dict[Pair, bool]) -> None:
+        culprit = choose_culprit(reports, probes, self._favored)
+        reporter, suspect = pair = next(pair for pair in reports if culprit in pair)
+        reason = self._reports[pair][1]
+        if culprit == reporter:
+            reason = f"it was cut off from rank {suspect}, which is alive ({reason})"
+        if self._favored in pair:
+            self._favored = None
+        self._job.remove(culprit, reason)

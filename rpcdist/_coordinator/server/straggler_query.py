@@ -28,6 +28,7 @@ class Answers(NamedTuple):
     idle_calls: dict[int, int]
     details: dict[int, bytes]
     probes: dict[tuple[int, int], bool]  # by witness and rank: whether it could connect
+    dead: set[int]  # the ranks that refused a witness, and accepted none
 
 
 class StragglerQuery:
@@ -83,13 +84,15 @@ class StragglerQuery:
             self._pause_end = time.monotonic() + _PAUSE_SECONDS + slack
         answers = {rank: self._answers[rank] for rank in live if rank in self._answers}
         not_entered = {(rank, index) for rank in answers for index in answers[rank].not_entered}
+        probes = {(witness, r): ok for witness, a in answers.items() for r, ok in a.connected.items()}
         return Answers(
             statuses={rank: answer.standings for rank, answer in answers.items()},
             silent=[rank for rank in live if rank not in answers],
             absent={key: [r for r in asked[key] if (r, index) in not_entered] for index, key in enumerate(asked)},
             idle_calls={rank: answer.idle_calls for rank, answer in answers.items() if answer.HasField("idle_calls")},
             details={rank: a.detail for rank, a in answers.items() if 0 < len(a.detail) <= MAX_DETAIL_BYTES},
-            probes={(witness, r): ok for witness, a in answers.items() for r, ok in a.connected.items()},
+            probes=probes,
+            dead={r for a in answers.values() for r in a.refused} - {r for (_, r), ok in probes.items() if ok},
         )
 
 

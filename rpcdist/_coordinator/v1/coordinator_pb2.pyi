@@ -330,7 +330,7 @@ class Standing(_message.Message):
     def __init__(self, group: _Optional[bytes] = ..., begun: _Optional[int] = ..., operation: _Optional[str] = ..., number: _Optional[int] = ..., seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AnswerRollCallRequest(_message.Message):
-    __slots__ = ("seat", "roll_call", "standings", "not_entered", "idle_calls", "detail", "connected")
+    __slots__ = ("seat", "roll_call", "standings", "not_entered", "idle_calls", "detail", "connected", "refused")
     class ConnectedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -345,6 +345,7 @@ class AnswerRollCallRequest(_message.Message):
     IDLE_CALLS_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     CONNECTED_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
     seat: Seat
     roll_call: int
     standings: _containers.RepeatedCompositeFieldContainer[Standing]
@@ -352,7 +353,8 @@ class AnswerRollCallRequest(_message.Message):
     idle_calls: int
     detail: bytes
     connected: _containers.ScalarMap[int, bool]
-    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., roll_call: _Optional[int] = ..., standings: _Optional[_Iterable[_Union[Standing, _Mapping]]] = ..., not_entered: _Optional[_Iterable[int]] = ..., idle_calls: _Optional[int] = ..., detail: _Optional[bytes] = ..., connected: _Optional[_Mapping[int, bool]] = ...) -> None: ...
+    refused: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., roll_call: _Optional[int] = ..., standings: _Optional[_Iterable[_Union[Standing, _Mapping]]] = ..., not_entered: _Optional[_Iterable[int]] = ..., idle_calls: _Optional[int] = ..., detail: _Optional[bytes] = ..., connected: _Optional[_Mapping[int, bool]] = ..., refused: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AnswerRollCallResponse(_message.Message):
     __slots__ = ()
