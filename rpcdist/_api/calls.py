@@ -17,10 +17,8 @@ Args: TypeAlias = Sequence[Any] | None
 Kwargs: TypeAlias = Mapping[str, Any] | None
 
 
-def _checked(func: Function) -> Function:
-    if not callable(func):
-        raise TypeError(f"func must be the function itself, not {func!r:.80}")
-    return func
+def _not_callable(func: object) -> TypeError:
+    return TypeError(f"func must be the function itself, not {func!r:.80}")
 
 
 def rpc_sync(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None) -> Any:
@@ -42,7 +40,9 @@ def rpc_sync(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, t
     """
     forbid_on_handler_loop("rpc_sync()", "rpcdist.rpc_async(...)")
     worker = current.get()
-    return worker.client.call(worker.peers.resolve(to), _checked(func), args, kwargs, timeout)
+    if not callable(func):
+        raise _not_callable(func)
+    return worker.client.call(worker.peers.resolve(to), func, args, kwargs, timeout)
 
 
 def rpc_async(
@@ -57,7 +57,9 @@ def rpc_async(
     That time counts towards `timeout`.
     """
     worker = current.get()
-    future: Future[Any] = worker.client.start(worker.peers.resolve(to), _checked(func), args, kwargs, timeout)
+    if not callable(func):
+        raise _not_callable(func)
+    future: Future[Any] = worker.client.start(worker.peers.resolve(to), func, args, kwargs, timeout)
     return future
 
 
@@ -68,8 +70,10 @@ def remote(to: To, func: Function, args: Args = None, kwargs: Kwargs = None, tim
     Large arguments may be read in place until the value exists.
     """
     worker = current.get()
+    if not callable(func):
+        raise _not_callable(func)
     rank = worker.peers.resolve(to)
-    return RRef._around(worker.client.start(rank, _checked(func), args, kwargs, timeout, creates=True))
+    return RRef._around(worker.client.start(rank, func, args, kwargs, timeout, creates=True))
 
 
 def run_on_all(func: Function, args: Args = None, kwargs: Kwargs = None, timeout: Duration = None) -> dict[int, Any]:

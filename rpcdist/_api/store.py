@@ -70,7 +70,8 @@ class AioStore:
 
     def wait(self, keys: Iterable[str], timeout: Duration = None) -> Future[None]:
         """See `Store.wait`."""
-        return _start(self._calls.wait, keys, to_seconds(timeout, self._default_timeout))
+        listed = keys if isinstance(keys, str) else list(keys)
+        return _start(self._calls.wait, listed, to_seconds(timeout, self._default_timeout))
 
     def delete(self, key: str) -> Future[bool]:
         """See `Store.delete`."""

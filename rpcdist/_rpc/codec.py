@@ -14,6 +14,8 @@ from rpcdist._wire.serialize.pickler import dumps
 
 ASYNC_EXECUTION = "_rpcdist_async_execution"
 
+_FETCH = dumps((None, None, (), None), False)  # the request of every plain `to_here`
+
 
 def name_of(func: Any) -> str:
     """`func` is a callable; or, for a call on a reference, a method's name or None to fetch the value."""
@@ -41,6 +43,8 @@ def replies_with_future(func: Any) -> bool:
 
 
 def pickle_request(attached: object, func: Any, args: Any, kwargs: Any, to: WorkerInfo, same_script: bool) -> Payload:
+    if func is None and attached is None:
+        return _FETCH
     if type(args) is not tuple:
         if args is not None and not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write args=(x,).")

@@ -26,7 +26,7 @@ def on_handler_loop() -> bool:
 
 def forbid_on_handler_loop(blocking: str, awaitable: str) -> None:
     """Raise if this thread must not wait: on the handlers' loop, or in code that has interrupted ours."""
-    if is_interrupting():
+    if is_interrupting(2):
         raise refusal(blocking)
     if _get_running_loop() in handler_loops:
         raise RpcdistError(

@@ -62,7 +62,7 @@ class Future(FutureState, Generic[T]):
         the waiting: the work goes on, and can be waited for again.
         """
         if self._outcome is PENDING or timeout is not None:
-            seconds = to_seconds(timeout, math.inf)
+            seconds = math.inf if timeout is None else to_seconds(timeout, math.inf)
             if not promise.block(self, seconds):
                 raise RpcTimeoutError(
                     f"{self._subject() or 'The future'} was not done within {seconds:g} s.", timeout=seconds

@@ -49,14 +49,22 @@ T = TypeVar("T")
 # These only launch a program, and count as part of it.
 _LAUNCHERS = ("rpcdist.testing", "rpcdist._cli", "rpcdist._launch", "rpcdist.__main__")
 
-# The functions that call users' code on purpose, by the start of their names. None may run with a shared lock held.
+# A notebook's cells run on top of this module, so the many frames beneath it need no reading.
+_SHELL = "IPython.core.interactiveshell"
+
+_LOGGING_FILE = logging.Logger.error.__code__.co_filename
+
+# The functions that call users' code on purpose, or drop users' objects, by the start of their names. None may run
+# with a shared lock held.
 _CALL_USERS = (
+    "logging",
     "rpcdist._api.",
     "rpcdist._collectives.algorithms.",
     "rpcdist._collectives.buffers.",
     "rpcdist._collectives.progress_bar.",
     "rpcdist._rpc.client.client.",
     "rpcdist._rpc.interceptors.",
+    "rpcdist._rpc.rref.table.RRefTable.close",
     "rpcdist._rpc.rref.table._drop_values",
     "rpcdist._rpc.server.call_state.",
     "rpcdist._rpc.server.dispatch.",
@@ -65,8 +73,11 @@ _CALL_USERS = (
     "rpcdist._runtime.future._listed",
     "rpcdist._runtime.future.Future.then",
     "rpcdist._runtime.loop_thread.LoopThread._run",
+    "rpcdist._runtime.promise._call_back",
     "rpcdist._runtime.promise._run_callbacks",
     "rpcdist._runtime.promise.complete_with",
+    "rpcdist._runtime.thread_pool.ThreadPool._run_task",
+    "rpcdist._transport.data.server.ChannelServer._serve",
     "rpcdist._wire.payload.loads",
     "rpcdist._wire.serialize.",
     "rpcdist.functions.",
@@ -84,23 +95,30 @@ _SLEEP = (
 
 _our_files: dict[str, str] = {}  # the module of each file that has been seen on a stack
 _other_files: set[str] = set()
+_shell_files: set[str] = set()
 
 # Whoever starts a thread waits, perhaps with a lock held, until it has left the first table for the second.
 _starting_threads: dict[Any, Any] = getattr(threading, "_limbo", {})
 _started_threads: dict[int, Any] = getattr(threading, "_active", {})
 
 
-def is_interrupting() -> bool:
-    """Whether the caller was reached from a finalizer or a signal handler that came in the middle of rpcdist's work."""
-    frame = _getframe(1).f_back
+def is_interrupting(ours: int = 1) -> bool:
+    """Whether the caller was reached from a finalizer or a signal handler that came in the middle of rpcdist's work.
+
+    Reading a frame is slow, so a hot path says how many at the top of its stack are surely ours.
+    """
+    try:
+        frame: FrameType | None = _getframe(ours + 1)
+    except ValueError:  # nothing is beneath them
+        return False
     while frame is not None and frame.f_code.co_filename in _our_files:
         frame = frame.f_back
     while frame is not None and frame.f_code.co_filename in _other_files:
         frame = frame.f_back
-    if frame is None and not _starting_threads:
-        return False
-    if _starting_threads and _thread.get_ident() not in _started_threads:
+    if _starting_threads and _is_starting():
         return True
+    if frame is None or frame.f_code.co_filename in _shell_files:
+        return False
     callers = _our_frames(only_callers=True)
     if callers and (loop := _get_running_loop()) in own_loops and loop not in handler_loops:  # the I/O thread
         return True
@@ -110,29 +128,48 @@ def is_interrupting() -> bool:
     return False
 
 
+def _is_starting() -> bool:
+    """Whether `Thread.start` still waits for this thread. A thread that C code made is in neither table."""
+    if _thread.get_ident() in _started_threads:
+        return False
+    frame = _getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_globals is vars(threading)
+
+
 def beneath() -> list[str]:
     """The full names of rpcdist's functions that wait for the users' code that called us, innermost first."""
     return _our_frames(only_callers=False)
 
 
 def _our_frames(only_callers: bool) -> list[str]:
-    """Name the frames of ours that have other code above them; with `only_callers`, directly above."""
+    """Name the frames of ours that have other code above them; with `only_callers`, directly above.
+
+    With `only_callers`, a frame that is writing to the log is named "logging", and our own finalizers are other code.
+    """
     found = []
     frame: FrameType | None = _getframe(2)
-    wanted = False
+    above = None  # the file of the other code
     while frame is not None:
-        file = frame.f_code.co_filename
+        code = frame.f_code
+        file = code.co_filename
         if file not in _other_files and file not in _our_files:
             module = str(frame.f_globals.get("__name__"))
+            if module == _SHELL:
+                _shell_files.add(file)
+                break
             if module.startswith("rpcdist.") and not module.startswith(_LAUNCHERS) and not file.startswith("<"):
                 _our_files[file] = module
             else:
                 _other_files.add(file)
         if file in _other_files:
-            wanted = True
-        elif wanted:
-            found.append(f"{_our_files[file]}.{frame.f_code.co_qualname}")
-            wanted = not only_callers
+            above = file
+        elif above:
+            is_logging = only_callers and above == _LOGGING_FILE
+            found.append("logging" if is_logging else f"{_our_files[file]}.{code.co_qualname}")
+            if only_callers:
+                above = file if code.co_name == "__del__" else None
         frame = frame.f_back
     return found
 

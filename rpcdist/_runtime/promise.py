@@ -10,8 +10,7 @@ import logging
 import os
 import threading
 from _thread import RLock as _RLock  # type: ignore[attr-defined, unused-ignore]
-from collections import deque
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -111,8 +110,7 @@ def complete(future: FutureState, outcome: Any, inline: bool = False) -> bool:
 
     Users' callbacks run on the callback pool, or with `inline` on this thread.
     """
-    listeners: MutableSequence[Callable[[], object]] | None = None
-    callbacks = None
+    listeners = callbacks = None
     try:
         with _lock:
             if future._outcome is not PENDING:
@@ -123,10 +121,10 @@ def complete(future: FutureState, outcome: Any, inline: bool = False) -> bool:
             listeners, callbacks = future._listeners, future._callbacks
             future._listeners = future._abort = None
         if listeners:
-            listeners = deque(listeners)
+            listeners.reverse()
             while listeners:
-                listeners[0]()
-                del listeners[0]
+                listeners[-1]()
+                del listeners[-1]
         if callbacks and inline:
             _run_callbacks(future, callbacks)
         elif callbacks:

@@ -84,7 +84,9 @@ class ThreadPool:
         try:
             self._queue.append(task)
             if not self._wakeup_pending:  # else the woken thread reads the queue after it clears this flag
-                self._wake_if_needed()
+                with self._lock:
+                    if self._queue and not self._wakeup_pending:
+                        self._wake_thread()
         except BaseException:  # restartable, written out since every served call passes here
             self._wake_if_needed()
             raise
@@ -185,8 +187,8 @@ class ThreadPool:
         me, thread = threading.get_ident(), threading.current_thread()
         latch = new_latch()
         woken = True
+        taken: list[Task] = []
         while True:
-            task = None
             with self._lock:
                 if woken:
                     self._wakeup_pending = woken = False
@@ -195,24 +197,28 @@ class ThreadPool:
                 if self._queue:
                     self._running[me] = self._started + 1  # register before counting, as `run_inline` does
                     if len(self._running) + len(self._inline_tasks) <= self._limit:
-                        task = self._queue.popleft()
+                        taken.append(self._queue.popleft())
                         self._started += 1
-                if task is None:
+                if not taken:
                     self._running.pop(me, None)
                     if thread in self._draining:
                         return
                     self._idle.append(latch)
                 if self._queue and not self._wakeup_pending:
                     self._wake_thread()
-            if task is not None:
-                try:
-                    task()
-                except BaseException:
-                    logger.exception("A task on %s failed", self._name)
+            if taken:
+                self._run_task(taken)
             elif self._sleep(latch):
                 woken = True
             else:
                 return
+
+    def _run_task(self, taken: list[Task]) -> None:
+        """The task is dropped here too, where the finalizers of what it held may wait."""
+        try:
+            taken.pop()()
+        except BaseException:
+            logger.exception("A task on %s failed", self._name)
 
     def _sleep(self, latch: threading.Lock) -> bool:
         if latch.acquire(True, _IDLE_SECONDS):

@@ -70,12 +70,15 @@ class ControlChannel:
         self._dropped = 0  # how many frames were emptied since the queue was last rid of them
 
     def post(self, data: bytes, send_now: bool = False) -> None:
-        """Queue a frame. With `send_now`, for a caller that expects few more, this thread may send it itself."""
+        """Queue a frame. With `send_now`, for a caller that expects few more, this thread may send it itself.
+
+        It never waits for a lock that this thread holds, so code that has interrupted ours may call it.
+        """
         data = with_bin_header(data)
         if self._closed:
             return
         try:
-            if not send_now or self._flush_due or self._raw_send is None:
+            if not send_now or self._flush_due or self._raw_send is None or self._lock.locked():
                 # Calls would contend for a lock here. None is needed: `_flush` looks again after it clears the flag.
                 self._send_queue.append(data)
                 if self._flush_due:

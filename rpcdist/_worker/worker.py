@@ -200,8 +200,8 @@ class _SessionEvents:
         self._transport = transport
 
     def lost(self, rank: int, reason: str) -> None:
+        call_on(self._transport.loop, self._transport.lose, {rank: reason})  # first: a log handler may call that worker
         logger.info("%s is lost: %s", self._transport.peers.infos[rank], reason)
-        call_on(self._transport.loop, self._transport.lose, {rank: reason})
 
     def announce(self, note: bytes) -> None:
         for rank in self._transport.peers.live():

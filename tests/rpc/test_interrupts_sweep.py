@@ -213,6 +213,8 @@ def run_sweep(operation, interruption):
 
     check_whole()
     gc.collect()
+    if not gc.get_freeze_count():
+        gc.freeze()  # later collections then skip the imported modules, which take most of their time
     interrupts.sweep(INTERRUPTIONS[interruption], prepare, check_whole, STRIDES.get(interruption, 1))
     check_no_leak()
     kit.eventually(lambda: busy_channels() == 0, 5)

@@ -11,13 +11,11 @@ from rpcdist._rpc.codec import is_coroutine_function, load_error, load_result, p
 from rpcdist._rpc.interceptors import Interceptor, intercept_client
 from rpcdist._rpc.rref.table import RRefHandle, RRefTable
 from rpcdist._runtime import promise
-from rpcdist._runtime.interrupts import is_interrupting
 from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout, DataChannel
 from rpcdist._transport.data.large_messages import LargeMessages, send_payload
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 from rpcdist._wire.frames import pack, unpack
-from rpcdist._wire.payload import Payload
 
 
 class RpcClient:
@@ -62,19 +60,18 @@ class RpcClient:
         creates: bool = False,
     ) -> Any:
         """Return the call's future or, with `creates`, the handle of the value that it leaves on the peer."""
-        seconds = to_seconds(timeout, self.timeout)
-        request = self._request(peer, func, args, kwargs, attached)
+        seconds = self.timeout if timeout is None else to_seconds(timeout, self.timeout)
+        request = pickle_request(attached, func, args, kwargs, self._peers.infos[peer], self._peers.same_script[peer])
+        if request.nbytes > self._peers.members[peer].max_message_bytes:
+            self._large_messages.check(peer, request)
         created = self._rrefs.create(peer) if creates else None
         # The callee unpickles a coroutine's call on its loop, where an interceptor's imports would stall all others.
         is_coroutine = attached is None and is_coroutine_function(func)
-        start, interrupting = self.pending_calls.start, is_interrupting()
         if self.interceptors:
-            send = partial(
-                start, peer, func, request, is_coroutine, seconds, target, created, interrupting=interrupting
-            )
+            send = partial(self.pending_calls.start, peer, func, request, is_coroutine, seconds, target, created)
             future = intercept_client(self.interceptors, peer, func, send, blocking=False)
         else:
-            future = start(peer, func, request, is_coroutine, seconds, target, created, None, False, interrupting)
+            future = self.pending_calls.start(peer, func, request, is_coroutine, seconds, target, created)
         return created or future
 
     def call(
@@ -93,7 +90,9 @@ class RpcClient:
             send = partial(self.call, peer, func, args, kwargs, timeout, target, attached)
             return intercept_client(self.interceptors, peer, func, send, blocking=True)
         seconds = self.timeout if timeout is None else to_seconds(timeout, self.timeout)
-        request = self._request(peer, func, args, kwargs, attached)
+        request = pickle_request(attached, func, args, kwargs, self._peers.infos[peer], self._peers.same_script[peer])
+        if request.nbytes > self._peers.members[peer].max_message_bytes:
+            self._large_messages.check(peer, request)
         # Forks, cancellations and a value that its owner may not know yet all need the control channel's ordering.
         if request.handles or is_coroutine_function(func) or (target and not target.ready):
             is_coroutine = attached is None and is_coroutine_function(func)
@@ -146,8 +145,3 @@ class RpcClient:
         if remote_tb is not None:
             raise load_error(received, (), remote_tb, self._peers.infos[peer])
         return load_result(received, (), func, self._peers.infos[peer])
-
-    def _request(self, peer: int, func: Any, args: Any, kwargs: Any, attached: Interceptor | None) -> Payload:
-        request = pickle_request(attached, func, args, kwargs, self._peers.infos[peer], self._peers.same_script[peer])
-        self._large_messages.check(peer, request)
-        return request

@@ -17,7 +17,7 @@ from rpcdist._rpc.rref.table import RRefHandle, RRefTable
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import new_latch, wait_latch
 from rpcdist._runtime.future import Future
-from rpcdist._runtime.interrupts import restartable
+from rpcdist._runtime.interrupts import is_interrupting, restartable
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.pools import transfer_pool
 from rpcdist._runtime.promise import Deferred, Failure
@@ -53,7 +53,8 @@ class ClientCall(Future[Any]):
     )
 
     def __init__(self, calls: "PendingCalls", call_id: int, peer: int, func: Any, seconds: float) -> None:
-        Future.__init__(self)
+        self._outcome = promise.PENDING  # `Future.__init__`, written out since every call passes here
+        self._listeners = self._callbacks = self._abort = None
         self._calls = calls
         self._id = call_id
         self._peer = peer
@@ -106,7 +107,6 @@ class PendingCalls:
         created: RRefHandle | None = None,
         metadata: dict[str, Any] | None = None,
         blocking: bool = False,
-        interrupting: bool = False,
     ) -> ClientCall:
         call = ClientCall(self, next(self.ids), peer, func, seconds)
         if metadata:
@@ -115,14 +115,18 @@ class PendingCalls:
             call._handle, call._creates = created or target, created is not None
         cost = 0 if blocking else cost_of(request.nbytes, is_coroutine)
         window = self._windows[peer]
+        lacks_credit = window.free <= 0 or window.throttled
+        has_handles = call._handle or request.handles
+        # Most calls wait for no lock, and so need not ask whether they have interrupted its holder.
+        may_wait = lacks_credit or has_handles or window.control is None or request.nbytes >= EAGER_BYTES
         try:
-            if interrupting:
+            if may_wait and not blocking and is_interrupting(3):
                 self._hold_back(call, request, cost, is_coroutine, target, created)
                 call_on(self._transport.loop, self._send_unsent, call)
-            elif (window.free <= 0 or window.throttled) and not blocking and not bypasses_flow_control():
+            elif lacks_credit and not blocking and not bypasses_flow_control():
                 self._throttle(call, self._hold_back(call, request, cost, is_coroutine, target, created))
                 return call
-            elif call._handle or request.handles:
+            elif has_handles:
                 with self._lock:
                     for handle in (target, *request.handles) if target else request.handles:
                         self._rrefs.check(handle)

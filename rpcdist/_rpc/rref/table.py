@@ -2,9 +2,10 @@
 
 import threading
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,12 @@ class RRefTable:
         self._values: dict[ValueId, Future[Any]] = {}
         self._unclaimed: set[ValueId] = set()  # declared values whose creating call has not arrived
         self._watched: dict[ForkId, weakref.ref[Any]] = {}  # the life of each held fork
-        self._to_delete: list[ForkId] = []
+        self._to_delete: deque[ForkId] = deque()
+        # Taking an item from `_schedule_batch` wakes the I/O loop, unless `_batch_due` shows that a batch is due.
+        loop = transport.loop
+        schedule = partial(loop.call_soon_threadsafe, loop.call_later, _DELETE_SECONDS, self._send_deletes)
+        self._batch_due: defaultdict[None, object] = defaultdict(schedule)
+        self._schedule_batch = map(self._batch_due.__getitem__, repeat(None))
         self._controls: dict[int, ControlChannel] = {}
 
     def counts(self) -> tuple[int, int]:
@@ -118,8 +124,9 @@ class RRefTable:
 
     def _hold(self, owner: int, value: ValueId, fork_id: ForkId, ready: bool) -> RRefHandle:
         handle = RRefHandle(self, owner, value, fork_id, ready)
-        # This callback runs no Python code, so Ctrl-C cannot cost a delete.
-        watch = weakref.ref(handle.life, partial(self._transport.loop.call_soon_threadsafe, self._delete_soon, fork_id))
+        # The callback takes one item from each iterator. That runs no Python code, so Ctrl-C cannot cost a delete.
+        steps = zip(map(self._to_delete.append, (fork_id,)), self._schedule_batch)  # noqa: B905
+        watch = weakref.ref(handle.life, partial(next, steps))
         if not self.peers.closed:
             self._watched[fork_id] = watch
         self._held_forks.held[fork_id] = owner, value
@@ -188,16 +195,12 @@ class RRefTable:
         """Make handles for arriving forks, on the I/O thread. An unused one is collected, which deletes its fork."""
         return [self._hold(*fork) for fork in forks]
 
-    def _delete_soon(self, fork_id: ForkId, watch: object = None) -> None:
-        if not self._to_delete:
-            self._transport.loop.call_later(_DELETE_SECONDS, self._send_deletes)
-        self._to_delete.append(fork_id)
-
     def _send_deletes(self) -> None:
-        fork_ids, self._to_delete = self._to_delete, []
+        self._batch_due.clear()
         deleted = defaultdict(list)
         with self.lock:
-            for fork_id in fork_ids:
+            while self._to_delete:
+                fork_id = self._to_delete.popleft()
                 self._watched.pop(fork_id, None)
                 owner, value = self._held_forks.held.pop(fork_id)
                 deleted[owner].append((value, fork_id))

@@ -42,11 +42,13 @@ class ServerCall:
     def is_wanted(self) -> bool:
         return not self.cancelled
 
-    def __call__(self) -> None:
+    def run_on_thread(self) -> None:
         """Run on a thread that has served other calls, without what they left on it."""
         if "torch" in sys.modules:
             reset_torch_modes()
         Context().run(self.run, self)
+
+    __call__ = run_on_thread
 
     def run_on_loop(self) -> None:
         """Leave torch's modes alone here, since they may belong to a coroutine that is suspended."""

@@ -10,13 +10,14 @@ from typing import Any
 
 from rpcdist._base.errors import RpcdistError
 from rpcdist._base.members import WorkerInfo
-from rpcdist._rpc.codec import name_of, replies_with_future
+from rpcdist._rpc.codec import ASYNC_EXECUTION, name_of, replies_with_future
 from rpcdist._rpc.interceptors import CallDetails, Interception, Interceptor
 from rpcdist._rpc.server.call_state import ServerCall
 from rpcdist._rpc.server.handler_loop import Done, HandlerLoop
 from rpcdist._rpc.server.replies import Replies
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.pools import operation_pool
+from rpcdist._runtime.thread_pool import GuardedTask
 from rpcdist._transport.data.large_messages import LargeMessages, TransferCancelled
 from rpcdist._wire.payload import loads
 from rpcdist._wire.serialize.exceptions import add_note
@@ -78,7 +79,8 @@ class Dispatcher:
                 return value, False
             func = getattr(value, func) if type(func) is str else partial(func, value)
         result = func(*args, **kwargs) if kwargs else func(*args)
-        return result, type(result) is CoroutineType or replies_with_future(func)
+        may_be_marked = type(func) is partial or hasattr(func, ASYNC_EXECUTION)
+        return result, type(result) is CoroutineType or (may_be_marked and replies_with_future(func))
 
     def _follow(self, call: ServerCall, pending: Any) -> None:
         """Reply when a coroutine or future is done, holding no thread until then."""
@@ -90,7 +92,7 @@ class Dispatcher:
             deliver: Callable[[Any], None] = partial(_deliver, done)
             if call.interception and call.interception.attached:
                 # The thread that ends the future may be in any grad mode or CUDA stream, so it must not pickle.
-                deliver = partial(_hand_off, deliver)
+                deliver = partial(_hand_off, done)
             if not asyncio.isfuture(pending):
                 pending.add_done_callback(deliver)
             elif not call_on(pending.get_loop(), pending.add_done_callback, deliver):
@@ -115,8 +117,8 @@ def _await_cancel(call: ServerCall) -> None:
         cancelled.wait(_CANCEL_SECONDS)
 
 
-def _hand_off(deliver: Callable[[Any], None], future: Any) -> None:
-    operation_pool.submit(partial(deliver, future))
+def _hand_off(done: Done, future: Any) -> None:
+    operation_pool.submit(GuardedTask(partial(_deliver, done, future), partial(done, None)))
 
 
 def _deliver(done: Done, future: Any) -> None:

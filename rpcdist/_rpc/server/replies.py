@@ -24,7 +24,7 @@ from rpcdist._wire.serialize.pickler import dumps
 
 logger = logging.getLogger("rpcdist")
 
-_NO_PICKLE = dumps(None, False)  # in an exception's place, it gives the caller a RemoteError
+_NONE = dumps(None, False)  # in an exception's place, it gives the caller a RemoteError
 
 
 class Replies:
@@ -86,9 +86,9 @@ class Replies:
         remote_tb = RemoteTraceback(name, message, f"{name}: {message}")
         try:
             if call.created is not None:
-                fail_value(call.created, partial(load_error, _NO_PICKLE.eager(), (), remote_tb, self._me), None)
+                fail_value(call.created, partial(load_error, _NONE.eager(), (), remote_tb, self._me), None)
             if not call.cancelled:
-                self._post(call, remote_tb, _NO_PICKLE, ())
+                self._post(call, remote_tb, _NONE, ())
         except ChannelClosed:
             call.cancelled = True
         except BaseException as again:
@@ -108,7 +108,7 @@ class Replies:
         try:
             payload = dumps(serialize_exception(error), True)
         except BaseException:
-            payload = _NO_PICKLE
+            payload = _NONE
         make_error = partial(load_error, payload.eager(), payload.handles, remote_tb, self._me)
         return fail_value(value, make_error, f"remote({name_of(call.func)}) on {self._me}: {remote_tb.traceback}")
 
@@ -116,7 +116,7 @@ class Replies:
         remote_tb: RemoteTraceback | None = None
         if error is None:
             try:
-                payload, forks = self._pickle(call, result)
+                payload, forks = (_NONE, ()) if result is None else self._pickle(call, result)
             except BaseException as failed:
                 add_note(failed, f"{name_of(call.func)} ran on {self._me}, but its result cannot be sent.")
                 self._send(call, None, failed)
@@ -126,7 +126,7 @@ class Replies:
             try:
                 payload, forks = self._pickle(call, serialize_exception(error))
             except BaseException:  # the remote traceback is enough for a RemoteError
-                payload, forks = _NO_PICKLE, ()
+                payload, forks = _NONE, ()
         self._post(call, remote_tb, payload, forks)
 
     def _post(
@@ -154,7 +154,8 @@ class Replies:
     def _pickle(self, call: ServerCall, obj: Any) -> tuple[Payload, Sequence[Any]]:
         peer = call.key[0]
         payload = dumps(obj, self._peers.same_script[peer])
-        self._large_messages.check(peer, payload)
+        if payload.nbytes > self._peers.members[peer].max_message_bytes:
+            self._large_messages.check(peer, payload)
         if not payload.handles:
             return payload, ()
         self.redirect(call)

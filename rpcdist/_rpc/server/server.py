@@ -100,7 +100,7 @@ class RpcServer:
         except BaseException:  # the rest of the arguments is still in the channel, so it can carry no reply
             self._replies.end(call)
             raise
-        if not self._pool.run_inline(call):
+        if not self._pool.run_inline(call.run_on_thread):
             self._replies.redirect(call)
             self._pool.submit(call)
 
