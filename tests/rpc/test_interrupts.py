@@ -22,7 +22,7 @@ def test_later_deadlines_still_pass():
             while fired.get(timeout=kit.PATIENCE) != step:
                 pass
             if not interrupted:
-                assert step > 1
+                assert step > 0  # `set` has no step but its entry, as long as it calls the loop directly
                 break
     finally:
         io.stop()
