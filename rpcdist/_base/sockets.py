@@ -1,5 +1,6 @@
 """Addresses and ports, as plain sockets see them."""
 
+import contextlib
 import errno
 import socket
 
@@ -11,6 +12,13 @@ def is_shortage(error: BaseException | None) -> bool:
     if isinstance(error, OSError):
         return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "start new thread" in str(error))
+
+
+def require_descriptors(count: int) -> None:
+    """Raise OSError unless this process can open that many more."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(socket.socket(socket.AF_UNIX))
 
 
 def resolve(address: Address) -> list[Address]:

@@ -1,16 +1,17 @@
 """Owns the gRPC client and, on the rank that embeds it, the coordinator server."""
 
-import contextlib
-import socket
 import threading
 from collections.abc import Callable
+
+import grpc
 
 from rpcdist._base.auth import TOKEN_ADVICE
 from rpcdist._base.config import Address, Config
 from rpcdist._base.errors import AuthenticationError
+from rpcdist._base.sockets import require_descriptors
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.client.port_probe import probe
-from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Shortage, Unavailable, UnknownMember, Unreachable
+from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Unavailable, UnknownMember, Unreachable
 from rpcdist._coordinator.server.server import CoordinatorServer
 from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -19,9 +20,7 @@ CALL_FAILURES = (Unavailable, Refused, UnknownMember, AuthenticationError)
 
 _DEPART_SECONDS = 1.0
 _SHORTAGE_SECONDS = 0.1
-# gRPC and libuv abort the process if they run out of descriptors as they start. They take about 5 and 17.
-_CLIENT_DESCRIPTORS = 6
-_SERVER_DESCRIPTORS = 24
+_SERVER_DESCRIPTORS = 20  # a server takes about 13 as it starts
 
 
 class CoordinatorConnection:
@@ -33,7 +32,9 @@ class CoordinatorConnection:
         self.closed = threading.Event()
         self.server: CoordinatorServer | None = None
         self._client: CoordinatorClient | None = None
-        self._cleanups: list[Callable[[], None]] = []
+        # gRPC stops with its last channel, and aborts the process if it lacks descriptors to start again.
+        # So this channel, which never connects, keeps it running between two coordinators.
+        self._cleanups: list[Callable[[], None]] = [grpc.insecure_channel("unix:/dev/null").close]
         self._lock = threading.Lock()
 
     @property
@@ -55,10 +56,6 @@ class CoordinatorConnection:
             name = probe(address, access.tls, seconds, self.closed)
             with self._lock:
                 self._check_open()
-                try:
-                    _require_descriptors(_CLIENT_DESCRIPTORS)
-                except OSError as error:
-                    raise Shortage(f"this process cannot open a connection ({error.strerror})") from None
                 client = self._client = CoordinatorClient(address, access, name)
             client.hello(instance)
         except ForeignPort:
@@ -83,7 +80,7 @@ class CoordinatorConnection:
     def embed(self, bind: Address, job: Job, *, give_port_back: bool = False) -> CoordinatorServer:
         with self._lock:
             self._check_open()
-            _require_descriptors(_SERVER_DESCRIPTORS)
+            require_descriptors(_SERVER_DESCRIPTORS)
             self.server = CoordinatorServer(
                 bind,
                 self.config.access,
@@ -135,10 +132,3 @@ class CoordinatorConnection:
     def _check_open(self) -> None:
         if self.closed.is_set():
             raise Unavailable("this worker is leaving")
-
-
-def _require_descriptors(count: int) -> None:
-    """Raise OSError unless this process can open that many more."""
-    with contextlib.ExitStack() as stack:
-        for _ in range(count):
-            stack.enter_context(socket.socket(socket.AF_UNIX))

@@ -7,6 +7,8 @@ import os
 import queue
 import resource
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -111,6 +113,49 @@ def test_a_worker_without_descriptors_hears_that_rank_0_died_and_outlives_the_fa
     # With None, it cannot even reuse those that it closes. With a few, gRPC or libuv would abort as they start.
     cases = [(2, None, "cannot reach its coordinator yet"), *((1, n, " yet: ") for n in (0, 4, 8))]
     side_by_side(fail_over_short_of_descriptors, cases)
+
+
+SHORTAGE_AT_EACH_STEP = """
+import itertools, resource, sys, threading, uvloop
+from rpcdist._base.config import Address, load_config
+from rpcdist._base.members import Endpoint
+from rpcdist._base.sockets import is_shortage
+from rpcdist._coordinator.protocol.errors import Shortage
+from rpcdist._coordinator.state.job import Job
+from rpcdist._membership.connection import CoordinatorConnection
+from rpcdist._membership.proto_convert import join_request, new_member_id
+
+uvloop.new_event_loop().close()  # as a worker's I/O thread has
+config, limits = load_config(rank=0, world_size=2), resource.getrlimit(resource.RLIMIT_NOFILE)
+STEPS = {"embed", "_run", "_listen", "check_bindable", "_prepare_embedded", "connect", "probe", "client_options"}
+
+def trace(frame, event, argument):
+    if frame.f_code.co_name in STEPS and "rpcdist" in frame.f_code.co_filename and next(steps) == first:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+
+threading.settrace(trace)
+sys.settrace(trace)
+for first in itertools.count():
+    steps, seat = itertools.count(), new_member_id(config)
+    connection = CoordinatorConnection(config, seat)
+    job = Job("default", join_request(config, seat, Endpoint("127.0.0.1", 1, "", ""), b""), embedded=True)
+    try:
+        connection.connect(connection.embed(Address("127.0.0.1", 0), job).address, 30)
+        break
+    except Exception as error:
+        assert isinstance(error, Shortage) or is_shortage(error), first
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        connection.close("it is done")
+assert first == len(STEPS), first
+"""
+
+
+@pytest.mark.slow
+def test_a_shortage_that_begins_at_any_step_of_a_takeover_is_known_for_one(cluster):
+    command = [sys.executable, "-c", SHORTAGE_AT_EACH_STEP]
+    result = subprocess.run(command, env=cluster.environ, capture_output=True, text=True, timeout=TIMEOUT)
+    assert result.returncode == 0, result.stderr
 
 
 def test_an_error_in_the_coordinators_stream_costs_nobody(threads, monkeypatch):

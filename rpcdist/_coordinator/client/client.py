@@ -1,7 +1,9 @@
 """A blocking client of one coordinator."""
 
 import contextlib
+import errno
 import hmac
+import os
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -13,7 +15,7 @@ from rpcdist._base.config import Access, Address
 from rpcdist._base.errors import AuthenticationError
 from rpcdist._base.version import COORDINATOR_PROTOCOL_VERSION
 from rpcdist._coordinator.protocol.auth import CREDENTIAL_KEY, client_mac, coordinator_mac
-from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Unavailable, UnknownMember, Unreachable
+from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Shortage, Unavailable, UnknownMember, Unreachable
 from rpcdist._coordinator.protocol.formatting import printable
 from rpcdist._coordinator.protocol.grpc_options import client_credentials, client_options
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -143,4 +145,6 @@ class CoordinatorClient:
             return Refused(details)
         if code == grpc.StatusCode.NOT_FOUND:
             return UnknownMember(details)
+        if code == grpc.StatusCode.UNAVAILABLE and (cause := os.strerror(errno.EMFILE)) in details:
+            return Shortage(f"this process cannot open a connection ({cause})")
         return Unavailable(details if code == grpc.StatusCode.ABORTED else f"the connection failed ({details})")

@@ -13,7 +13,7 @@ import grpc
 import uvloop
 
 from rpcdist._base.config import Access, Address
-from rpcdist._base.sockets import check_bindable, from_here
+from rpcdist._base.sockets import check_bindable, from_here, require_descriptors
 from rpcdist._coordinator.protocol.auth import Issuer
 from rpcdist._coordinator.protocol.failover_notice import NoticeReceiver
 from rpcdist._coordinator.protocol.grpc_options import server_credentials, server_options
@@ -140,8 +140,10 @@ class CoordinatorServer:
 
     def _listen(self, host: str, ports: Iterable[int]) -> tuple[Any, int]:
         """Bind the first free port, and return the server, not yet started, and the port."""
-        server = grpc.aio.server(options=server_options(self._access.peer_timeout), interceptors=self._interceptors)
         credentials = self._access.tls and server_credentials(self._access.tls)
+        options = server_options(self._access.peer_timeout)
+        require_descriptors(4)  # at the last moment: grpc.aio crashes the process if it cannot make a socket pair
+        server = grpc.aio.server(options=options, interceptors=self._interceptors)
         for port in ports:
             address = Address(host, port)
             try:
@@ -153,7 +155,7 @@ class CoordinatorServer:
                 if error.errno != errno.EADDRINUSE:
                     raise
             except RuntimeError:  # gRPC gives no cause, but the address could be bound a moment ago
-                pass
+                require_descriptors(2)
         taken = "Every port of RPCDIST_PORT_RANGE is in use" if isinstance(ports, range) else "Address already in use"
         raise OSError(errno.EADDRINUSE, taken)
 
