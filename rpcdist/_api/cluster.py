@@ -131,7 +131,7 @@ class LocalCluster:
             if not one_ended.is_set():
                 raise
             raise self._start_failure() from None
-        self._port = self._worker._session.embedded_port or self._port  # the first may have been left to torch
+        self._port = self._worker.embedded_port or self._port  # the first may have been left to torch
         _open.append(self)
         self._drain_after_each_cell()
 

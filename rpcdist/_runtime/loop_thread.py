@@ -1,6 +1,7 @@
 """An event loop on a thread of its own."""
 
 import asyncio
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -39,16 +40,24 @@ def fill_standard_descriptors() -> None:
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
 
 
+def _require_descriptors(count: int) -> None:
+    """Raise OSError unless that many can be opened. Without them, uvloop logs an error, or its first loop aborts."""
+    with contextlib.ExitStack() as opened:
+        for _ in range(count):
+            opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+
+
 class LoopThread:
     """Runs a uvloop loop until stopped. Any thread may touch it."""
 
     def __init__(self, name: str) -> None:
+        _require_descriptors(4 if own_loops else 6)  # libuv opens two more with a process's first loop
         self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         own_loops.append(self.loop)
         try:
             self._thread.start()
-        except RuntimeError:
+        except (RuntimeError, MemoryError):
             own_loops.remove(self.loop)
             self.loop.close()
             raise

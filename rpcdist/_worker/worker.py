@@ -120,6 +120,11 @@ class Worker:
         """Call `listener(rank)` on the I/O thread when a peer is lost, and for every peer when this worker closes."""
         self._transport.add_peer_listener(listener)
 
+    @property
+    def embedded_port(self) -> int | None:
+        """The port of the coordinator, if it runs in this process."""
+        return self._session.embedded_port
+
     def start(self) -> None:
         if self._metrics is not None:
             self.client.interceptors.append(self._metrics)

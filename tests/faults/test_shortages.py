@@ -22,7 +22,7 @@ from tests.rpc import kit
 CHUNK_BYTES = 64 * 1024
 LARGE = np.arange(8 * CHUNK_BYTES)  # 64 chunks, which is enough for CMA and splice
 SECONDS = 10
-CAUSES = TEXT, "no more threads", "for lack of threads or descriptors", "its recv failed"
+CAUSES = TEXT, "no more threads", "its recv failed"
 
 here = SimpleNamespace(reports=[], shortage=None, group=None)  # a rank's state between runs
 

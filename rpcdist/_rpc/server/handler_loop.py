@@ -11,9 +11,12 @@ from rpcdist._rpc.server.torch_modes import reset_torch_modes
 from rpcdist._runtime.blocking import handler_loops
 from rpcdist._runtime.loop_thread import LoopThread, call_on
 from rpcdist._runtime.thread_role import in_coroutine_handler
+from rpcdist._transport.local_failure import local_cause
 
 # Gets the result and None, or None and the exception.
 Done = Callable[[Any, BaseException | None], None]
+
+_NO_THREAD = "the system allows no more threads."
 
 
 class HandlerLoop:
@@ -25,6 +28,7 @@ class HandlerLoop:
         self._lock = threading.Lock()
         self._tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
         self._closed = False
+        self._cause = ""  # why the loop last failed to start
         if loop is not None:
             handler_loops.add(loop)
 
@@ -36,7 +40,8 @@ class HandlerLoop:
             if self._loop is None:
                 try:
                     self._own = LoopThread("rpcdist-coroutines")
-                except (RuntimeError, OSError, MemoryError):  # the next call tries again
+                except (RuntimeError, OSError, MemoryError) as error:  # the next call tries again
+                    self._cause = _NO_THREAD if type(error) is RuntimeError else local_cause(error) or f"{error}."
                     return False
                 self._loop = self._own.loop
                 handler_loops.add(self._loop)
@@ -85,8 +90,8 @@ class HandlerLoop:
         if self._loop is not None and asyncio._get_running_loop() is self._loop:
             start()
         elif not self.call_soon(start):
-            state = "is closed" if self._loop or self._closed else "cannot start, for lack of threads or descriptors"
-            never_ran(RpcdistError(f"The event loop that runs this worker's coroutine handlers {state}."))
+            state = "is closed." if self._closed or (self._loop and not self._own) else f"cannot start: {self._cause}"
+            never_ran(RpcdistError(f"The event loop that runs this worker's coroutine handlers {state}"))
         return lambda: self.call_soon(lambda: task and task.cancel())
 
     def is_in_handler(self) -> bool:
