@@ -43,15 +43,16 @@ def fill_standard_descriptors() -> None:
 def _require_descriptors(count: int) -> None:
     """Raise OSError unless that many can be opened. Without them, uvloop logs an error, or its first loop aborts."""
     with contextlib.ExitStack() as opened:
-        for _ in range(count):
-            opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        for _ in range(0, count, 2):
+            for descriptor in os.pipe():
+                opened.callback(os.close, descriptor)
 
 
 class LoopThread:
     """Runs a uvloop loop until stopped. Any thread may touch it."""
 
     def __init__(self, name: str) -> None:
-        _require_descriptors(4 if own_loops else 6)  # libuv opens two more with a process's first loop
+        _require_descriptors(6 if own_loops else 8)  # libuv opens two more with a process's first loop
         self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         own_loops.append(self.loop)

@@ -24,7 +24,7 @@ def try_with(free):
     return loop, error
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-for needed in 6, 4:  # the process's first loop, and a later one
+for needed in 8, 6:  # the process's first loop, and a later one
     before = len(os.listdir("/dev/fd"))
     for free in range(needed):
         assert "Too many open files" in str(try_with(free)[1])
