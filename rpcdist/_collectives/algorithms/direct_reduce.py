@@ -105,6 +105,7 @@ class DirectReduce:
                     self._reducer.reduce(copies, results)
             except Exception as error:
                 self._error = error
+            self._coll.raise_if_revoked()
         self._transport.release_views()
 
     def _chunks(self, senders: Sequence[int], first: int, last: int) -> Iterator[Array]:

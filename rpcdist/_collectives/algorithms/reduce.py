@@ -175,6 +175,8 @@ class _Reduction:
         coll = self._coll
         target = coll.allocate(lambda: self._target(shape) if senders else None)
         reducer = self._reducer
+        if reducer.is_custom:  # it may outlast the wait of a cancellation
+            reducer.after_op = coll.raise_if_revoked
         plan = ReducePlan(reducer, size * self._itemsize, self._source, target, offset, senders, shards)
         error = select.for_reduction(coll, plan)()
         if reducer.is_custom:

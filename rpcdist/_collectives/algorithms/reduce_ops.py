@@ -41,7 +41,7 @@ def _unify_nans(values: Array) -> None:
 
 
 class Reducer:
-    """An op on one dtype. It keeps no state, so any thread may use it."""
+    """An op on one dtype. Any thread may use that of a named op. That of a user's op serves one collective."""
 
     def __init__(self, op: str | Callable[[Array, Array], Any], dtype: np.dtype[Any]) -> None:
         self.dtype = self.result = self._wide = native(dtype)
@@ -60,6 +60,7 @@ class Reducer:
         else:
             self.name = f"<function {getattr(op, '__name__', type(op).__name__)}>"
             self._combine = op
+            self.after_op: Callable[[], object] = bool  # may raise, to keep a result from being written
         if self._is_mean and kind in "biu":
             self.result = self._wide = np.dtype(np.float64)
         elif is_bfloat16 or self.dtype == np.float16:
@@ -99,6 +100,7 @@ class Reducer:
 
     def _apply(self, left: Array, right: Array) -> Array:
         result = np.asarray(self._combine(left, right))
+        self.after_op()
         if result.shape != right.shape:
             raise ValueError(f"op must work element by element, but gave shape {result.shape} for {right.shape}")
         return result.astype(self._wide, casting="same_kind")
