@@ -60,7 +60,8 @@ class Delivery:
                 self._fetch(self._out, (self.guard, self._finish_in_out))
                 return
             if self.fetches:
-                message.buffer = self._fetch(None, None)
+                # Nobody stops this guard. With one, the sender keeps the message until the ack.
+                message.buffer = self._fetch(None, (FetchGuard(), lambda _: None))
             elif self._progress and not self.guard.is_stopped:
                 self._progress.finish(len(pack(message.body)))
             if self._out and not isinstance(message.outcome, Failure):
@@ -80,7 +81,7 @@ class Delivery:
         with contextlib.suppress(FetchStopped), self.guard:
             self._hand_over(message.outcome)
 
-    def _fetch(self, out: OutBuffer | None, guarded: Guarded[RecvBuffer] | None) -> RecvBuffer:
+    def _fetch(self, out: OutBuffer | None, guarded: Guarded[RecvBuffer]) -> RecvBuffer:
         progress = self._progress
 
         def get_memory(layout: Layout) -> tuple[RecvBuffer, list[BufferView]]:

@@ -8,7 +8,6 @@ import itertools
 import logging
 import math
 import threading
-from asyncio import _get_running_loop
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -27,10 +26,11 @@ from rpcdist._collectives.sender import MESSAGE_BYTES, Send, Sender
 from rpcdist._collectives.watchdog import Awaited, Key, Wait, is_awaited
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
+from rpcdist._runtime.interrupts import shield
 from rpcdist._runtime.promise import CANCELLED, failure
 from rpcdist._runtime.timers import unless_done
 from rpcdist._wire import frame_types
-from rpcdist._wire.payload import EAGER_BYTES
+from rpcdist._wire.payload import EAGER_BYTES, Payload
 
 logger = logging.getLogger("rpcdist")
 
@@ -67,10 +67,28 @@ class PointToPoint:
         progress: Progress | None,
         may_block: bool = True,
     ) -> Future[None]:
+        meta, payload, _ = objects.send_buffer(x, self._peers.same_script[address.peer])
+        self._deps.large_messages.check(address.peer, payload)
+        if payload.handles:  # Ctrl-C must not come between making their forks and posting them
+            send = shield(partial(self._start_send, started, group, address, meta, payload, seconds, progress))
+        else:
+            send = self._start_send(started, group, address, meta, payload, seconds, progress)
+        if may_block and isinstance(send, Send) and send._cost:
+            self.sender.pace(send)
+        return send
+
+    def _start_send(
+        self,
+        started: Started,
+        group: object,
+        address: Address,
+        meta: objects.ArrayMeta | None,
+        payload: Payload,
+        seconds: float,
+        progress: Progress | None,
+    ) -> Future[None]:
         group_id, peer, tag = address
         large_messages = self._deps.large_messages
-        meta, payload, _ = objects.send_buffer(x, self._peers.same_script[peer])
-        large_messages.check(peer, payload)
         done: Future[None] = Future()
         if error := self._failure_for(address):
             promise.complete(done, failure(error))
@@ -102,8 +120,6 @@ class PointToPoint:
         send._has_timeout = seconds < math.inf
         self.sender.post_or_hold(send)
         self._track(send, group, seconds)
-        if send._cost and may_block and _get_running_loop() is None:  # else a thread could pile up futures
-            promise.block(send, math.inf)
         return send
 
     def recv(

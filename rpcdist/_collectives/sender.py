@@ -7,6 +7,7 @@ comes back, when its receive is posted, or when the budget is raised because the
 import logging
 import math
 import threading
+from asyncio import _get_running_loop
 from collections import OrderedDict
 from time import monotonic
 from typing import Any
@@ -25,6 +26,7 @@ logger = logging.getLogger("rpcdist")
 BUDGET_BYTES = 64 << 20  # at one receiver, which its peers share evenly
 MESSAGE_BYTES = 1024  # what a message costs beside its payload
 _MIN_BUDGET_BYTES = 256 << 10
+_PACE_SECONDS = 0.1  # between two looks at whether the receiver has stalled
 
 # These count the watchdog's ticks in which a receiver has made no room.
 _ASK_TICKS = 2  # then the sender asks who waits for whom
@@ -101,6 +103,13 @@ class Sender:
             line[send] = window.held[send] = None
             if len(line) == 1:
                 self._ask(address)
+
+    def pace(self, send: Send) -> None:
+        """Keep a thread from piling up held sends. It goes on once the receiver stalls, since that may wait for it."""
+        if _get_running_loop() is None:
+            window = self._windows[send._address.peer]
+            while window.stalled_ticks < _ASK_TICKS and not promise.block(send, _PACE_SECONDS):
+                pass
 
     def stop(self, send: Send) -> bool:
         """See `Pending._stop`."""

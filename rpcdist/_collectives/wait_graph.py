@@ -57,7 +57,7 @@ class WaitGraph:
     def deadlocked_constructors(self, rank: int, key: Key) -> dict[Key, list[int]]:
         """Return the members of each constructor in a cycle with this one of `rank`. In doubt, there are none."""
         reached = _reach(self._absent.get(key, ()), self._certain_edges)
-        if rank not in reached:
+        if rank not in reached or rank not in self._details or not self._details[rank].is_blocked:
             return {}
         waiters = defaultdict(list)
         for waiter in reached:
@@ -78,11 +78,9 @@ class WaitGraph:
                 yield from self._details
 
     def _certain_edges(self, rank: int) -> Iterator[int]:
-        if detail := self._details.get(rank):
-            if detail.is_blocked:  # otherwise another thread or task may yet call the constructor
-                yield from self._edges(detail)
-            for key in detail.constructors:
-                yield from self._absent[key]
+        # Unless it is blocked, another thread, task or handler may yet call the constructor.
+        if (detail := self._details.get(rank)) and detail.is_blocked:
+            yield from self._edges(detail)
 
     def _edges(self, detail: Detail) -> Iterator[int]:
         yield from ranks_of(detail.peers)

@@ -1,9 +1,11 @@
 """The budget for messages that have not been received, and ranks that wait for each other."""
 
 import asyncio
+import concurrent.futures
 import itertools
 from unittest import mock
 
+import numpy as np
 import psutil
 import pytest
 
@@ -106,6 +108,26 @@ def test_a_flood_of_aio_sends_from_a_thread_takes_bounded_memory(ranks):
         assert most < 2 * sender.BUDGET_BYTES
 
     ranks.run(check)
+
+
+@slow
+def test_aio_sends_return_while_the_receiver_waits_unseen_for_their_thread(fresh_ranks, tmp_path):
+    def check():
+        g, x = rpcdist.world(), np.zeros(len(PART) // 8, np.int64)
+        if g.rank == 0:
+            sends = []
+            with mock.patch.object(sender, "_LONG_TICKS", 10**9):
+                for index in range(2 * FITS):
+                    x[:] = index
+                    sends.append(g.aio.send(x, 1))
+            assert not sends[-1].done()
+            (tmp_path / "sent").touch()
+            rpcdist.wait_all(sends)
+        elif g.rank == 1:
+            eventually((tmp_path / "sent").exists)
+            assert [g.recv(0)[0] for _ in range(2 * FITS)] == list(range(2 * FITS))
+
+    fresh_ranks.run(check)
 
 
 def in_a_ring(g):
@@ -253,5 +275,30 @@ def test_subgroups_that_are_only_posted_in_different_orders_are_no_deadlock(rank
             g.subgroup([0, 1, 2])
         if g.rank == 1:
             g.subgroup([0, 1])
+
+    ranks.run(check)
+
+
+@slow
+def test_subgroups_that_threads_call_in_different_orders_are_no_deadlock(ranks):
+    def check():
+        g, registry, looks = rpcdist.world(), current.get()._registry, itertools.count(1)
+        on_graph = registry.on_graph
+        lists = [[[0, 1], [0, 1, 2]], [[0, 1, 2], [0, 1]], [[0, 1, 2]]][g.rank]
+
+        def count(graph):
+            on_graph(graph)
+            if next(looks) == 3:
+                rpcdist.store().aio.set("looked at threads", "")
+
+        with (
+            mock.patch.object(registry, "on_graph", count),
+            mock.patch.object(watchdog, "_TICK_SECONDS", 0.1),
+            concurrent.futures.ThreadPoolExecutor() as threads,
+        ):
+            made = [threads.submit(g.subgroup, lists[0])]
+            rpcdist.store().get("looked at threads", timeout=30)
+            made += [threads.submit(g.subgroup, each) for each in lists[1:]]
+            assert [future.result().ranks for future in made] == lists
 
     ranks.run(check)

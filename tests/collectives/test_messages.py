@@ -1,11 +1,14 @@
 """A receive that gives up at any moment delivers its message or leaves it first in line, and leaves `out` alone."""
 
 import asyncio
+import gc
 import itertools
 import pickle
 import resource
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -13,8 +16,9 @@ import pytest
 
 import rpcdist
 from rpcdist._api import current
+from rpcdist._transport.data.channel import ChannelClosed, DataChannel
 from rpcdist.testing import Ranks
-from tests.collectives.support import assert_same, data, eventually
+from tests.collectives.support import assert_same, data, eventually, ranks_over
 from tests.collectives.test_groups import log_records
 from tests.interrupts import at_step, finalizer, handler, is_interrupted
 
@@ -278,6 +282,54 @@ def test_a_recv_without_descriptors_says_so_and_leaves_the_message(alone, with_o
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         assert_same(g.recv(0), data(1, LARGE))
         assert sending.wait() is None
+
+    alone(check)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_connection_that_breaks_in_mid_fetch_loses_no_message(transport):
+    def check(n, with_out):
+        g, breaks, receive_into = rpcdist.world(), [], DataChannel.receive_into
+
+        def has_left():
+            messages = current.get()._registry.deps.large_messages._announced.values()
+            return all(message.awaits_ack for message in messages)
+
+        def break_once(channel, view, start, stop):
+            if not breaks and (start or n == LARGE):
+                if n == LARGE and transport == "tcp":  # it fits in the sockets' buffers
+                    with ThreadPoolExecutor() as thread:  # rpcdist refuses a blocking call on top of its own work
+                        thread.submit(eventually, lambda: rpcdist.rpc_sync(0, has_left)).result()
+                breaks.append(channel.abort())
+                raise ChannelClosed(channel.peer)
+            receive_into(channel, view, start, stop)
+
+        if g.rank == 0:
+            g.send(data(n, n), 1)
+            g.send("next", 1)
+        else:
+            with mock.patch.object(DataChannel, "receive_into", break_once):
+                assert_same(g.recv(0, out=np.zeros(n, np.uint8) if with_out else None), data(n, n))
+            assert breaks and g.recv(0) == "next"
+
+    with ranks_over(transport, 2) as ranks:
+        for n, with_out in itertools.product([LARGE, 80 << 20], [False, True]):
+            ranks.run(check, n, with_out)
+
+
+@pytest.mark.parametrize("n", [SMALL, pytest.param(LARGE, marks=pytest.mark.slow)])
+def test_ctrl_c_at_any_step_of_a_send_strands_no_reference(alone, n):
+    def check(g):
+        for step in itertools.count():
+            first = g.aio.recv(0)
+            interrupted = is_interrupted(step, g.send, [rpcdist.RRef(step), bytes(n)], 0)
+            g.send(None, 0)
+            assert len([first.wait(), *rest(g)]) in ([1, 2] if interrupted else [2])
+            if not interrupted:
+                break
+        del first
+        eventually(lambda: not (gc.collect() or rpcdist.stats()["owned_rrefs"]), 10)
 
     alone(check)
 
