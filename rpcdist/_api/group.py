@@ -2,11 +2,15 @@
 
 import inspect
 import math
+from asyncio import _get_running_loop
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from rpcdist._api.group_operations import CollectiveFunction, GroupOperations, InterGroupOperations, Operations
 from rpcdist._base.durations import Duration
+from rpcdist._collectives.algorithms.reduce import all_reduce
 from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.group_state import GroupState
 from rpcdist._collectives.comm.ranks import GroupRanks
@@ -14,9 +18,9 @@ from rpcdist._collectives.comm.registry import derive_id
 from rpcdist._collectives.point_to_point import Started
 from rpcdist._collectives.progress_bar import ProgressArgument
 from rpcdist._runtime import promise
-from rpcdist._runtime.blocking import forbid_on_handler_loop, on_handler_loop
+from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist._runtime.future import Future, start_later
-from rpcdist._runtime.interrupts import is_interrupting
+from rpcdist._runtime.interrupts import defer, is_interrupting, shield
 from rpcdist._wire.buffers.cuda_staging import on_this_stream
 
 
@@ -36,8 +40,10 @@ class _Awaitable(Operations[Future[Any]]):
         coll = Collective(self._state.comm, self._state.ranks, function, args, timeout, progress)
         return coll.comm.submit(on_this_stream(coll.run), coll.deadline)
 
-    def _run_future(self, name: str, start: Callable[[], Future[Any]]) -> Future[Any]:
-        return start()
+    def _run_future(self, name: str, start: Callable[[], Future[Any]], is_queued: bool = False) -> Future[Any]:
+        if is_queued:
+            return start()
+        return start_later(start) if is_interrupting() else _start_whole(start)
 
     def _run_message(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> Future[Any]:
         if is_interrupting():
@@ -51,8 +57,9 @@ class _Awaitable(Operations[Future[Any]]):
 
     def close(self) -> Future[None]:
         """Close the group. That never waits, so the future is done at once."""
+        self._group.close()
         closed: Future[None] = Future()
-        promise.complete_with(closed, self._group.close)
+        promise.complete(closed, None)
         return closed
 
     def __repr__(self) -> str:
@@ -94,6 +101,14 @@ class _Blocking(Operations[Any]):
         Sends and receives that still wait for their match fail, as does every later operation. Leaving a
         `with` block closes the group too.
         """
+        if self._state.comm.peers.forked:
+            return
+        if is_interrupting():
+            defer(self._close)
+        else:
+            shield(self._close)
+
+    def _close(self) -> None:
         self._state.close()
 
     def __enter__(self) -> Self:
@@ -120,15 +135,33 @@ class _Blocking(Operations[Any]):
         return f"; in {status.operation} for {status.seconds:.1f} s" if status.operation else ""
 
     def _run(self, function: CollectiveFunction, timeout: Duration, progress: ProgressArgument, *args: Any) -> Any:
-        if on_handler_loop():
+        comm = self._state.comm
+        # Reading the stack would slow a small all_reduce by a tenth. On an idle, healthy group whose members have met,
+        # it needs no shared lock and no other thread, so it may run on top of any other work of this thread.
+        if not (
+            function is all_reduce
+            and comm.running is None
+            and 0 < comm.next_seq < comm.broken_from
+            and (args[0].nbytes <= comm.eager_bytes if type(args[0]) is np.ndarray else type(args[0]) in (int, float))
+            and _get_running_loop() is None
+        ):
             _forbid(function.__name__)
-        coll = Collective(self._state.comm, self._state.ranks, function, args, timeout, progress)
+        coll = Collective(comm, self._state.ranks, function, args, timeout, progress)
         # Behind a running collective this one is queued, and another thread runs it.
-        return coll.comm.call(coll.run if coll.comm.running is None else on_this_stream(coll.run), coll.deadline)
+        return comm.call(coll.run if comm.running is None else on_this_stream(coll.run), coll.deadline)
 
-    def _run_future(self, name: str, start: Callable[[], Future[Any]]) -> Any:
+    def _run_future(self, name: str, start: Callable[[], Future[Any]], is_queued: bool = False) -> Any:
         _forbid(name)
-        return promise.wait_or_cancel(start())
+        if is_queued or name == "shrink":
+            self._state.comm.refuse_nested_wait()
+        future = start() if is_queued else _start_whole(start)
+        try:
+            return future.wait()
+        except BaseException:
+            future.cancel()
+            raise
+        finally:
+            del future  # the traceback would otherwise close a cycle that keeps the callers' frames alive
 
     def _run_message(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> Any:
         _forbid(name)
@@ -150,6 +183,18 @@ class _Blocking(Operations[Any]):
         if state is self._state:
             return self
         return Group(state) if len(state.ranks.sides) == 1 else InterGroup(state)
+
+
+def _start_whole(start: Callable[[], Future[Any]]) -> Future[Any]:
+    """Call `start` whole or not at all, since an id that it takes must be used or given up on every member."""
+    started: list[Future[Any]] = []
+    try:
+        shield(lambda: started.append(start()))
+    except BaseException:
+        while started:
+            started.pop().cancel()
+        raise
+    return started[0]
 
 
 def _abandon(started: Started) -> None:
@@ -212,7 +257,10 @@ class InterGroup(_Blocking, InterGroupOperations[Any]):
     def close(self) -> None:
         """Close the intergroup and its `local` group."""
         super().close()
-        self.local.close()
+
+    def _close(self) -> None:
+        super()._close()
+        self.local._close()
 
     def __repr__(self) -> str:
         remote = _abridged(self._state.ranks.remote)

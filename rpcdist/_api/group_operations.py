@@ -31,7 +31,8 @@ class Operations(Generic[R]):
     def _group_of(self, state: GroupState) -> Any:
         raise NotImplementedError
 
-    def _run_future(self, name: str, start: Callable[[], Future[Any]]) -> R:
+    def _run_future(self, name: str, start: Callable[[], Future[Any]], is_queued: bool = False) -> R:
+        """Start what makes a group, out of Ctrl-C's reach. With `is_queued`, `start` only submits a collective."""
         raise NotImplementedError
 
     def _run_message(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> R:
@@ -227,7 +228,7 @@ class Operations(Generic[R]):
 
         Every member calls it. The color None gives None, as does on an intergroup one that the other side lacks.
         """
-        return self._run(self._making(constructors.split), timeout, progress, color, key)
+        return self._derive(constructors.split, timeout, progress, color, key)
 
     def subgroup(self, ranks: Iterable[int], *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
         """Return a group of these ranks, in this order. Only they call it, each with the same list."""
@@ -254,8 +255,10 @@ class Operations(Generic[R]):
     def _propose(
         self, function: CollectiveFunction, timeout: Duration, progress: ProgressArgument, *rank_lists: Iterable[int]
     ) -> R:
+        listed = [list(ranks) for ranks in rank_lists]  # a generator runs on the caller's thread
+
         def start() -> Future[Any]:
-            proposed = self._state.propose(*rank_lists)
+            proposed = self._state.propose(*listed)
             coll = Collective(proposed.comm, proposed.ranks, function, (), timeout, progress)
 
             def confirm(seq: int) -> Any:
@@ -270,13 +273,14 @@ class Operations(Generic[R]):
 
         return self._run_future(function.__name__, start)
 
-    def _making(self, function: CollectiveFunction) -> CollectiveFunction:
+    def _derive(self, function: CollectiveFunction, timeout: Duration, progress: ProgressArgument, *args: Any) -> R:
         @wraps(function)
         def make(coll: Collective, *args: Any) -> Any:
             made = function(coll, *args)
             return made and self._group_of(self._state.child(*made))
 
-        return make
+        coll = Collective(self._state.comm, self._state.ranks, make, args, timeout, progress)
+        return self._run_future(coll.name, lambda: coll.comm.submit(coll.run, coll.deadline), is_queued=True)
 
 
 class GroupOperations(Operations[R]):
@@ -308,4 +312,4 @@ class GroupOperations(Operations[R]):
 class InterGroupOperations(Operations[R]):
     def merge(self, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
         """Return a Group of both sides, the left one first. Every member of both calls it."""
-        return self._run(self._making(constructors.merge), timeout, progress)
+        return self._derive(constructors.merge, timeout, progress)

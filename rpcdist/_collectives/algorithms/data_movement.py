@@ -99,9 +99,7 @@ def _move(
 ) -> list[Any]:
     """Send one buffer to all `targets`, or one to each. Returns the objects from `sources`."""
     comm = coll.comm
-    for buffer in sent:
-        for handle in buffer.payload.handles:
-            comm.deps.rrefs.check(handle)
+    _retained = [comm.deps.rrefs.retain(buffer.payload.handles) for buffer in sent if buffer.payload.handles]
     is_eager = select.is_eager(coll, sum(buffer.payload.nbytes for buffer in sent))
     headers = [
         (meta, payload.eager() if is_eager else None, None if is_eager else payload.layout(), bool(payload.handles))
@@ -122,8 +120,8 @@ def _move(
     payloads = {target: sent[i % len(sent)].payload for i, target in enumerate(targets if sent else ())}
     for target, payload in payloads.items():
         if payload.handles:  # RRefs go straight to each receiver, even where the bytes are relayed
-            forks = comm.deps.rrefs.export(payload.handles, target)
-            comm.deps.worker_transport.post(target, (frame_types.GROUP_FORKS, comm.id, coll.seq, forks))
+            head = frame_types.GROUP_FORKS, comm.id, coll.seq
+            comm.deps.rrefs.add_forks(payload.handles, target, lambda forks: (*head, forks))  # noqa: B023
     if is_ready:
         sends = {} if is_eager else {target: list(payload.views()) for target, payload in payloads.items()}
         receives = {source: received[source].views for source in sources if incoming[source][1] is None}

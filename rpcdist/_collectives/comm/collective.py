@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 from rpcdist._base.durations import Duration, to_seconds
-from rpcdist._base.errors import RpcTimeoutError
+from rpcdist._base.errors import RpcdistError, RpcTimeoutError
 from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.comm.rounds import OVER, PREPARING, Rounds
@@ -48,23 +48,15 @@ class Collective(Rounds):
         self.seq = seq
         comm = self.comm
         comm.latest = seq, self.name, self._called_at
-        if seq >= comm.broken_from:
-            if self._seconds and monotonic() >= self.deadline:
-                raise self._timed_out()
-            comm.revoke(seq, "")
-            raise comm.error(self.name)
         try:
-            return self._call_function()
-        except ChannelTimeout:
-            raise self._timed_out() from None
-        except ChannelClosed as closed:
-            if closed.__cause__ and (cause := local_cause(closed.__cause__)):
-                comm.revoke(seq, f"a connection failed on {comm.peers.infos[self.rank]}: {cause}")
-            comm.await_explanation(closed.peer, self.deadline)
-            if monotonic() >= self.deadline:
+            if seq >= comm.broken_from:
+                raise self._timed_out() if self._seconds and monotonic() >= self.deadline else comm.error(self.name)
+            try:
+                return self._call_function()
+            except ChannelTimeout:
                 raise self._timed_out() from None
-            comm.revoke(seq, f"its connection to {comm.peers.infos[closed.peer]} broke")
-            raise comm.error(self.name) from None
+            except ChannelClosed as closed:
+                raise self._explain(closed) from None
         except BaseException as error:
             if self.stage != OVER:
                 comm.revoke(seq, f"{self.name} was interrupted on {comm.peers.infos[self.rank]} by {error!r}")
@@ -84,6 +76,16 @@ class Collective(Rounds):
             if self.stage == PREPARING:
                 self.check_arguments({}, error=error)
             raise
+
+    def _explain(self, closed: ChannelClosed) -> RpcdistError:
+        comm = self.comm
+        if closed.__cause__ and (cause := local_cause(closed.__cause__)):
+            comm.revoke(self.seq, f"a connection failed on {comm.peers.infos[self.rank]}: {cause}")
+        comm.await_explanation(closed.peer, self.deadline)
+        if monotonic() >= self.deadline:
+            return self._timed_out()
+        comm.revoke(self.seq, f"its connection to {comm.peers.infos[closed.peer]} broke")
+        return comm.error(self.name)
 
     def _timed_out(self) -> RpcTimeoutError:
         me = self.comm.peers.infos[self.rank]

@@ -2,19 +2,21 @@
 
 import math
 import threading
-from collections import deque
 from collections.abc import Callable
+from threading import get_ident
 from time import monotonic
 from typing import Any, TypeVar
 
+from rpcdist._base.durations import Duration
 from rpcdist._base.errors import CollectiveMismatchError, GroupBrokenError, RpcdistError
 from rpcdist._collectives.comm import argument_check
 from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.transports.base import CollectiveTransport
 from rpcdist._collectives.watchdog import CollectiveStatus
 from rpcdist._runtime import promise
-from rpcdist._runtime.blocking import wait_until
+from rpcdist._runtime.blocking import new_latch, wait_latch
 from rpcdist._runtime.future import Future
+from rpcdist._runtime.interrupts import defer, is_interrupting, restartable
 from rpcdist._runtime.pools import operation_pool
 from rpcdist._runtime.promise import Failure, failure
 from rpcdist._runtime.thread_pool import GuardedTask
@@ -49,12 +51,15 @@ class Communicator:
         self.reason = ""
         self._all_know = False  # whether every member knows that it is broken
         self.closed = False
+        self.is_cancelled = False  # whether this member has cancelled a collective
         self.is_proposed = False  # whether its first collective is the `subgroup` or `intergroup` that makes its group
         self.is_deadlocked = False  # whether that one was given up, since its members wait in others
         self.futures: dict[int, Future[Any]] = {}  # by sequence number: of the collectives that `submit` took
+        self.runner: int | None = None  # the thread that runs the collective whose turn it is
+        self._jobs: dict[int, GuardedTask] = {}  # of those futures
+        self._turn_lock = threading.RLock()  # only around assignments, so that interrupting code may take it
         self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)
-        self._queue: deque[tuple[int, Callable[[], None]]] = deque()
+        self._changed = new_latch()  # the running job waits on it
         self._accepted: dict[int, Any] = {}  # by peer: the channel that it dialed, or its MPI address
         self._handles: dict[tuple[int, int], list[Any]] = {}  # RRefs that have arrived, by sequence number and sender
 
@@ -84,37 +89,48 @@ class Communicator:
     def call(self, job: Callable[[int], T], deadline: float) -> T:
         """Run `job` on this thread, or queue it and wait if another is running."""
         seq = queued = None
-        try:  # this also covers taking and passing the turn, since Ctrl-C can strike there
-            with self._lock:
+        me = get_ident()
+        try:
+            with self._turn_lock:
                 if self.running is None:
                     seq = self.running = self.next_seq
                     self.next_seq += 1
+                    self.runner = me
             if seq is None:
+                self.refuse_nested_wait()
                 return (queued := self.submit(job, deadline)).wait()
             self.deps.watchdog.notice()
             result = job(seq)
-            self._start_next()
+            self._pass_turn(seq)
             return result
         except BaseException:
             if queued is not None:
                 queued.cancel()
                 del queued  # the traceback would otherwise close a cycle that keeps the callers' frames alive
-            elif seq is not None and self.running == seq:
-                if self.latest[0] != seq:  # the job has its number, but never began
-                    self.revoke(seq, f"a collective was interrupted on {self.peers.infos[self.peers.rank]}")
-                self._start_next()
+            elif seq is not None:
+                self._end_failed(seq)
             raise
 
+    def refuse_nested_wait(self) -> None:
+        if self.runner == get_ident():
+            raise RpcdistError(
+                f"This would wait for the group's {self.latest[1] or 'collective'}, which cannot go on until the "
+                "callback, finalizer or signal handler that has interrupted it returns. Use the `aio` form without "
+                "waiting for it, or leave the work to another thread."
+            )
+
     def submit(self, job: Callable[[int], T], deadline: float) -> Future[T]:
-        future: Future[T] = Future()
-        ended = threading.Event()
+        """Even for interrupting code the job gets its number at once, so no later collective overtakes it."""
+        future: _QueuedFuture[T] = _QueuedFuture(self)
         begun = threading.Lock()
-        cancelled = first = False
+        ended = new_latch()
+        cancelled = False
         seq = -1
 
         def run_job(no_thread: BaseException | None = None) -> None:
             if not begun.acquire(blocking=False):
                 return
+            self.runner = get_ident()
             try:
                 if no_thread:
                     self.revoke(seq, f"{self.peers.infos[self.peers.rank]} had no thread for a collective")
@@ -122,9 +138,9 @@ class Communicator:
                 outcome: Any = job(seq)
             except BaseException as error:
                 outcome = failure(error)
-            self.futures.pop(seq, None)
-            self._start_next()
-            ended.set()
+            del self.futures[seq], self._jobs[seq]
+            self._pass_turn(seq)
+            ended.release()
             if (cancelled or not promise.complete(future, outcome)) and isinstance(outcome, Failure):
                 outcome.unretrieved = None  # the failure of a cancelled collective is not worth a log line
 
@@ -135,93 +151,123 @@ class Communicator:
 
         def abort() -> None:
             nonlocal cancelled
-            cancelled = True
+            cancelled = self.is_cancelled = True
             give_up(f"{self.peers.infos[self.peers.rank]} cancelled a collective")
-            ended.wait(1.0)  # the job ends at its next chunk; after that, the user may reuse the arrays
+            if self.running == seq:  # the job ends at its next chunk; after that, the user may reuse the arrays
+                wait_latch(ended, 1.0)
 
         def expire() -> None:
             if self.running is not None and self.running < seq:  # a running job watches its own deadline
                 give_up(f"a queued collective timed out on {self.peers.infos[self.peers.rank]}")
 
+        def start() -> None:
+            self._start_job()
+            self.deps.watchdog.notice()
+            if self.running != seq and deadline < math.inf:
+                unless_done(self.deps.worker_transport.loop, future, deadline - monotonic(), expire)
+
         run = GuardedTask(run_job, run_job)
         promise.on_cancel(future, abort)
         try:
-            with self._lock:
+            with self._turn_lock:
                 seq = self.next_seq
                 self.next_seq += 1
-                self.futures[seq] = future
-                first = self.running is None
-                if first:
+                self.futures[seq], self._jobs[seq] = future, run
+                if self.running is None:
                     self.running = seq
-                else:
-                    self._queue.append((seq, run))
-            if first:
-                operation_pool.submit(run)
-            self.deps.watchdog.notice()
-            if not first and deadline < math.inf:
-                unless_done(self.deps.worker_transport.loop, future, deadline - monotonic(), expire)
-        except BaseException:  # after Ctrl-C, a job that has the turn must still run, and only once
-            if first:
-                operation_pool.submit(run)
-            if seq >= 0:
-                future.cancel()  # nobody gets the future, so the job must leave the user's arrays alone
+            if is_interrupting():
+                defer(start)
+            else:
+                start()
+        except BaseException:
+            if seq >= 0:  # nobody gets the future, so the job must only pass its turn on
+                self._start_job()
+                future.cancel()
             raise
         return future
 
-    def _start_next(self) -> None:
-        with self._lock:
-            if self._handles:
-                self._handles = {key: held for key, held in self._handles.items() if key[0] != self.running}
-            self.running, run = self._queue.popleft() if self._queue else (None, None)
-            if self.broken_from <= (self.next_seq if self.running is None else self.running):
-                self._release()
-        if run is not None:
+    def _start_job(self) -> None:
+        """Give a thread to the job whose turn it is. A job that gets two runs only once."""
+        if (seq := self.running) is not None and (run := self._jobs.get(seq)):
             operation_pool.submit(run)
+
+    @restartable
+    def _end_failed(self, seq: int) -> None:
+        if self.latest[0] < seq:  # the job has its number, but never began
+            self.revoke(seq, f"a collective was interrupted on {self.peers.infos[self.peers.rank]}")
+        self._pass_turn(seq)
+
+    def _pass_turn(self, seq: int) -> None:
+        """A second call finishes what the first began."""
+        with self._turn_lock:
+            if self.running == seq:
+                self.runner = None
+                self.running = seq + 1 if seq + 1 < self.next_seq else None
+        if self._handles or self.broken_from <= self.next_seq:
+            with self._lock:
+                self._handles = {key: held for key, held in self._handles.items() if key[0] > seq}
+                if self.broken_from <= self._turn():
+                    self._release()
+        if self._jobs:
+            self._start_job()
+
+    def _turn(self) -> int:
+        """Return the number of the collective that runs, or else of the next."""
+        with self._turn_lock:
+            return self.next_seq if self.running is None else self.running
 
     # What may arrive before the collective that needs it
 
     def on_accepted(self, peer: int, what: Any) -> None:
-        with self._changed:
+        with self._lock:
             self._accepted[peer] = what
-            self._changed.notify_all()
+            self._notify()
             if self.running is None and self.broken_from <= self.next_seq:
                 self._release()
 
     def await_accepted(self, peer: int, deadline: float) -> Any:
-        return self._await(lambda: self._accepted.pop(peer, None), peer, deadline)
+        """The communicator keeps a channel that it returns, and closes it."""
+        return self._await(lambda: self._accepted.get(peer), peer, deadline)
 
     def receive_handles(self, seq: int, origin: int, handles: list[Any]) -> None:
-        with self._changed:
-            if (self.next_seq if self.running is None else self.running) <= seq < self.broken_from:
+        with self._lock:
+            if self._turn() <= seq < self.broken_from:
                 self._handles[seq, origin] = handles
-                self._changed.notify_all()
+                self._notify()
 
     def await_handles(self, seq: int, origin: int, deadline: float) -> Any:
         return self._await(lambda: self._handles.pop((seq, origin), None), origin, deadline)
 
     def _await(self, take: Callable[[], Any], peer: int, deadline: float) -> Any:
-        with self._changed:
-            while (taken := take()) is None:
+        while True:
+            with self._lock:
+                if (taken := take()) is not None:
+                    return taken
                 if self._running_is_broken():
                     raise ChannelClosed(peer)
-                if not wait_until(self._changed, deadline):
-                    raise ChannelTimeout
-            return taken
+            if not wait_latch(self._changed, deadline - monotonic()):
+                raise ChannelTimeout
+
+    def _notify(self) -> None:
+        """Call this with the lock held. A Condition would not do, since Ctrl-C can leave its lock in either state."""
+        if self._changed.locked():
+            self._changed.release()
 
     # Revoking
 
     def mark_broken(self, seq: int, reason: str, all_know: bool = True) -> None:
         """Record that collectives from `seq` on cannot finish. The reason for the earliest is kept."""
-        with self._changed:
+        with self._lock:
             if seq < self.broken_from:
                 self.broken_from, self.reason = seq, reason
             self._all_know |= all_know
-            self._changed.notify_all()
+            self._notify()
             if self._running_is_broken():
                 self.transport.abort()
             elif self.running is None and self.broken_from <= self.next_seq:
                 self._release()
 
+    @restartable
     def revoke(self, seq: int, reason: str) -> None:
         """Fail the collectives from `seq` on, and tell the other members unless they know."""
         if seq >= self.broken_from:
@@ -232,13 +278,11 @@ class Communicator:
 
     def await_explanation(self, peer: int, deadline: float) -> None:
         """Wait to learn why the channel to `peer` closed. If no reason comes, the connection itself failed."""
-        with self._changed:
-            limit = min(deadline, monotonic() + _EXPLANATION_SECONDS)
-            while not self._running_is_broken() and wait_until(self._changed, limit):
-                pass
-            if self._running_is_broken() or limit == deadline:
-                return
-        self.peers.report_and_await_failure(peer, deadline)
+        limit = min(deadline, monotonic() + _EXPLANATION_SECONDS)
+        while not self._running_is_broken() and wait_latch(self._changed, limit - monotonic()):
+            pass
+        if not self._running_is_broken() and limit < deadline:
+            self.peers.report_and_await_failure(peer, deadline)
 
     def error(self, name: str) -> RpcdistError:
         for rank in self.members:
@@ -265,15 +309,34 @@ class Communicator:
                 self.deps.worker_transport.post(rank, (frame_types.REVOKE, self.id, seq, reason, to_all))
 
     def _running_is_broken(self) -> bool:
-        return self.running is not None and self.running >= self.broken_from
+        return (seq := self.running) is not None and seq >= self.broken_from
 
     def _release(self) -> None:
         """Close the channels. Call this with the lock held, once no job uses the transport and none will."""
         if self.members:
             self.transport.close()
         self._handles.clear()
-        while self._accepted:
-            if isinstance(channel := self._accepted.popitem()[1], DataChannel):
+        for channel in self._accepted.values():
+            if isinstance(channel, DataChannel):
                 self.deps.worker_transport.channels.discard(channel)
+        self._accepted.clear()
         if self.closed:
             self._after_release()
+
+
+class _QueuedFuture(Future[T]):
+    """The future of a collective. Any thread may touch it."""
+
+    __slots__ = ("_comm",)
+
+    def __init__(self, comm: Communicator) -> None:
+        super().__init__()
+        self._comm = comm
+
+    def wait(self, timeout: Duration = None) -> T:
+        if self._comm.runner == get_ident() and timeout is None and self in self._comm.futures.copy().values():
+            self._comm.refuse_nested_wait()
+        try:
+            return super().wait(timeout)
+        finally:
+            del self

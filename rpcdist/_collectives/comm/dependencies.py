@@ -1,6 +1,6 @@
 """What the collectives get from the rest of the worker."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,7 +13,11 @@ from rpcdist._transport.transport import Transport
 class ReferenceCounter(Protocol):
     """Hands remote references from one worker to another."""
 
-    def check(self, handle: Any) -> None: ...
+    def retain(self, handles: Sequence[Any]) -> list[object]: ...
+
+    def add_forks(
+        self, handles: Sequence[Any], peer: int, carrier: Callable[[list[Any]], tuple[Any, ...]]
+    ) -> list[Any]: ...
 
     def export(self, handles: Sequence[Any], peer: int) -> list[Any]: ...
 

@@ -20,10 +20,10 @@ from rpcdist._collectives.point_to_point import PointToPoint, Started
 from rpcdist._collectives.progress_bar import Progress, ProgressArgument
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
-from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.pools import operation_pool
 
 T = TypeVar("T")
+_Attempt = tuple[Communicator, GroupRanks, bool]  # of a shrink; the last is whether a member has given it up already
 
 
 class GroupState:
@@ -49,22 +49,19 @@ class GroupState:
         self._registry = registry
         self._point_to_point = point_to_point
         self._lineage = lineage or group_id
+        self._close_when_dropped()
 
     def child(self, group_id: bytes, ranks: GroupRanks) -> "GroupState":
         return GroupState(self._registry, self._point_to_point, group_id, ranks)
 
     def close(self) -> None:
-        if not self.comm.peers.forked:
-            self._registry.close(self.comm)
-            self._point_to_point.close(self.id)
+        self._registry.close(self.comm)
+        self._point_to_point.close(self.id)
 
-    def __del__(self) -> None:
-        # A finalizer may run under any lock, so the I/O thread does the closing.
-        if hasattr(self, "_lineage") and not (self.comm.closed or self.comm.peers.closed):
-            loop = self.comm.deps.worker_transport.loop
-            call_on(loop, self._registry.close, self.comm)
-            if self._lineage == self.id:  # a later `shrink` may give the id of a shrunk group to a new state
-                call_on(loop, self._point_to_point.close, self.id)
+    def _close_when_dropped(self) -> None:
+        # A later `shrink` may give the id of a shrunk group to a new state, which then gets its messages.
+        then = partial(self._point_to_point.close, self.id) if self._lineage == self.id else None
+        self._registry.close_when_dropped(self, self.comm, then)
 
     def _refuse_fork(self) -> None:
         """Call this before taking any lock: a forked child lacks the thread that may have held it."""
@@ -139,43 +136,54 @@ class GroupState:
         # Otherwise a member that went on to another collective would wait there forever.
         old.revoke(old.next_seq, f"{old.peers.infos[self.me]} called shrink()")
         future: Future[T] = Future()
-        attempt = partial(self._shrink, timeout, called_at, progress, future)
+        attempt = partial(self._shrink, self._open_shrunk(future), timeout, called_at, progress, future)
         promise.complete_on(operation_pool, future, lambda: wrap(attempt()))
         return future
 
-    def _shrink(self, timeout: Duration, since: float, progress: ProgressArgument, future: Future[Any]) -> "GroupState":
+    def _open_shrunk(self, future: Future[Any]) -> _Attempt | None:
+        """Take the next id for the live members, unless they make no group. Cancelling `future` gives it up."""
         peers = self.comm.peers
-        while True:
-            lost = peers.lost
-            sides = [tuple(rank for rank in side if rank not in lost) for side in self.ranks.sides]
-            if not all(sides) or peers.unreachable(self.me):
-                raise self.comm.error("shrink")
-            ranks = self.ranks.regrouped(sides, self.me)
+        lost = peers.lost
+        sides = [tuple(rank for rank in side if rank not in lost) for side in self.ranks.sides]
+        if not all(sides) or peers.unreachable(self.me):
+            return None
+        ranks = self.ranks.regrouped(sides, self.me)
+        comm = self._registry.open(self._registry.next_id(self._lineage, "shrink", ranks.members), ranks.members)
+        given_up = comm.broken_from == 0  # by a member whose own shrink timed out, and that may try again
+        promise.listen(future, partial(_revoke_if_cancelled, future, comm))
+        return comm, ranks, given_up
+
+    def _shrink(
+        self, attempt: _Attempt | None, timeout: Duration, since: float, progress: ProgressArgument, future: Future[Any]
+    ) -> "GroupState":
+        while attempt:
+            comm, ranks, given_up = attempt
             is_repair = ranks.sides == self.ranks.sides
-            comm = self._registry.open(self._registry.next_id(self._lineage, "shrink", ranks.members), ranks.members)
-            given_up = comm.broken_from == 0  # by a member whose own shrink timed out, and that may try again
-            promise.listen(future, partial(_revoke_if_cancelled, future, comm))
             kept_id = self.id if is_repair else None
             coll = Collective(comm, ranks, constructors.shrink, (kept_id,), timeout, progress, since)
             try:
                 group_id = comm.call(coll.run, coll.deadline)
             except BaseException as error:
                 if is_repair and isinstance(error, CollectiveMismatchError):
-                    self._replace_comm(comm)  # all have met, and a bad argument leaves a group usable
+                    self._replace_comm(comm, future)  # all have met, and a bad argument leaves a group usable
                     raise
                 self._registry.close(comm)
                 again = isinstance(error, WorkerLostError) or (given_up and isinstance(error, GroupBrokenError))
                 if again and not future.done():
+                    attempt = self._open_shrunk(future)
                     continue
                 raise
             if not is_repair:
                 return GroupState(self._registry, self._point_to_point, group_id, ranks, self._lineage, comm)
-            self._replace_comm(comm)
+            self._replace_comm(comm, future)
             return self
+        raise self.comm.error("shrink")
 
-    def _replace_comm(self, comm: Communicator) -> None:
-        old, self.comm = self.comm, comm
-        self._registry.close(old)
+    def _replace_comm(self, comm: Communicator, future: Future[Any]) -> None:
+        if not future.cancelled():  # else the next shrink may have finished already
+            comm, self.comm = self.comm, comm
+            self._close_when_dropped()
+        self._registry.close(comm)
 
     def _require_open(self) -> None:
         self._refuse_fork()

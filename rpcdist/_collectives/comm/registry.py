@@ -1,9 +1,11 @@
 """Keeps a worker's communicators by id, and routes their frames to them."""
 
 import hashlib
+import os
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -31,11 +33,13 @@ class CommunicatorRegistry:
         self.deps = deps
         self._comms: dict[bytes, Communicator] = {}
         self._closed: set[bytes] = set()
+        self._owners: dict[bytes, weakref.ref[object]] = {}
         self._uses: Counter[bytes] = Counter()
         self._lock = threading.Lock()
         self._ticks: dict[Key, int] = {}  # for the I/O thread: how long each constructor has been awaited
         self._cycles: dict[Key, dict[Key, list[int]]] = {}  # and what the last look found for it
         deps.watchdog.checks.append(self)
+        os.register_at_fork(after_in_child=self._owners.clear)  # a child must leave the parent's loop alone
 
     def next_id(self, *inputs: Any) -> bytes:
         """Return a new id. The nth for the same `inputs` is the same on every worker."""
@@ -56,6 +60,20 @@ class CommunicatorRegistry:
     def close(self, comm: Communicator) -> None:
         if comm.id not in self._closed:
             comm.close(partial(self._forget, comm.id))
+
+    def close_when_dropped(self, owner: object, comm: Communicator, then: Callable[[], object] | None) -> None:
+        """The I/O thread does the closing. Dropping `owner` runs no Python code, so Ctrl-C cannot prevent it."""
+
+        def close(*_: object) -> None:
+            if not comm.closed:
+                self.close(comm)
+                if then:
+                    then()
+
+        transport = self.deps.worker_transport
+        self._owners[comm.id] = weakref.ref(owner, partial(transport.loop.call_soon_threadsafe, close))
+        if transport.peers.unreachable(transport.peers.rank):
+            self._owners.clear()
 
     def busy(self) -> bool:
         return any(comm.running is not None for comm in self._comms.copy().values())
@@ -111,6 +129,7 @@ class CommunicatorRegistry:
         with self._lock:
             self._closed.add(comm_id)
             self._comms.pop(comm_id, None)
+            self._owners.pop(comm_id, None)
 
     def _find(self, comm_id: bytes) -> Communicator | None:
         with self._lock:
@@ -139,6 +158,8 @@ class CommunicatorRegistry:
             comm.receive_handles(seq, peer, handles)
 
     def on_unreachable(self, peer: int) -> None:
+        if peer == self.deps.worker_transport.peers.rank:  # this worker is out of the job, and its loop will close
+            self._owners.clear()
         for comm in self._comms.copy().values():
             if peer in comm.members or self.deps.worker_transport.peers.closed:
                 comm.mark_broken(0, f"{comm.peers.infos[peer]} is gone")

@@ -130,6 +130,8 @@ class Rounds:
         self.stage = OVER
         if self.progress:
             self.progress.finish(len(pack([tuple(signature) for signature in self.signatures.values()])))
+            if self.comm.is_cancelled:  # the user's function may have outlasted the wait of the cancellation
+                self.raise_if_revoked()
 
     def _all_gather(self, mine: Any) -> dict[int, Any]:
         packed = self._all_gather_bytes(pack(mine))  # an argument that cannot be packed is just a bad argument

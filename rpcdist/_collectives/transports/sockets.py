@@ -27,6 +27,7 @@ class SocketTransport:
         self._comm_id = comm_id
         self._await_arrival = await_arrival
         self._channels: dict[int, DataChannel] = {}
+        self._dialed: list[DataChannel] = []  # the others belong to the communicator
         self._busy: set[DataChannel] = set()
         self._unreleased: list[DataChannel] = []
         self._resources: dict[type, Any] = {}
@@ -48,7 +49,7 @@ class SocketTransport:
         # Dial first: that needs only the peer's I/O thread, so no two members wait for each other.
         for peer in sorted(set(peers) - self._channels.keys(), reverse=True):
             if peer > self._rank:
-                channel = self._pool.dial(peer, self._comm_id, deadline)
+                channel = self._pool.dial(peer, self._comm_id, deadline, self._dialed)
             else:
                 channel = self._await_arrival(peer, deadline)
             channel.busy, channel.resources = self._busy, self._resources
@@ -98,5 +99,7 @@ class SocketTransport:
     def close(self) -> None:
         while self._resources:
             self._resources.popitem()[1].close()
-        while self._channels:
-            self._pool.discard(self._channels.popitem()[1])
+        self._channels.clear()
+        while self._dialed:
+            self._pool.discard(self._dialed[-1])
+            del self._dialed[-1]
