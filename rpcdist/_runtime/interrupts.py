@@ -64,7 +64,6 @@ _CALL_USERS = (
     "rpcdist._collectives.progress_bar.",
     "rpcdist._rpc.client.client.",
     "rpcdist._rpc.interceptors.",
-    "rpcdist._rpc.rref.table.RRefTable.close",
     "rpcdist._rpc.rref.table._drop_values",
     "rpcdist._rpc.server.call_state.",
     "rpcdist._rpc.server.dispatch.",
@@ -80,6 +79,7 @@ _CALL_USERS = (
     "rpcdist._transport.data.server.ChannelServer._serve",
     "rpcdist._wire.payload.loads",
     "rpcdist._wire.serialize.",
+    "rpcdist._worker.worker.Worker.close",
     "rpcdist.functions.",
     "rpcdist.torch.",
 )

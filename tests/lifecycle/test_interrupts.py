@@ -187,6 +187,20 @@ def test_a_finalizer_can_use_a_reference_from_its_own_cycle(join):
     assert calls[0].wait() == "CLOSED"
 
 
+def test_the_finalizer_of_a_value_that_shutdown_frees_can_shut_down_too(join):
+    found = []
+
+    class Service:
+        def __del__(self):
+            rpcdist.shutdown()
+            found.append(rpcdist.is_initialized())
+
+    join()
+    rref = rpcdist.RRef(Service())
+    rpcdist.shutdown()
+    assert found == [False], rref
+
+
 def test_run_on_all_raises_on_a_dropped_worker(join):
     join()
     transport = current.get()._transport
