@@ -25,6 +25,7 @@ RECV_POSTED = 15  # group id, tag; answers SEND_HELD once a `recv` waits there
 CREDIT = 16  # the cost of all the messages from the frame's receiver that have been received or dropped
 RETRACT = 17  # group id, tag, the id of a large message whose `send` gave up or None, forks that were never sent
 DEADLOCK = 18  # the ids of communicators whose constructors wait for each other, the reason
+FETCH_ACK = 19  # large message id, whether this repeats its ack or asks for that, after the data channel broke
 
 # On a data channel. If the body is None, the frame has the payload's layout, and its chunks follow the frame.
 BLOCKING_CALL = 20  # call id, target value id, metadata, body, layout

@@ -32,6 +32,7 @@ def handler_table(
             frame_types.REPLY: client.pending_calls.on_reply,
             frame_types.CANCEL: server.on_cancel,
             frame_types.REJECT: large_messages.on_reject,
+            frame_types.FETCH_ACK: large_messages.on_fetch_ack,
             frame_types.UPDATE_FORKS: rrefs.on_update_forks,
             frame_types.RECONCILE: rrefs.on_reconcile,
             frame_types.RECONCILE_REPLY: rrefs.on_reconcile_reply,

@@ -17,6 +17,7 @@ import pytest
 import rpcdist
 from rpcdist._api import current
 from rpcdist._transport.data.channel import ChannelClosed, DataChannel
+from rpcdist._wire.frames import pack
 from rpcdist.testing import Ranks
 from tests.collectives.support import assert_same, data, eventually, ranks_over
 from tests.collectives.test_groups import log_records
@@ -316,6 +317,25 @@ def test_a_connection_that_breaks_in_mid_fetch_loses_no_message(transport):
     with ranks_over(transport, 2) as ranks:
         for n, with_out in itertools.product([LARGE, 80 << 20], [False, True]):
             ranks.run(check, n, with_out)
+
+
+def test_a_send_ends_though_a_broken_connection_swallows_its_ack(alone):
+    def check(g):
+        send_frame, acks = DataChannel.send_frame, []
+
+        def swallow_ack(channel, frame):
+            if frame == pack(True) and threading.current_thread().name == "rpcdist-operation":
+                acks.append(channel.abort())
+            else:
+                send_frame(channel, frame)
+
+        with mock.patch.object(DataChannel, "send_frame", swallow_ack):
+            sending = g.aio.send(data(1, LARGE), 0)
+            assert_same(g.recv(0), data(1, LARGE))
+        assert acks and sending.wait(30) is None
+        current.get()._transport.channels._close_idle(0, float("inf"))
+
+    alone(check)
 
 
 @pytest.mark.parametrize("n", [SMALL, pytest.param(LARGE, marks=pytest.mark.slow)])

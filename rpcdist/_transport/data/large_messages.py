@@ -9,6 +9,7 @@ import itertools
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -31,6 +32,7 @@ Allocate = Callable[[Layout], tuple[T, Iterable[BufferView]]]  # returns the mem
 Advance = Callable[[int], None] | None  # is called with the size of each chunk batch that has moved
 
 BUSY_SECONDS = 0.05
+_REMEMBERED_ACKS = 4096
 
 
 class TransferCancelled(RpcdistError):
@@ -142,6 +144,9 @@ class LargeMessages:
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._announced: dict[int, _Announced] = {}
+        # A channel that breaks can swallow an ack. These hold (sender, id) pairs, to repeat it on the control channel.
+        self._acked: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_ACKS)
+        self._asked: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_ACKS)
 
     # The sender's side
 
@@ -190,6 +195,16 @@ class LargeMessages:
     def on_reject(self, peer: int, frame: Any) -> None:
         self.cancel(frame[1])
 
+    def on_fetch_ack(self, peer: int, frame: Any) -> None:
+        _, number, is_ack = frame
+        if not is_ack:
+            self._note(self._asked, self._acked, peer, number)
+        elif message := self._announced.get(number):
+            if message.taken:
+                promise.complete(message.taken, True)
+            with self._lock:
+                self._announced.pop(number, None)
+
     def on_fetch(self, channel: DataChannel, frame: Any) -> None:
         _, number, is_guarded = frame
         with self._lock:
@@ -221,9 +236,10 @@ class LargeMessages:
             if message.awaits_ack:
                 channel.receive_frame()
                 with self._lock:
-                    del self._announced[number]
+                    self._announced.pop(number, None)
         except BaseException as error:
             with self._lock:
+                missed_ack = message.awaits_ack
                 message.channel, message.awaits_ack = None, False
                 is_kept = message.keeps and isinstance(error, ChannelClosed) and not message.is_cancelled
                 is_kept &= number in self._announced
@@ -231,6 +247,8 @@ class LargeMessages:
                 self.cancel(number)
                 if message.taken:
                     promise.complete(message.taken, False)
+            elif missed_ack:
+                self._transport.post(message.peer, (frame_types.FETCH_ACK, number, False))
             raise
         if message.taken:
             promise.complete(message.taken, True)
@@ -314,11 +332,18 @@ class LargeMessages:
                     channel.send_frame(pack(True))
                     channel.flush()
                     take(memory)
+                self._note(self._acked, self._asked, peer, number)
         except BaseException:
             channels.discard(channel)
             raise
         channels.release(channel)
         return memory
+
+    def _note(self, events: deque[tuple[int, int]], others: deque[tuple[int, int]], peer: int, number: int) -> None:
+        """Record an ack or a question about one. They come in either order, and the second has it repeated."""
+        events.append((peer, number))
+        if others and (peer, number) in others.copy():
+            self._transport.post(peer, (frame_types.FETCH_ACK, number, True))
 
     def receive(self, channel: DataChannel, layout: Layout) -> Received:
         """Read the chunks that `send_payload` sent. If they are too large, skip them to keep the channel in step."""
