@@ -15,7 +15,7 @@ from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.group_state import GroupState
 from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.comm.registry import derive_id
-from rpcdist._collectives.point_to_point import Started
+from rpcdist._collectives.point_to_point.operations import Started
 from rpcdist._collectives.progress_bar import ProgressArgument
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop

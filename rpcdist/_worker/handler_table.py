@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from rpcdist._collectives.comm.registry import CommunicatorRegistry
-from rpcdist._collectives.point_to_point import PointToPoint
+from rpcdist._collectives.point_to_point.operations import PointToPoint
 from rpcdist._collectives.watchdog import Watchdog
 from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.rref.table import RRefTable

@@ -16,7 +16,7 @@ from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.comm.group_state import GroupState
 from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.comm.registry import CommunicatorRegistry, derive_id
-from rpcdist._collectives.point_to_point import PointToPoint
+from rpcdist._collectives.point_to_point.operations import PointToPoint
 from rpcdist._collectives.transports.base import OpenTransport
 from rpcdist._collectives.transports.mpi import MpiTransport
 from rpcdist._collectives.transports.sockets import SocketTransport

@@ -11,7 +11,8 @@ import pytest
 
 import rpcdist
 from rpcdist._api import current
-from rpcdist._collectives import sender, watchdog
+from rpcdist._collectives import watchdog
+from rpcdist._collectives.point_to_point import sender
 from rpcdist._wire import frame_types
 from rpcdist.testing import Ranks
 from tests.collectives.support import eventually

@@ -15,8 +15,8 @@ from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.ranks import GroupRanks, whole_number
 from rpcdist._collectives.comm.registry import CommunicatorRegistry
-from rpcdist._collectives.match_queue import Address
-from rpcdist._collectives.point_to_point import PointToPoint, Started
+from rpcdist._collectives.point_to_point.match_queue import Address
+from rpcdist._collectives.point_to_point.operations import PointToPoint, Started
 from rpcdist._collectives.progress_bar import Progress, ProgressArgument
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future

@@ -1,7 +1,6 @@
 """`send`, `recv` and `sendrecv`, which take no part in the order of collectives, and how long they wait.
 
 A small message goes eagerly on the control channel. A large one is announced there, and its `recv` fetches it.
-`sender.py` and `receiver.py` are the two ends.
 """
 
 import itertools
@@ -18,11 +17,11 @@ from rpcdist._collectives.buffers import objects
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
 from rpcdist._collectives.comm.argument_check import some
 from rpcdist._collectives.comm.dependencies import Dependencies
-from rpcdist._collectives.match_queue import Address
-from rpcdist._collectives.message_futures import MessageFuture, Pending, SendRecv
+from rpcdist._collectives.point_to_point.match_queue import Address
+from rpcdist._collectives.point_to_point.message_futures import MessageFuture, Pending, SendRecv
+from rpcdist._collectives.point_to_point.receiver import Receive, Receiver
+from rpcdist._collectives.point_to_point.sender import MESSAGE_BYTES, Send, Sender
 from rpcdist._collectives.progress_bar import Progress
-from rpcdist._collectives.receiver import Receive, Receiver
-from rpcdist._collectives.sender import MESSAGE_BYTES, Send, Sender
 from rpcdist._collectives.watchdog import Awaited, Key, Wait, is_awaited
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future

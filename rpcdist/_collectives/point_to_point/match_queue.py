@@ -8,8 +8,8 @@ from rpcdist._runtime.promise import PENDING
 from rpcdist._transport.data.large_messages import Body
 
 if TYPE_CHECKING:
-    from rpcdist._collectives.delivery import Delivery
-    from rpcdist._collectives.receiver import Receive
+    from rpcdist._collectives.point_to_point.delivery import Delivery
+    from rpcdist._collectives.point_to_point.receiver import Receive
 
 
 class Address(NamedTuple):

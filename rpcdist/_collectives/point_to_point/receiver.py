@@ -11,11 +11,11 @@ from rpcdist._base.errors import PayloadTooLargeError
 from rpcdist._collectives.buffers import objects
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
 from rpcdist._collectives.comm.dependencies import Dependencies
-from rpcdist._collectives.delivery import Delivery, move_out_of_out, value_of
-from rpcdist._collectives.match_queue import Address, MatchQueue, Message
-from rpcdist._collectives.message_futures import Pending
+from rpcdist._collectives.point_to_point.delivery import Delivery, move_out_of_out, value_of
+from rpcdist._collectives.point_to_point.match_queue import Address, MatchQueue, Message
+from rpcdist._collectives.point_to_point.message_futures import Pending
+from rpcdist._collectives.point_to_point.sender import budget_for
 from rpcdist._collectives.progress_bar import Progress
-from rpcdist._collectives.sender import budget_for
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
 from rpcdist._runtime.loop_thread import call_on

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from rpcdist._base.errors import RpcdistError
-from rpcdist._collectives.match_queue import Address
+from rpcdist._collectives.point_to_point.match_queue import Address
 from rpcdist._collectives.progress_bar import Progress
 from rpcdist._collectives.watchdog import Key
 from rpcdist._runtime import promise

@@ -7,7 +7,7 @@ from typing import Any
 
 from rpcdist._collectives.buffers.objects import RecvBuffer
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
-from rpcdist._collectives.match_queue import Message
+from rpcdist._collectives.point_to_point.match_queue import Message
 from rpcdist._collectives.progress_bar import Progress
 from rpcdist._runtime.promise import PENDING, Failure, failure
 from rpcdist._transport.data.large_messages import (

@@ -13,8 +13,8 @@ from time import monotonic
 from typing import Any
 
 from rpcdist._collectives.comm.dependencies import Dependencies
-from rpcdist._collectives.match_queue import Address
-from rpcdist._collectives.message_futures import Pending
+from rpcdist._collectives.point_to_point.match_queue import Address
+from rpcdist._collectives.point_to_point.message_futures import Pending
 from rpcdist._collectives.progress_bar import Progress
 from rpcdist._collectives.wait_graph import WaitGraph
 from rpcdist._runtime import promise
