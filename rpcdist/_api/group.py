@@ -6,7 +6,7 @@ from asyncio import _get_running_loop
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import numpy as np
+from numpy import ndarray
 
 from rpcdist._api.group_operations import CollectiveFunction, GroupOperations, InterGroupOperations, Operations
 from rpcdist._base.durations import Duration
@@ -142,7 +142,7 @@ class _Blocking(Operations[Any]):
             function is all_reduce
             and comm.running is None
             and 0 < comm.next_seq < comm.broken_from
-            and (args[0].nbytes <= comm.eager_bytes if type(args[0]) is np.ndarray else type(args[0]) in (int, float))
+            and (args[0].nbytes <= comm.eager_bytes if type(args[0]) is ndarray else type(args[0]) in (int, float))
             and _get_running_loop() is None
         ):
             _forbid(function.__name__)

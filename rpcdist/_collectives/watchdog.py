@@ -77,7 +77,7 @@ class DeadlockCheck(Protocol):
 
 
 class Watchdog:
-    """Any thread may call `notice` and `detail`; the rest is for the I/O thread. It ticks while something waits."""
+    """Any thread may use `notice`, `is_ticking` and `detail`; the rest is for the I/O thread."""
 
     def __init__(
         self, transport: Transport, session: "Session", collectives: Callable[[], Iterable[CollectiveStatus]]
@@ -90,7 +90,7 @@ class Watchdog:
         self._peers = transport.peers
         self._session = session
         self._collectives = collectives
-        self._ticking = False
+        self.is_ticking = False  # it ticks while something waits
         self._asking = False
         self._seen: set[Key] = set()  # the waits at the previous tick
         self._warned: set[Key] = set()
@@ -98,8 +98,8 @@ class Watchdog:
 
     def notice(self) -> None:
         """Call after a wait has begun."""
-        if not self._ticking:
-            self._ticking = True
+        if not self.is_ticking:
+            self.is_ticking = True
             loop = self._transport.loop
             call_on(loop, loop.call_later, _TICK_SECONDS, self._tick)
 
@@ -135,7 +135,7 @@ class Watchdog:
         return {key: status for key, status in overdue.items() if key not in self._warned}
 
     def _tick(self) -> None:
-        self._ticking = False
+        self.is_ticking = False
         waits = self._waits()
         if waits:
             self.notice()

@@ -38,7 +38,7 @@ class Collective(Rounds):
         self._function, self._args, self._progress_argument = function, args, progress
         self._bad_timeout: Exception | None = None
         try:
-            self._seconds = to_seconds(timeout, math.inf)
+            self._seconds = math.inf if timeout is None else to_seconds(timeout, math.inf)
         except (TypeError, ValueError) as error:  # the other members must hear of it, as of any bad argument
             self._seconds, self._bad_timeout = math.inf, error
         self._called_at = called_at or monotonic()

@@ -41,6 +41,7 @@ class Communicator:
     def __init__(self, comm_id: bytes, deps: Dependencies) -> None:
         self.id = comm_id
         self.deps = deps
+        self._watchdog = deps.watchdog
         self.peers = deps.worker_transport.peers
         self.max_message_bytes = self.peers.members[self.peers.rank].max_message_bytes
         self.members: tuple[int, ...] = ()
@@ -99,7 +100,8 @@ class Communicator:
             if seq is None:
                 self.refuse_nested_wait()
                 return (queued := self.submit(job, deadline)).wait()
-            self.deps.watchdog.notice()
+            if not self._watchdog.is_ticking:
+                self._watchdog.notice()
             result = job(seq)
             self._pass_turn(seq)
             return result
@@ -162,7 +164,7 @@ class Communicator:
 
         def start() -> None:
             self._start_job()
-            self.deps.watchdog.notice()
+            self._watchdog.notice()
             if self.running != seq and deadline < math.inf:
                 unless_done(self.deps.worker_transport.loop, future, deadline - monotonic(), expire)
 
