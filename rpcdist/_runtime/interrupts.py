@@ -39,7 +39,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from rpcdist._base.errors import RpcdistError
 from rpcdist._runtime.loop_thread import own_loops
-from rpcdist._runtime.thread_role import Role, handler_loops, this_thread
+from rpcdist._runtime.thread_role import Role, handler_loops, on_grpc_thread, this_thread
 
 logger = logging.getLogger("rpcdist")
 
@@ -107,6 +107,8 @@ def is_interrupting(ours: int = 1) -> bool:
 
     Reading a frame is slow, so a hot path says how many at the top of its stack are surely ours.
     """
+    if on_grpc_thread.get():
+        return True
     try:
         frame: FrameType | None = _getframe(ours + 1)
     except ValueError:  # nothing is beneath them

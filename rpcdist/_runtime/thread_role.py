@@ -23,3 +23,6 @@ handler_loops: set[asyncio.AbstractEventLoop] = set()
 
 # Coroutine handlers may share a user's thread, so this marks them instead, and the tasks that they start.
 in_coroutine_handler: ContextVar[bool] = ContextVar("rpcdist_in_coroutine_handler", default=False)
+
+# The thread that completes our gRPC futures shows no frame of ours. It inherits this from the call that starts it.
+on_grpc_thread: ContextVar[bool] = ContextVar("rpcdist_on_grpc_thread", default=False)

@@ -229,3 +229,28 @@ def test_a_job_ends_well_without_standard_descriptors(join):
     program = f"import rpcdist; rpcdist.init_rpc(**{join.keywords}); rpcdist.shutdown()"
     command = ["sh", "-c", 'exec "$0" -c "$1" <&- >&- 2>&-', sys.executable, program]
     assert subprocess.run(command, timeout=kit.PATIENCE).returncode == 0
+
+
+def test_a_finalizer_on_grpcs_thread_can_start_a_store_call_but_not_wait(join):
+    armed, found = [], rpcdist.Future()
+
+    def use_store():
+        started = rpcdist.store().aio.set("key", "value")
+        with pytest.raises(RpcdistError, match="finalizer"):
+            started.wait(1)
+        found.set_result(started)
+
+    def profile(frame, event, argument):
+        if armed and event == "call" and frame.f_code.co_name == "handle_event":  # gRPC has yet to call rpcdist
+            armed.clear()
+            interrupts.finalizer(use_store)()
+
+    threading.setprofile(profile)
+    try:
+        join()
+    finally:
+        threading.setprofile(None)
+    armed.append(True)
+    rpcdist.store().aio.keys()
+    found.wait(kit.PATIENCE).wait(kit.PATIENCE)
+    assert rpcdist.store().get("key") == b"value"

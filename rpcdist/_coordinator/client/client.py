@@ -6,6 +6,7 @@ import hmac
 import os
 import secrets
 from collections.abc import Callable, Iterator
+from contextvars import Context
 from typing import Any, TypeAlias
 
 import grpc
@@ -20,10 +21,18 @@ from rpcdist._coordinator.protocol.formatting import printable
 from rpcdist._coordinator.protocol.grpc_options import client_credentials, client_options
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._coordinator.v1.coordinator_pb2_grpc import CoordinatorStub, StoreStub
+from rpcdist._runtime.thread_role import on_grpc_thread
 
 Request: TypeAlias = (
     pb.AccuseRequest | pb.BeginShutdownRequest | pb.ReportRoundRequest | pb.DepartRequest | pb.AnswerRollCallRequest
 )
+
+
+def _marked() -> Context:
+    """Return the context for a call that may start the channel's thread, which inherits it."""
+    context = Context()
+    context.run(on_grpc_thread.set, True)
+    return context
 
 
 class CoordinatorClient:
@@ -89,7 +98,7 @@ class CoordinatorClient:
     def follow(self, request: pb.JoinRequest | pb.ResumeRequest) -> Iterator[pb.JobUpdate]:
         """Yield the job's updates. The stream always ends with an exception."""
         with self._translating():
-            yield from self._method(request)(request, metadata=self._metadata)
+            yield from _marked().run(self._method(request), request, metadata=self._metadata)
         raise Unavailable("it closed")
 
     def send(self, request: Request, timeout: float | None = None) -> None:
@@ -112,7 +121,7 @@ class CoordinatorClient:
                 done(self._translate(call.code(), printable(call.details() or "")))
 
         with self._translating():
-            call = self._method(request).future(request, metadata=self._metadata, timeout=timeout)
+            call = _marked().run(self._method(request).future, request, metadata=self._metadata, timeout=timeout)
         call.add_done_callback(finish)
         return call.cancel  # type: ignore[no-any-return]
 
