@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-import grpc
 import uvloop
 
 from rpcdist._base.config import Access, Address
@@ -20,6 +19,7 @@ from rpcdist._coordinator.protocol.grpc_options import server_credentials, serve
 from rpcdist._coordinator.protocol.limits import DEFAULT_MAX_JOBS
 from rpcdist._coordinator.protocol.local_discovery import beacon
 from rpcdist._coordinator.protocol.port_redirect import PortRedirect
+from rpcdist._coordinator.server.aio_start import new_server
 from rpcdist._coordinator.server.authorization import Authorizer
 from rpcdist._coordinator.server.membership_service import MembershipService
 from rpcdist._coordinator.server.registry import Registry
@@ -142,8 +142,7 @@ class CoordinatorServer:
         """Bind the first free port, and return the server, not yet started, and the port."""
         credentials = self._access.tls and server_credentials(self._access.tls)
         options = server_options(self._access.peer_timeout)
-        require_descriptors(4)  # at the last moment: grpc.aio crashes the process if it cannot make a socket pair
-        server = grpc.aio.server(options=options, interceptors=self._interceptors)
+        server = new_server(options=options, interceptors=self._interceptors)
         for port in ports:
             address = Address(host, port)
             try:
