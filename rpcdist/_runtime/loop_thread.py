@@ -1,13 +1,13 @@
 """An event loop on a thread of its own."""
 
 import asyncio
-import contextlib
 import os
 import threading
 from collections.abc import Callable
 
 import uvloop
 
+from rpcdist._base.sockets import require_descriptors
 from rpcdist._runtime.thread_role import Role, this_thread
 
 own_loops: list[asyncio.AbstractEventLoop] = []  # those of every running LoopThread
@@ -40,19 +40,12 @@ def fill_standard_descriptors() -> None:
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
 
 
-def _require_descriptors(count: int) -> None:
-    """Raise OSError unless that many can be opened. Without them, uvloop logs an error, or its first loop aborts."""
-    with contextlib.ExitStack() as opened:
-        for _ in range(0, count, 2):
-            for descriptor in os.pipe():
-                opened.callback(os.close, descriptor)
-
-
 class LoopThread:
     """Runs a uvloop loop until stopped. Any thread may touch it."""
 
     def __init__(self, name: str) -> None:
-        _require_descriptors(6 if own_loops else 8)  # libuv opens two more with a process's first loop
+        # Without its descriptors uvloop logs an error, or aborts in a process's first loop, which takes two more.
+        require_descriptors(6 if own_loops else 8)
         self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         own_loops.append(self.loop)
