@@ -78,6 +78,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind in _registered_reducers and kind not in _CODE_KINDS:
             return NotImplemented
+        if kind is BuiltinFunctionType:
+            return obj.__reduce__()  # as pickle would, but without a search of cloudpickle's slow table of reducers
         if kind is FunctionType or issubclass(kind, type):
             reduced = reduce_definition(obj, self.same_script)
             return self._reduce_by_value(obj) if reduced is None else reduced
@@ -94,7 +96,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _tensor_reducer()(obj, self.hook, self.parts.reserve, _OUT_OF_BAND_BYTES)
         if issubclass(kind, TensorHook):
             self.hook = obj
-        elif kind is not BuiltinFunctionType and is_script_module(kind):
+        elif is_script_module(kind):
             return reduce_script_module(obj)
         return NotImplemented
 
