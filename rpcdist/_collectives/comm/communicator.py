@@ -36,6 +36,14 @@ class Communicator:
     Collectives run one at a time, in the order of their sequence numbers. A `job` runs one, and is passed its number.
     """
 
+    # With 30 attributes or more, CPython is slow to read those of a class without slots.
+    __slots__ = (
+        "id", "deps", "_watchdog", "peers", "max_message_bytes", "members", "next_seq", "running", "latest",
+        "broken_from", "reason", "_all_know", "closed", "is_cancelled", "is_proposed", "is_deadlocked", "futures",
+        "runner", "_jobs", "_turn_lock", "_lock", "_changed", "_accepted", "_handles", "steps", "partners", "rotated",
+        "same_script", "eager_bytes", "transport", "_after_release",
+    )  # fmt: skip
+
     transport: CollectiveTransport
 
     def __init__(self, comm_id: bytes, deps: Dependencies) -> None:
