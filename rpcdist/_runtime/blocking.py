@@ -20,10 +20,6 @@ def forbid_after_fork() -> None:
         raise RpcdistError(fork_refusal)
 
 
-def on_handler_loop() -> bool:
-    return _get_running_loop() in handler_loops
-
-
 def forbid_on_handler_loop(blocking: str, awaitable: str) -> None:
     """Raise if this thread must not wait: on the handlers' loop, or in code that has interrupted ours."""
     if is_interrupting(2):

@@ -12,7 +12,7 @@ mark. If the answer is yes:
 - An operation that waits raises. `blocking.forbid_on_handler_loop` does that for every entry that calls it.
 
 A signal handler may wait if the operation beneath it is asleep, but that operation stands still meanwhile. A wait that
-would depend on it, such as the next collective of its group, looks for it in `beneath()`.
+would depend on it must be refused: `shutdown` looks for it in `beneath()`, and a group knows its collective's thread.
 
 **Exceptions from outside**, which reach only the main thread. Make each change of state in one of three ways:
 

@@ -7,6 +7,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
+import math
 import os
 import threading
 from _thread import RLock as _RLock  # type: ignore[attr-defined, unused-ignore]
@@ -103,6 +104,9 @@ class FutureState:
     _listeners: list[Callable[[], object]] | None  # the library's
     _callbacks: list[Callable[[Any], object]] | None  # users'
     _abort: Callable[[], object] | None
+
+    def _before_endless_wait(self) -> None:
+        """A subclass raises here if the future cannot end while this thread waits for it."""
 
 
 def complete(future: FutureState, outcome: Any, inline: bool = False) -> bool:
@@ -214,6 +218,8 @@ def block(future: FutureState, seconds: float) -> bool:
     if future._outcome is PENDING and seconds:
         forbid_after_fork()
         forbid_on_handler_loop("Future.wait()", "future")
+        if seconds == math.inf:
+            future._before_endless_wait()
         latch = new_latch()
         listen(future, latch.release)
         if not wait_latch(latch, seconds):

@@ -276,7 +276,8 @@ def test_a_handler_cannot_wait_behind_the_collective_that_sleeps_beneath_it(rank
         def on_signal(*_):
             if not later and "sleep_on" in "".join(beneath()) and g._state.comm.running is not None:
                 later.append(g.aio.all_reduce(2))
-                for wait in g.barrier, g.shrink, later[0].wait, lambda: g.split(0), lambda: g.all_reduce(1):
+                for_futures = later[0].wait, lambda: rpcdist.wait_all(later)
+                for wait in g.barrier, g.shrink, *for_futures, lambda: g.split(0), lambda: g.all_reduce(1):
                     with pytest.raises(RpcdistError, match="would wait for the group's all_reduce"):
                         wait()
                 world.send(None, 1)

@@ -7,7 +7,6 @@ from threading import get_ident
 from time import monotonic
 from typing import Any, TypeVar
 
-from rpcdist._base.durations import Duration
 from rpcdist._base.errors import CollectiveMismatchError, GroupBrokenError, RpcdistError
 from rpcdist._collectives.comm import argument_check
 from rpcdist._collectives.comm.dependencies import Dependencies
@@ -343,10 +342,6 @@ class _QueuedFuture(Future[T]):
         super().__init__()
         self._comm = comm
 
-    def wait(self, timeout: Duration = None) -> T:
-        if self._comm.runner == get_ident() and timeout is None and self in self._comm.futures.copy().values():
+    def _before_endless_wait(self) -> None:
+        if self._comm.runner == get_ident() and self in self._comm.futures.copy().values():
             self._comm.refuse_nested_wait()
-        try:
-            return super().wait(timeout)
-        finally:
-            del self
