@@ -60,6 +60,7 @@ def test_a_slow_receiver_never_gets_what_a_sender_wrote_after_giving_up():
 @pytest.mark.parametrize(
     ("nbytes", "setting", "in_place"), [(400_000, "auto", True), (400_000, "off", False), (200_000, "auto", False)]
 )
+@pytest.mark.slow
 def test_mpi_never_delivers_what_a_sender_wrote_after_giving_up(nbytes, setting, in_place):
     with ranks_over("mpi", 2, RPCDIST_DIRECT_COPY=setting) as ranks:
         ranks.run(reuse_after_giving_up, nbytes, in_place)
@@ -100,6 +101,7 @@ def reuse_after_cancelling_a_held_up_thread():
 
 
 @requires("mpi")
+@pytest.mark.slow
 def test_a_cancelled_sender_does_not_vouch_for_its_data():
     with ranks_over("mpi", 2) as ranks:
         ranks.run(reuse_after_cancelling_a_held_up_thread)

@@ -164,6 +164,7 @@ async def block_the_loop():
     return "blocked"
 
 
+@pytest.mark.slow
 def test_a_busy_worker_is_not_lost_but_a_frozen_one_is_and_learns_it():
     def keep_busy():
         busy = [rpc_async(0, hold_the_gil), rpc_async(2, hold_the_gil), rpc_async(1, block_the_loop)]

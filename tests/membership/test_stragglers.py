@@ -34,6 +34,7 @@ def wait_for_idle_answers(count, rank):
             answers.get(timeout=TIMEOUT)
 
 
+@pytest.mark.slow
 def test_a_member_in_shutdown_is_found_after_a_failover_even_if_it_never_made_the_group():
     def check():
         world = rpcdist.world()
@@ -51,6 +52,7 @@ def test_a_member_in_shutdown_is_found_after_a_failover_even_if_it_never_made_th
         ranks.run(check)
 
 
+@pytest.mark.slow
 def test_a_member_that_finished_and_closed_the_group_is_not_absent():
     def check():
         world = rpcdist.world()
@@ -73,6 +75,7 @@ def test_a_member_that_finished_and_closed_the_group_is_not_absent():
         ranks.run(check)
 
 
+@pytest.mark.slow
 def test_a_message_that_the_coordinators_answer_overtakes_is_still_received():
     def check():
         world = rpcdist.world()

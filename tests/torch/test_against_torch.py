@@ -58,6 +58,7 @@ def narrowed(ours, theirs):
     [*JOBLESS, *programs.PROGRAMS, "second init", "after shutdown", "bad names"],
     ids=lambda program: getattr(program, "__name__", program),
 )
+@pytest.mark.slow
 def test_same_answer(answers, program):
     theirs, ours = (answers[package][program] for package in PACKAGES)
     assert narrowed(ours, theirs) == theirs  # the exceptions of programs that failed are never equal

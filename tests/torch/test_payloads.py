@@ -218,6 +218,7 @@ def bfloat16_without_ml_dtypes():
         assert torch.equal(rpcdist.world().all_gather(tensor)[0], tensor)
 
 
+@pytest.mark.slow
 def test_bfloat16_needs_no_ml_dtypes():
     run_ranks(1, bfloat16_without_ml_dtypes)
 
