@@ -83,7 +83,9 @@ def move(near, far, data, place):
 def test_a_long_batch_bypasses_shm(pair, nbytes, spare_core):
     data = noise(nbytes)
     data.flags.writeable = False
-    assert move(*pair(spare_core=spare_core), data, in_page(nbytes)) == (nbytes >= LEAST)
+    near, far = pair(spare_core=spare_core)
+    open_shm(near, far)
+    assert move(near, far, data, in_page(nbytes)) == (nbytes >= LEAST)
 
 
 @pytest.mark.parametrize("place", [lambda n: in_page(2 * n)[::2], lambda n: in_page(n, 4)], ids=["strided", "aliased"])

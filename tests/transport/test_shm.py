@@ -6,7 +6,6 @@ import resource
 import secrets
 import socket
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -123,17 +122,19 @@ def test_the_socket_serves_while_the_receiver_lacks_descriptors(left, monkeypatc
     before = len(os.listdir("/dev/fd"))
     near, far = (End(sock).channel for sock in socket.socketpair())
     place = memoryview(bytearray(8))
-    with contextlib.closing(near), contextlib.closing(far), ThreadPoolExecutor(1) as pool:
+    with contextlib.closing(near), contextlib.closing(far):
         near.send_view(BufferView.over(b"refusing"), 0, 8)
+        near.flush()
         with with_descriptors_left(left):
-            flushing = pool.submit(near.flush)
             assert far.receive_view(place) is place and place == b"refusing"
-            flushing.result()
+        assert not near.paths[ShmPath].open()
         assert len(os.listdir("/dev/fd")) == before + 2
+        near.send_view(BufferView.over(b"offering"), 0, 8)
+        near.flush()
+        assert far.receive_view(place) is place and place == b"offering"
         near.send_view(BufferView.over(b"accepted"), 0, 8)
-        flushing = pool.submit(near.flush)
+        near.flush()
         assert far.receive_view(place) == b"accepted" != place
-        flushing.result()
 
 
 def join_as_another_host():

@@ -59,5 +59,6 @@ def test_an_ack(accepted, tmp_path):
             open_shm(near, far)
         near.send_view(DATA, 0, CHUNK)
         near.close()
-        with contextlib.nullcontext() if accepted else pytest.raises(ChannelClosed):
-            far.receive_into(BufferView.over(bytearray(CHUNK)), 0, CHUNK)
+        place = bytearray(b"x" * CHUNK)
+        far.receive_into(BufferView.over(place), 0, CHUNK)
+        assert place == bytes(CHUNK)

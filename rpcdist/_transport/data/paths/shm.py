@@ -4,8 +4,8 @@ Each end that sends makes a buffer of slots. It copies a chunk into a slot, and 
 The reader acks on a separate socket with a slot that the writer may use next. The system calls order the memory
 accesses on every CPU. A memfd, unlike a file in /dev/shm, has no name to leak and no small mount to fill.
 
-The reader accepts a new buffer by acking all its slots. One that cannot map it, or take its descriptors, leaves the ack
-socket closed, and the channel's socket carries the chunks.
+The reader accepts a new buffer by acking all its slots. Until then the channel's socket carries the chunks. A reader
+that cannot map the buffer, or take its descriptors, leaves the ack socket closed.
 
 A reader that also sends keeps the slot that it just read for its own next chunk, and acks with another. Between
 cores that share no cache, that is several times faster than overwriting a slot that the peer read last.
@@ -71,7 +71,13 @@ class ShmPath(CopyPath):
 
     def send(self, view: BufferView, start: int, stop: int) -> Sent | None:
         nbytes = min(whole_chunk_bytes(self._channel.chunk_bytes, view.itemsize), stop - start)
-        if not self._channel.marked_from <= nbytes <= self._slot_bytes or not self.open():
+        if not self._channel.marked_from <= nbytes <= self._slot_bytes:
+            return None
+        try:
+            if not self._acked and not self.open():
+                return None
+        except BlockingIOError:  # a peer that is not reading yet must not hold up what fits in the socket
+            self._channel.send_queue.awaited = None
             return None
         while not self._free:
             self._await_acks()
