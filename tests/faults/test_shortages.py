@@ -54,8 +54,15 @@ def rref():
 def message():
     if here.group.rank == 0:
         here.group.send(LARGE, 1, timeout=SECONDS)
-    else:
+        return
+    try:
         assert np.array_equal(here.group.recv(0, timeout=SECONDS), LARGE)
+    except rpcdist.RpcdistError:
+        if not here.shortage:
+            raise
+        here.shortage.stop()  # a recv that cannot connect leaves the message for the next one
+        assert np.array_equal(here.group.recv(0, timeout=SECONDS), LARGE)
+        raise
 
 
 def collective():
@@ -105,6 +112,7 @@ def forget_resources():
     on_io_thread(close_channels)
     for comm in worker._registry._comms.values():
         comm.transport.close()
+        comm._accepted.clear()
     transport._dialer._resolved.clear()
     if loop := worker.server._loop._own:
         loop.stop()
