@@ -9,7 +9,7 @@ import pytest
 
 import rpcdist
 
-NAMES = {"fp16", "bf16", "mpi", "shm", "torch", "cuda", "ipv6"}
+NAMES = {"fp16", "bf16", "mpi", "shm", "torch", "cuda", "ipv6", "speedups"}
 
 
 def answer(code, **env):

@@ -117,7 +117,7 @@ def test_what_a_job_hands_out():
         world.aio.recv(world.rank),
     ]
     assert [public_names(future) for future in futures] == [public_names(rpcdist.Future)] * len(futures)
-    assert set(rpcdist.capabilities()) == {"fp16", "bf16", "mpi", "shm", "torch", "cuda", "ipv6"}
+    assert set(rpcdist.capabilities()) == {"fp16", "bf16", "mpi", "shm", "torch", "cuda", "ipv6", "speedups"}
     assert public_names(rpcdist.capabilities()["fp16"]) == {"name", "reason"}
     assert set(rpcdist.stats()) == {
         "calls_in_flight",

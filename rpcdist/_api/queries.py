@@ -40,7 +40,7 @@ def stats() -> dict[str, int]:
 
 
 def capabilities() -> Mapping[str, Capability]:
-    """What this machine can do, by name: "fp16", "bf16", "mpi", "shm", "torch", "cuda" and "ipv6".
+    """What this machine can do, by name: "fp16", "bf16", "mpi", "shm", "torch", "cuda", "ipv6" and "speedups".
 
     Each is truthy if it is there; otherwise its `reason` says how to get it. No job is needed.
     """

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from rpcdist._speedups import why_missing
+
 _PROBE_SECONDS = 60
 
 
@@ -103,6 +105,7 @@ _PROBES: dict[str, Callable[[], str | None]] = {
     "torch": _torch,
     "cuda": _cuda,
     "ipv6": _ipv6,
+    "speedups": why_missing,
 }
 
 

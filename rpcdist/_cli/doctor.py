@@ -86,6 +86,7 @@ def _settings(config: Config) -> list[tuple[str, str, str]]:
         "port_range": "any" if ports is None else f"{ports[0]}-{ports[-1]}",
         "transport": config.transport,
         "direct_copy": "auto" if config.direct_copy else "off",
+        "speedups": "auto" if config.speedups else "off",
         "peer_timeout": f"{config.peer_timeout:g} s",
         "chunk_bytes": config.chunk_bytes,
         "max_threads": config.max_threads,

@@ -12,6 +12,7 @@ from rpcdist._base.resources import core_quota, usable_cores
 from rpcdist._membership.peer_table import PeerTable
 from rpcdist._runtime.loop_thread import LoopThread, call_on
 from rpcdist._runtime.pools import transfer_pool
+from rpcdist._speedups import load as load_speedups
 from rpcdist._transport.after_fork import cut_sockets
 from rpcdist._transport.busy_poll import LoopSpinner, SpinWaiter, has_own_core
 from rpcdist._transport.connect.dialer import Dialer
@@ -44,8 +45,10 @@ class Transport:
         chunk_bytes: int,
         peer_timeout: float,
         direct_copy: bool,
+        speedups: bool,
     ) -> None:
         self.peers = peers
+        self.speedups: Any = load_speedups() if speedups else None  # the compiled module
         peers.send_ping = lambda peer, number: self.post(peer, (PING, number, None))
         self.chunk_bytes = min(chunk_bytes, MAX_SLOT_BYTES)
         self._handlers: Handlers
@@ -54,7 +57,7 @@ class Transport:
         self._credentials = credentials
         self._io = LoopThread("rpcdist-io")
         self.loop = self._io.loop
-        may_spin = has_own_core(peers.members[peers.rank], peers.members, core_quota())
+        self.may_spin = may_spin = has_own_core(peers.members[peers.rank], peers.members, core_quota())
         self._spinner = LoopSpinner(self.loop, may_spin)
         spare_core = may_spin and usable_cores() > 1
         settings = ChannelSettings(

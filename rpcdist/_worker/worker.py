@@ -94,7 +94,13 @@ class Worker:
         self.peers = PeerTable(session.roster, config.rank, session.report_suspect)
         credentials = Credentials(config.token, config.job, session.roster.generation, config.rank)
         self._transport = transport = Transport(
-            listener, self.peers, credentials, session.roster.chunk_bytes, config.peer_timeout, config.direct_copy
+            listener,
+            self.peers,
+            credentials,
+            session.roster.chunk_bytes,
+            config.peer_timeout,
+            config.direct_copy,
+            config.speedups,
         )
         undo.callback(transport.close)
         large_messages = LargeMessages(transport)

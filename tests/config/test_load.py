@@ -111,6 +111,7 @@ def test_two_ports_must_agree():
         ("RPCDIST_JOB", "a\x1bb"),
         ("RPCDIST_TRANSPORT", "udp"),
         ("RPCDIST_DIRECT_COPY", "never"),
+        ("RPCDIST_SPEEDUPS", "never"),
         ("RPCDIST_CHUNK_BYTES", "0"),
         ("RPCDIST_MAX_THREADS", "many"),
         ("RPCDIST_PEER_TIMEOUT", "nan"),

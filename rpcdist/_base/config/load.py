@@ -31,6 +31,7 @@ _ORIGINS = {
     "peer_timeout": "RPCDIST_PEER_TIMEOUT",
     "transport": "RPCDIST_TRANSPORT",
     "direct_copy": "RPCDIST_DIRECT_COPY",
+    "speedups": "RPCDIST_SPEEDUPS",
     "chunk_bytes": "RPCDIST_CHUNK_BYTES",
     "max_threads": "RPCDIST_MAX_THREADS",
     "max_message_bytes": "RPCDIST_MAX_MESSAGE_BYTES",
@@ -81,7 +82,8 @@ def load_config(
         join_timeout=_seconds("join_timeout", join_timeout, 300.0),
         peer_timeout=_peer_timeout(environment),
         transport=_transport(environment),
-        direct_copy=_direct_copy(environment),
+        direct_copy=_is_auto(environment, "RPCDIST_DIRECT_COPY"),
+        speedups=_is_auto(environment, "RPCDIST_SPEEDUPS"),
         chunk_bytes=environment.integer("RPCDIST_CHUNK_BYTES", 512 * 1024),
         max_threads=environment.integer("RPCDIST_MAX_THREADS", 2048),
         max_message_bytes=environment.integer("RPCDIST_MAX_MESSAGE_BYTES", usable_memory()),
@@ -163,8 +165,8 @@ def _transport(environment: Environment) -> str:
     return given.text.lower() if given else "auto"
 
 
-def _direct_copy(environment: Environment) -> bool:
-    given = environment.get("RPCDIST_DIRECT_COPY")
+def _is_auto(environment: Environment, variable: str) -> bool:
+    given = environment.get(variable)
     if given and given.text.lower() not in ("auto", "off"):
         raise given.error("is not valid: use auto or off.")
     return not given or given.text.lower() == "auto"

@@ -34,6 +34,7 @@ class Config:
     peer_timeout: float
     transport: str  # "auto" or "tcp"
     direct_copy: bool  # whether this worker uses CMA reads, and its groups zero-copy sends
+    speedups: bool  # whether this worker uses the compiled module, if that was built
     chunk_bytes: int
     max_threads: int
     max_message_bytes: int

@@ -1,0 +1,1 @@
+# Each section declares what one C file adds to the module.
