@@ -13,6 +13,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+import rpcdist
 from rpcdist._base.config import VARIABLES
 
 pytest_plugins = ["rpcdist.testing"]
@@ -107,9 +108,11 @@ def leak_check():
 
 @pytest.fixture(scope="session", autouse=True)
 def lasting_descriptors():
-    """Open now what libuv opens once in a process and never closes."""
+    """Open now what libuv and CUDA open once in a process and never close."""
     import uvloop
 
+    if os.path.exists("/dev/nvidiactl"):
+        rpcdist.capabilities()["cuda"]
     uvloop.new_event_loop().close()
     asyncio.set_event_loop(None)  # or pytest-asyncio before 1.4 makes a default loop, and leaves it open
 
