@@ -31,6 +31,7 @@ PyObject *import_from(const char *module, const char *name)
 static int (*const parts[])(PyObject *) = {
     add_array,
     add_plain,
+    add_fold,
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rpcdist._speedups._c", .m_size = -1};

@@ -95,7 +95,9 @@ enum fold_op { SUM, PROD, MIN, MAX, MEAN, AND, OR, XOR, OP_COUNT };
 /* Combines `count` inputs element by element, in their order. `out` may be one of them, and none need be aligned. */
 typedef void (*fold_function)(void *out, const void *const *inputs, size_t count, size_t elements);
 
-/* NULL if the op makes no sense for the dtype, or its result has another dtype. */
+/* NULL if the op makes no sense for the dtype, its result has another dtype, or its bits might differ from numpy's. */
 fold_function find_fold(enum fold_op op, enum dtype dtype);
+
+int add_fold(PyObject *module);
 
 #endif

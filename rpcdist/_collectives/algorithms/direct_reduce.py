@@ -97,7 +97,7 @@ class DirectReduce:
     def _reduce(self, senders: Sequence[int], results: dict[int, Array], start: int, stop: int) -> None:
         chunks = self._chunks(senders, start * self._in, stop * self._in)
         if not self._reducer.is_custom:
-            self._reducer.reduce(chunks, results)
+            self._reducer.reduce(chunks, results, self._coll.comm.deps.worker_transport.speedups)
         else:
             copies = [chunk.copy() for chunk in chunks]  # copy first, so that any error below is the op's own
             try:

@@ -15,7 +15,7 @@ def eager_reduce(coll: Collective, plan: ReducePlan) -> Exception | None:
     in_place = target.flags.c_contiguous
     result = target.reshape(-1) if in_place else np.empty(target.size, reducer.result)
     try:
-        reducer.reduce(inputs, {len(inputs): result})
+        reducer.reduce(inputs, {len(inputs): result}, coll.comm.deps.worker_transport.speedups)
     except Exception as error:
         if not reducer.is_custom:
             raise

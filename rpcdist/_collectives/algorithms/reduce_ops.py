@@ -9,7 +9,7 @@ import numpy as np
 from rpcdist._collectives.buffers.arrays import native
 from rpcdist._wire.buffers.view import Array
 
-# Each op's function, and the kinds of dtype that it makes sense for.
+# Each op's function, and the kinds of dtype that it makes sense for. The order is that of `enum fold_op` in C.
 _OPS: dict[str, tuple[np.ufunc, str]] = {
     "sum": (np.add, "iufc"),
     "prod": (np.multiply, "iufc"),
@@ -67,18 +67,31 @@ class Reducer:
             self._wide = np.dtype(np.float32)
         self._has_nans = self._wide.kind in "fc" and not self.is_custom
         self._is_direct = self._wide == self.dtype and not self.is_custom
+        self.code = -1 if self.is_custom else list(_OPS).index(self.name)
+        self._may_fold = not self.is_custom and self.result == self.dtype
+        self._is_slow = self._wide != self.dtype or self._combine is _multiply_complex  # in numpy
 
-    def reduce(self, chunks: Iterable[Array], results: Mapping[int, Array]) -> None:
+    def reduce(self, chunks: Iterable[Array], results: Mapping[int, Array], speedups: Any = None) -> None:
         """Write the reduction of the first k chunks to `results[k]`. The last result may be one of the chunks.
 
         A chunk need only stay valid until the next is taken from `chunks`, and the first until the third is.
+        `speedups` is the compiled module, if this worker uses it.
         """
         last = max(results)
+        if speedups and self._may_fold and len(results) == 1:
+            are_lasting = last <= 2 or type(chunks) is list
+            if are_lasting or self._is_slow:  # C needs all the chunks at once
+                chunks = tuple(chunks if are_lasting else (chunk.copy() for chunk in chunks))
+                if speedups.fold(self.code, results[last], chunks[:last]):
+                    return
         total: Any = None
         with np.errstate(all="ignore"):  # else only the member that owns the slice would warn or raise
             for count, chunk in enumerate(chunks, 1):
                 if count == 1:
                     total = chunk if self._is_direct else chunk.astype(self._wide)
+                    if count in results and self._may_fold:  # one input is its own result, to the last bit of a NaN
+                        results[count][...] = chunk
+                        continue
                 elif self.is_custom:
                     total = self._apply(total, chunk.astype(self._wide))
                 elif not self._is_direct:
