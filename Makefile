@@ -16,9 +16,10 @@ PROTOC_VENV = .venv-protoc
 # The release that the compatibility tests and the benchmark compare with.
 TORCH = torch==2.13.0
 TORCH_BOUNDS = 2.4.1 2.14.1
+MPI = openmpi
 PYTHON_313 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python) python3.13)
 
-.PHONY: help demo lint stubs test test-big test-cuda test-slurm test-3.13 test-lowest test-torch-bounds chaos torch bench bench-cuda notebooks reference clean
+.PHONY: help demo lint stubs test test-big test-cuda test-slurm test-3.13 test-lowest test-torch-bounds chaos torch bench bench-grid bench-table bench-mpich bench-cuda notebooks reference clean
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -69,8 +70,16 @@ test-torch-bounds: ## Run the tests of torch on its oldest and newest supported 
 
 torch: $(VENV)/has-torch ## Add PyTorch, without which its tests skip (on Linux, a download of several GB)
 
-bench: $(VENV)/has-tests $(VENV)/has-torch ## Time rpcdist beside torch RPC, Gloo, Open MPI and grpc.aio
+bench: bench-grid bench-table ## Run both of the benchmarks below
+
+bench-grid: $(VENV)/has-tests ## Time collectives and messages of every size beside Open MPI; see BENCH_ARGS=--help
+	$(RUN) python -m tests.benchmarks.grid $(BENCH_ARGS)
+
+bench-table: $(VENV)/has-tests $(VENV)/has-torch ## Time calls and huge arrays beside torch RPC, Gloo, Open MPI and grpc.aio
 	$(RUN) python -m tests.benchmarks $(BENCH_ARGS)
+
+bench-mpich: ## Time the grid beside MPICH, which cannot share an environment with Open MPI
+	$(MAKE) bench-grid VENV=.venv-mpich MPI=mpich
 
 bench-cuda: $(VENV)/has-tests $(VENV)/has-torch ## Time CUDA tensors beside torch RPC and Gloo
 	$(RUN) python -m tests.benchmarks.cuda $(BENCH_ARGS)
@@ -82,7 +91,7 @@ reference: $(VENV)/has-tests ## Write docs/api.md from the docstrings
 	$(RUN) python -m tests.docs.reference
 
 clean: ## Remove the virtual environments
-	rm -rf .venv .venv-3.13 .venv-lowest .venv-torch-* $(PROTOC_VENV)
+	rm -rf .venv .venv-3.13 .venv-lowest .venv-mpich .venv-torch-* $(PROTOC_VENV)
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON")'
@@ -93,7 +102,7 @@ $(VENV)/has-demo: pyproject.toml | $(VENV)/pyvenv.cfg
 	@touch $@
 
 $(VENV)/has-tests: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(INSTALL) --editable ".[test,bf16,examples,mpi]" openmpi
+	$(INSTALL) --editable ".[test,bf16,examples,mpi]" $(MPI)
 	@touch $@
 
 $(VENV)/has-lint: pyproject.toml | $(VENV)/pyvenv.cfg

@@ -17,7 +17,7 @@ from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
 
-from tests.benchmarks.cases import CASES
+from tests.benchmarks.cases import CASES, MIB
 
 NAMES = {"torch_rpc": "torch RPC", "grpc_aio": "grpc.aio", "open_mpi": "Open MPI", "gloo": "Gloo"}
 ROOT = Path(__file__).parents[2]
@@ -86,10 +86,13 @@ def ratio(ours, peers):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the cases whose titles contain one of these")
+    parser.add_argument("--calls", action="store_true", help="run only the remote calls of up to 1 MiB")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-peers", action="store_true", help="time rpcdist alone")
     args = parser.parse_args()
     chosen = [i for i, case in enumerate(CASES) if not args.words or any(word in case.title for word in args.words)]
+    if args.calls:
+        chosen = [i for i in chosen if CASES[i].peers == ("torch_rpc",) and CASES[i].nbytes <= MIB]
     jobs = defaultdict(list)
     for index in chosen:
         case = CASES[index]

@@ -38,9 +38,14 @@ CASES = [
     Case("2,000 `rpc_async` in flight, per call", "many_calls", _TORCH, 5, calls=IN_FLIGHT),
     Case("`await rpc_async` of a coroutine", "awaited_call", ("grpc_aio",), 1500),
     Case("`remote(...).to_here()`", "fetch", _TORCH, 1500),
+    Case("`rref.rpc_sync().method()`", "method_call", _TORCH, 1000),
+    Case("Array argument, 64 KiB", "array_call", _TORCH, 1000, 64 * KIB),
     Case("Array argument, 1 MiB", "array_call", _TORCH, 300, MIB),
     Case("Array argument, 64 MiB", "array_call", _TORCH, 10, 64 * MIB),
     Case("Array argument, 512 MiB", "array_call", _TORCH, 3, 512 * MIB),
+    Case("Tensor argument, 4 KiB", "tensor_call", _TORCH, 1000, 4 * KIB),
+    Case("Tensor argument, 256 KiB", "tensor_call", _TORCH, 500, 256 * KIB),
+    Case("Array result, 256 KiB", "array_result", _TORCH, 500, 256 * KIB),
     *(
         case
         for tcp in (False, True)

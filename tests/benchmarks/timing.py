@@ -5,6 +5,7 @@ import os
 import statistics
 import sys
 import time
+from functools import cache
 
 import numpy as np
 
@@ -21,6 +22,11 @@ async def add_later(a, b):
     return a + b
 
 
+class Adder:
+    def add(self, a, b):
+        return a + b
+
+
 def ends(array):
     return len(array), float(array[1]), float(array[-1])
 
@@ -28,6 +34,18 @@ def ends(array):
 def pattern(nbytes, rank=0):
     """float32 values that differ by place and by rank, and whose sums are exact."""
     return np.resize(np.arange(_PERIOD, dtype=np.float32) * (rank + 1), nbytes // 4)
+
+
+@cache
+def kept_array(nbytes):
+    return pattern(nbytes)
+
+
+@cache
+def kept_tensor(nbytes):
+    import torch
+
+    return torch.from_numpy(pattern(nbytes))
 
 
 def median_seconds(case, action):

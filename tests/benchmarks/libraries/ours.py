@@ -39,9 +39,23 @@ def fetch(case):
     return timing.time_call(case, lambda: rpcdist.remote(1, timing.add, (1, 2)).to_here(), 3)
 
 
-def array_call(case):
-    array = timing.pattern(case.nbytes)
+def method_call(case):
+    adder = rpcdist.remote(1, timing.Adder)
+    return timing.time_call(case, lambda: adder.rpc_sync().add(1, 2), 3)
+
+
+def array_call(case, make=timing.pattern):
+    array = make(case.nbytes)
     return timing.time_call(case, lambda: rpcdist.rpc_sync(1, timing.ends, (array,)), timing.ends(array))
+
+
+def tensor_call(case):
+    return array_call(case, timing.kept_tensor)
+
+
+def array_result(case):
+    expected = timing.ends(timing.pattern(case.nbytes))
+    return timing.time_call(case, lambda: timing.ends(rpcdist.rpc_sync(1, timing.kept_array, (case.nbytes,))), expected)
 
 
 if __name__ == "__main__":

@@ -20,9 +20,22 @@ def fetch(case):
     return timing.time_call(case, lambda: rpc.remote(1, timing.add, (1, 2)).to_here(), 3)
 
 
+def method_call(case):
+    adder = rpc.remote(1, timing.Adder)
+    return timing.time_call(case, lambda: adder.rpc_sync().add(1, 2), 3)
+
+
 def array_call(case):
     tensor = torch.from_numpy(timing.pattern(case.nbytes))
     return timing.time_call(case, lambda: rpc.rpc_sync(1, timing.ends, (tensor,)), timing.ends(tensor))
+
+
+tensor_call = array_call
+
+
+def array_result(case):
+    expected = timing.ends(timing.pattern(case.nbytes))
+    return timing.time_call(case, lambda: timing.ends(rpc.rpc_sync(1, timing.kept_tensor, (case.nbytes,))), expected)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Collectives and messages at every size, beside MPI. See `python -m tests.benchmarks.grid --help`."""
