@@ -91,6 +91,7 @@ _SLEEP = (
     "rpcdist._transport.busy_poll.sleep_on",
     "rpcdist._transport.busy_poll.SpinWaiter.",
     "rpcdist._transport.busy_poll._Backoff.",
+    "rpcdist._transport.data.ring._WatchingPoller.poll",
 )
 
 _our_files: dict[str, str] = {}  # the module of each file that has been seen on a stack

@@ -31,6 +31,7 @@ PyObject *import_from(const char *module, const char *name)
 static int (*const parts[])(PyObject *) = {
     add_array,
     add_plain,
+    add_ring,
     add_fold,
 };
 

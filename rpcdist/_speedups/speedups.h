@@ -88,6 +88,10 @@ PyObject *load_plain(const char *data, int64_t nbytes);
 
 int add_plain(PyObject *module);
 
+/* ring.c */
+
+int add_ring(PyObject *module);
+
 /* fold.c */
 
 enum fold_op { SUM, PROD, MIN, MAX, MEAN, AND, OR, XOR, OP_COUNT };

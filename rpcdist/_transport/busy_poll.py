@@ -3,10 +3,10 @@
 import asyncio
 import ctypes
 import math
-import select
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
+from typing import Protocol
 
 from rpcdist._base.members import Member
 from rpcdist._base.resources import allowed_cores
@@ -22,6 +22,12 @@ _STEP_SECONDS = 100e-6
 
 # Before Python 3.12, os.sched_yield keeps the GIL, so the thread that it yields to cannot run.
 _yield_core: Callable[[], int] = ctypes.CDLL(None).sched_yield
+
+
+class Poller(Protocol):
+    """A `select.poll`, or a ring."""
+
+    def poll(self, milliseconds: int, /) -> object: ...
 
 
 def has_own_core(me: Member, members: Sequence[Member], quota: float) -> bool:
@@ -47,7 +53,7 @@ class _Backoff:
     """
 
     def __init__(self, may_spin: bool) -> None:
-        self._may_spin = may_spin
+        self.may_spin = may_spin
         self._spinning = False
         self._skips = 0
         self._penalty = 0
@@ -74,11 +80,11 @@ class _Backoff:
 class SpinWaiter(_Backoff):
     """Lets one thread at a time poll its data channels before it sleeps. Any thread may touch it."""
 
-    def wait(self, poller: select.poll, deadline: float) -> bool:
+    def wait(self, poller: Poller, deadline: float) -> bool:
         """Return False if the deadline passed with nothing ready."""
         if self._skips > 0:
             self._skips -= 1
-        elif self._may_spin and not self._spinning:
+        elif self.may_spin and not self._spinning:
             self._spinning = True
             try:
                 end = monotonic() + _SPIN_SECONDS
@@ -113,7 +119,7 @@ class LoopSpinner(_Backoff):
         elif self._skips > 0:
             self._skips -= 1
             return
-        elif self._may_spin:
+        elif self.may_spin:
             self._spinning, self._hits = True, 0
             self._loop.call_soon(self._spin_once)
         self._end = monotonic() + _LOOP_SPIN_SECONDS
@@ -130,7 +136,7 @@ class LoopSpinner(_Backoff):
             self._missed()
 
 
-def sleep_on(poller: select.poll, deadline: float) -> bool:
+def sleep_on(poller: Poller, deadline: float) -> bool:
     """Return False if the deadline passed with nothing ready."""
     me = threading.get_ident()
     blocked_threads.add(me)

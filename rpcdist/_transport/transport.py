@@ -61,7 +61,12 @@ class Transport:
         self._spinner = LoopSpinner(self.loop, may_spin)
         spare_core = may_spin and usable_cores() > 1
         settings = ChannelSettings(
-            self.chunk_bytes, SpinWaiter(may_spin), direct_copy, spare_core, note_failure=peers.note_failure
+            self.chunk_bytes,
+            SpinWaiter(may_spin),
+            direct_copy,
+            spare_core,
+            self.speedups,
+            note_failure=peers.note_failure,
         )
         self._dialer = Dialer(peers, credentials, listener.tls, peer_timeout)
         self.channels = ChannelPool(self.loop, peers, self._dialer, settings)

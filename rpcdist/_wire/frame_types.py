@@ -27,8 +27,10 @@ RETRACT = 17  # group id, tag, the id of a large message whose `send` gave up or
 DEADLOCK = 18  # the ids of communicators whose constructors wait for each other, the reason
 FETCH_ACK = 19  # large message id, whether this repeats its ack or asks for that, after the data channel broke
 
-# On a data channel. If the body is None, the frame has the payload's layout, and its chunks follow the frame.
+# On a data channel. If the body is None, the payload follows the frame: as trailing buffers if the layout is a flat
+# list of their sizes, and otherwise in chunks.
 BLOCKING_CALL = 20  # call id, target value id, metadata, body, layout
 BLOCKING_REPLY = 21  # remote traceback or None, body, layout
 REDIRECT = 22  # the reply will come on the control channel; the caller echoes this once it listens there
 FETCH = 23  # large message id, whether the receiver will ack; the answer is the layout, or None if it was cancelled
+RING = 24  # comes with the descriptor of a ring; the answer is whether all later frames go through that

@@ -45,6 +45,14 @@ class Payload:
             return stream
         return (stream, *(view and bytes(view.read(0, view.nbytes)) for view in self.buffers))
 
+    def flat_buffers(self) -> list[Any]:
+        """Return the stream and the buffers as flat bytes. Only what is not contiguous is copied."""
+        flat = [b"".join(self.stream)]
+        for view in self.buffers:
+            assert view is not None
+            flat.append(view.read(0, view.nbytes))  # type: ignore[arg-type]
+        return flat
+
     def layout(self) -> Layout:
         buffers = [(view.nbytes, view.itemsize) if view else None for view in self.buffers]
         return Layout([len(part) for part in self.stream], buffers)

@@ -9,6 +9,7 @@ from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.rref.table import RRefTable
 from rpcdist._rpc.server.server import RpcServer
 from rpcdist._transport.data.large_messages import LargeMessages
+from rpcdist._transport.data.ring import on_ring
 from rpcdist._transport.handlers import Handlers
 from rpcdist._wire import frame_types
 
@@ -48,7 +49,11 @@ def handler_table(
             frame_types.CREDIT: point_to_point.sender.on_credit,
             frame_types.FLUSH: watchdog.on_flush,
         },
-        data={frame_types.BLOCKING_CALL: server.on_blocking_call, frame_types.FETCH: large_messages.on_fetch},
+        data={
+            frame_types.BLOCKING_CALL: server.on_blocking_call,
+            frame_types.FETCH: large_messages.on_fetch,
+            frame_types.RING: on_ring,
+        },
         group_channel=registry.on_channel,
         peer_listeners=(
             large_messages.on_unreachable,  # first: users may reuse their arrays as soon as a wait fails

@@ -10,6 +10,7 @@ import rpcdist
 from rpcdist import RpcdistError, rpc_async, rpc_sync
 from rpcdist._api import current
 from rpcdist._transport.connect.dialer import Dialer
+from rpcdist._transport.data import ring
 from rpcdist._wire import frame_types
 from tests.rpc import kit
 
@@ -87,7 +88,9 @@ def test_an_exception_on_a_data_channels_thread_fails_that_call_with_the_cause()
 
 
 def test_a_send_without_buffers_fails_that_call_with_the_cause():
-    rpc_sync(2, abs, (-1,))
+    current.get()._transport.channels._close_idle(2, math.inf)
+    with mock.patch.object(ring, "MOST_RINGS", 0):  # so that the socket carries the frames
+        rpc_sync(2, abs, (-1,))
     channel, _ = current.get()._transport.channels._idle[2][-1]
     channel.sock.send = lambda data: throw(OSError(errno.ENOBUFS, "no buffers"))
     with pytest.raises(RpcdistError, match=r"(?s)is alive.*failure on worker0 .*no buffers"):

@@ -2,6 +2,7 @@
 
 It carries *frames* (small, each after its length) and *chunks* (parts of a buffer view, whose sizes both ends know).
 On a Unix socket, a *marker* byte before each large chunk says which copy path (see `paths/`) brings it.
+A frame may have *trailing buffers*, whose sizes it gives. Both go through the channel's ring, if it has one.
 """
 
 import array
@@ -13,17 +14,18 @@ import os
 import select
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NoReturn
 
 import numpy as np
 
-from rpcdist._transport.busy_poll import SpinWaiter
+from rpcdist._transport.busy_poll import Poller, SpinWaiter
 from rpcdist._transport.connect.tls import Connection, TlsSocket
 from rpcdist._transport.data.paths import PATHS
 from rpcdist._transport.data.paths.base import IN_SOCKET, CopyPath
+from rpcdist._transport.data.paths.cma import MIN_BATCH_CHUNKS
 from rpcdist._transport.data.send_queue import SendQueue
 from rpcdist._transport.local_failure import is_from_signal_handler, local_cause
 from rpcdist._wire.buffers.view import BufferView, whole_chunk_bytes
@@ -33,8 +35,11 @@ logger = logging.getLogger("rpcdist")
 
 _READ_BYTES = 32 * 1024
 _MARKED_FROM_BYTES = 16 * 1024  # a smaller chunk is fastest on the socket
+MOST_TRAILING_BYTES = 2 << 20
+_JOINED_BYTES = 128 * 1024  # copying less costs less than a system call
 _ANCILLARY_BYTES = socket.CMSG_SPACE(2 * array.array("i").itemsize)
 _NOTHING = memoryview(b"")
+_BYTES = itertools.repeat(np.dtype(np.uint8))
 
 
 class ChannelClosed(Exception):
@@ -56,6 +61,7 @@ class ChannelSettings:
     waiter: SpinWaiter
     direct_copy: bool = True  # whether this worker may read a sender's memory
     spare_core: bool = False  # whether a sender that waits leaves a core idle
+    speedups: Any = None  # the compiled module
     path_state: dict[type, Any] = field(default_factory=dict)  # what a copy path shares across the worker
     note_failure: Callable[[int, str], None] = lambda peer, cause: (
         None
@@ -68,6 +74,8 @@ class DataChannel:
     Sending never blocks: what does not fit waits in the send queue, which advances whenever the thread waits on
     this channel or on one that shares its `busy` set. So two ends that both send before they receive cannot
     deadlock. After ChannelClosed or ChannelTimeout the stream is out of step, and the channel must be closed.
+
+    Sending through a ring does block, so only the channels of calls and fetches have one: their ends take turns.
     """
 
     def __init__(self, sock: Connection, peer: int, settings: ChannelSettings) -> None:
@@ -93,7 +101,13 @@ class DataChannel:
         self._readable.register(sock, select.POLLIN)
         self.received_fds = array.array("i")  # for the path whose marker came with them
         self._closing = threading.Lock()  # keeps `abort` away from a descriptor that was closed and reused
-        kind = "unix" if self._unix else "tls" if self._tls else "tcp"
+        self.kind = kind = "unix" if self._unix else "tls" if self._tls else "tcp"
+        # A payload under this size is faster as trailing buffers than in chunks, which the copy paths can take.
+        self.trailing_bytes = min(self.chunk_bytes // 2, _JOINED_BYTES) if self._unix else self._most_trailing_bytes()
+        self.ring_makers: set[DataChannel] = settings.path_state.setdefault(DataChannel, set())
+        self.mapped_ring: Any = None
+        self._ring: Any = None  # the same, once both ends have it
+        self._ring_poller: Poller = self._readable
         self.paths: dict[type, Any] = {}
         for path_class in reversed(PATHS):  # a path may build on those after it
             if kind in path_class.socket_kinds:
@@ -103,9 +117,37 @@ class DataChannel:
         self._by_marker = {marker: path for path in self._all_paths for marker in path.markers}
         self._viewed = self._by_marker[IN_SOCKET]  # the path of the last `receive_view`
 
+    # The ring, which `ring.py` sets up
+
+    def map_ring(self, descriptor: int, is_dialer: bool) -> None:
+        settings = self.settings
+        self.mapped_ring = settings.speedups.Ring(
+            descriptor, is_dialer, settings.waiter.may_spin, ChannelClosed, self.peer
+        )
+
+    def use_ring(self, poller: Poller) -> None:
+        self._ring, self._ring_poller = self.mapped_ring, poller
+        self.trailing_bytes = self._most_trailing_bytes()
+
+    def drop_ring(self) -> None:
+        self.ring_makers.discard(self)
+        if self.mapped_ring:
+            self.mapped_ring.close()
+
+    def _most_trailing_bytes(self) -> int:
+        return min(MOST_TRAILING_BYTES, MIN_BATCH_CHUNKS * self.chunk_bytes)
+
+    def _await_ring(self) -> None:
+        if not self._wait(self._ring_poller, self.deadline):
+            raise ChannelTimeout
+
     # Sending
 
     def send_frame(self, data: bytes) -> None:
+        if self._ring:
+            self.bytes_sent += 8 + len(data)
+            self._ring.send(self._await_ring, data)
+            return
         data = LENGTH.pack(len(data)) + data
         self.bytes_sent += len(data)
         sent = 0
@@ -120,6 +162,19 @@ class DataChannel:
                 return
         self.send_queue.append(memoryview(data)[sent:])
         self.pump()
+
+    def send_with_trailing(self, data: bytes, buffers: Sequence[Any], nbytes: int) -> None:
+        """Send a frame and buffers of `nbytes` in all, and wait until they have left."""
+        self.bytes_sent += 8 + len(data) + nbytes
+        if self._ring:
+            self._ring.send(self._await_ring, data, *buffers)
+            return
+        parts = [LENGTH.pack(len(data)), data, *buffers]
+        whole = len(parts) - 1 if nbytes > _JOINED_BYTES else len(parts)  # mostly, the last is the only large one
+        self.send_queue += map(memoryview, (b"".join(parts[:whole]), *parts[whole:]))
+        self.pump()
+        if self.busy:
+            self.flush()
 
     def send_view(self, view: BufferView, start: int, stop: int, zero_copy: bool = False) -> None:
         """The bytes are read in place until they leave the send queue or, with `zero_copy`, until they are received."""
@@ -151,6 +206,10 @@ class DataChannel:
     # Receiving
 
     def receive_frame(self, limit: int = MAX_FRAME_BYTES) -> memoryview:
+        if self._ring:
+            frame: memoryview = self._ring.receive(self._await_ring, limit)  # bytes, which read the same
+            self.bytes_received += 8 + len(frame)
+            return frame
         if not self.unread:
             self._fill()
         data = self.unread
@@ -163,6 +222,18 @@ class DataChannel:
             raise ChannelClosed(self.peer)
         self.bytes_received += 8 + length
         return self.read(length)
+
+    def receive_trailing(self, sizes: Sequence[int]) -> tuple[Any, ...]:
+        if (nbytes := sum(sizes)) > MOST_TRAILING_BYTES or min(sizes) < 0:
+            raise ChannelClosed(self.peer)
+        buffers = tuple(map(np.empty, sizes, _BYTES))
+        if self._ring:
+            self._ring.receive_into(self._await_ring, *buffers)
+        else:
+            for buffer in buffers:
+                self.read_into(buffer.data)
+        self.bytes_received += nbytes
+        return buffers
 
     def receive_into(self, view: BufferView, start: int, stop: int) -> None:
         step = whole_chunk_bytes(self.chunk_bytes, view.itemsize)
@@ -279,6 +350,8 @@ class DataChannel:
         """Make the driving thread, and the other end, raise ChannelClosed. Nothing more gets sent."""
         with self._closing:
             _shut_down(self.sock, *self._path_sockets())
+            if self.mapped_ring:
+                self.mapped_ring.shut()
 
     def close_path_socket(self, sock: socket.socket) -> None:
         """Close a socket that a path has given up. Its other end reads EOF, even if a forked child has it too."""
@@ -293,6 +366,7 @@ class DataChannel:
 
     def close(self) -> None:
         with self._closing:
+            self.drop_ring()
             self.sock.close()
             for sock in self._path_sockets():
                 _shut_down(sock)  # no ack may get through, even while a forked child still has the socket
@@ -300,10 +374,15 @@ class DataChannel:
             for path in self._all_paths:
                 path.close()
                 path.detach(self)
-        while self.received_fds:
-            os.close(self.received_fds.pop())
+        self.close_received_fds()
         self.send_queue.clear()
         self.busy.discard(self)
+
+    def close_received_fds(self) -> None:
+        while self.received_fds:
+            descriptor = self.received_fds[-1]
+            del self.received_fds[-1]
+            os.close(descriptor)
 
     def _path_sockets(self) -> list[socket.socket]:
         return [sock for path in self._all_paths for sock in path.sockets()]

@@ -108,9 +108,12 @@ class _Announced:
 
 
 def send_payload(channel: DataChannel, header: tuple[Any, ...], payload: Payload) -> None:
-    """Send a frame that ends with a body and a layout, of which one is None, and then any chunks."""
-    if payload.nbytes < EAGER_BYTES:
+    """Send a frame that ends with a body and a layout, of which one is None, and then whatever the layout describes."""
+    if payload.nbytes < EAGER_BYTES and not payload.buffers:
         channel.send_frame(pack((*header, payload.eager(), None)))
+    elif payload.nbytes < channel.trailing_bytes:
+        buffers = payload.flat_buffers()
+        channel.send_with_trailing(pack((*header, None, [*map(len, buffers)])), buffers, payload.nbytes)
     else:
         channel.send_frame(pack((*header, None, payload.layout())))
         _send_chunks(channel, payload)
@@ -345,8 +348,12 @@ class LargeMessages:
         if others and (peer, number) in others.copy():
             self._transport.post(peer, (frame_types.FETCH_ACK, number, True))
 
-    def receive(self, channel: DataChannel, layout: Layout) -> Received:
-        """Read the chunks that `send_payload` sent. If they are too large, skip them to keep the channel in step."""
+    def receive(self, channel: DataChannel, layout: Any) -> Received:
+        """Read the rest of what `send_payload` sent. If it is too large, skip it to keep the channel in step."""
+        if type(layout[0]) is int:
+            buffers = channel.receive_trailing(layout)
+            check_size(sum(layout), self._limit, "this worker")
+            return buffers
         try:
             received, views = allocate(layout, self._limit)
         except PayloadTooLargeError:

@@ -11,6 +11,7 @@ from rpcdist._transport.connect.dialer import Dialer
 from rpcdist._transport.connect.handshake import DATA
 from rpcdist._transport.connect.tls import Connection
 from rpcdist._transport.data.channel import ChannelClosed, ChannelSettings, DataChannel
+from rpcdist._transport.data.ring import offer_ring
 from rpcdist._transport.data.server import ChannelServer
 
 _IDLE_SECONDS = 10.0
@@ -40,7 +41,13 @@ class ChannelPool:
         """The channel is in `held` from here until `release`, so a caller that Ctrl-C strikes can discard it."""
         idle = self._idle[peer]
         if not idle:
-            return self.dial(peer, DATA, deadline, held)
+            channel = self.dial(peer, DATA, deadline, held)
+            try:
+                offer_ring(channel)
+            except BaseException:
+                self.discard(channel)
+                raise
+            return channel
         channel = idle[-1][0]
         del idle[-1]
         if held is not None:
