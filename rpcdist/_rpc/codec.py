@@ -11,6 +11,7 @@ from rpcdist._rpc.rref.table import RRefHandle
 from rpcdist._wire.payload import Payload, Received, loads
 from rpcdist._wire.serialize.exceptions import RemoteTraceback, add_note, deserialize_exception, load_exception
 from rpcdist._wire.serialize.pickler import dumps
+from rpcdist._wire.serialize.simple import Dumps
 
 ASYNC_EXECUTION = "_rpcdist_async_execution"
 
@@ -42,7 +43,9 @@ def replies_with_future(func: Any) -> bool:
     return getattr(func, ASYNC_EXECUTION, None) is True
 
 
-def pickle_request(attached: object, func: Any, args: Any, kwargs: Any, to: WorkerInfo, same_script: bool) -> Payload:
+def pickle_request(
+    dump: Dumps, attached: object, func: Any, args: Any, kwargs: Any, to: WorkerInfo, same_script: bool
+) -> Payload:
     if func is None and attached is None:
         return _FETCH
     if type(args) is not tuple:
@@ -54,7 +57,7 @@ def pickle_request(attached: object, func: Any, args: Any, kwargs: Any, to: Work
             raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
         kwargs = dict(kwargs)
     try:
-        return dumps((attached, func, args, kwargs), same_script)
+        return dump((attached, func, args, kwargs), same_script)
     except Exception as error:
         add_note(error, f"The call of {name_of(func)} on {to} was not sent: it or its arguments cannot be pickled.")
         raise

@@ -4,6 +4,10 @@
 
 def fold(op: int, out: object, inputs: tuple[object, ...], portable: bool = False, /) -> bool: ...
 
+# simple.c
+
+def dump_simple(obj: object, opcodes_for: object, context: object, buffers: object, /) -> bytes | None: ...
+
 # ring.c
 
 RING_BYTES: int

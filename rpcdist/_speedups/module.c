@@ -32,6 +32,7 @@ static int (*const parts[])(PyObject *) = {
     add_array,
     add_plain,
     add_ring,
+    add_simple,
     add_fold,
 };
 

@@ -92,6 +92,10 @@ int add_plain(PyObject *module);
 
 int add_ring(PyObject *module);
 
+/* simple.c */
+
+int add_simple(PyObject *module);
+
 /* fold.c */
 
 enum fold_op { SUM, PROD, MIN, MAX, MEAN, AND, OR, XOR, OP_COUNT };

@@ -11,16 +11,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rpcdist
+from rpcdist import _speedups
 from rpcdist._wire.payload import loads
 from rpcdist._wire.serialize.pickler import dumps
+from rpcdist._wire.serialize.simple import choose_dumps
 from rpcdist.testing import run_ranks
 
 DTYPES = sorted(
     {value for value in vars(torch).values() if isinstance(value, torch.dtype) and "q" not in str(value)}, key=str
 )
 
+both_picklers = pytest.mark.parametrize("dumps", [dumps, choose_dumps(_speedups.load())], ids=["general", "simple"])
 
-def copied(obj):
+
+def copied(obj, dumps=dumps):
     return loads(dumps(obj, True).eager())
 
 
@@ -34,11 +38,12 @@ def same(obj):
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_dtype_keeps_its_bits(dtype):
+@both_picklers
+def test_every_dtype_keeps_its_bits(dtype, dumps):
     for count in (6, 1500):
         noise = torch.randint(2 if dtype is torch.bool else 256, (count * dtype.itemsize,), dtype=torch.uint8)
         sent = noise.view(dtype).view(3, -1)
-        got = copied(sent)
+        got = copied(sent, dumps)
         assert (got.dtype, got.shape, bits(got)) == (dtype, sent.shape, noise.tolist())
 
 
@@ -57,8 +62,9 @@ def views(draw):
     return tensor
 
 
+@both_picklers
 @given(views())
-def test_a_view_arrives_as_a_tensor_of_its_own_and_only_its_elements_travel(view):
+def test_a_view_arrives_as_a_tensor_of_its_own_and_only_its_elements_travel(dumps, view):
     payload = dumps(view, True)
     got = loads(payload.eager())
     assert got.dtype == view.dtype and torch.equal(got, view)
@@ -85,7 +91,8 @@ def test_a_large_tensor_is_not_copied_and_stays_resizable():
     tensor.resize_(20_000)
 
 
-def test_replacing_data_does_not_pull_the_memory_from_under_a_payload():
+@both_picklers
+def test_replacing_data_does_not_pull_the_memory_from_under_a_payload(dumps):
     tensor = torch.ones(1 << 20)
     payload = dumps(tensor, True)
     tensor.data = torch.zeros(1)
@@ -93,7 +100,8 @@ def test_replacing_data_does_not_pull_the_memory_from_under_a_payload():
 
 
 @pytest.mark.parametrize("count", [4, 4000])
-def test_a_tensor_whose_storage_was_freed_is_refused(count):
+@both_picklers
+def test_a_tensor_whose_storage_was_freed_is_refused(count, dumps):
     tensor = torch.ones(count)
     tensor.untyped_storage().resize_(0)
     with pytest.raises(TypeError, match="its storage was freed"):

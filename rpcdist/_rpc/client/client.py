@@ -16,6 +16,7 @@ from rpcdist._transport.data.large_messages import LargeMessages, send_payload
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 from rpcdist._wire.frames import pack, unpack
+from rpcdist._wire.serialize.simple import choose_dumps
 
 
 class RpcClient:
@@ -29,6 +30,7 @@ class RpcClient:
         self.timeout = timeout
         self.interceptors: list[Interceptor] = []
         self._peers = transport.peers
+        self._dumps = choose_dumps(transport.speedups)
         self._channels = transport.channels
         self._large_messages = large_messages
         self._rrefs = rrefs
@@ -60,9 +62,10 @@ class RpcClient:
         creates: bool = False,
     ) -> Any:
         """Return the call's future or, with `creates`, the handle of the value that it leaves on the peer."""
+        peers = self._peers
         seconds = self.timeout if timeout is None else to_seconds(timeout, self.timeout)
-        request = pickle_request(attached, func, args, kwargs, self._peers.infos[peer], self._peers.same_script[peer])
-        if request.nbytes > self._peers.members[peer].max_message_bytes:
+        request = pickle_request(self._dumps, attached, func, args, kwargs, peers.infos[peer], peers.same_script[peer])
+        if request.nbytes > peers.members[peer].max_message_bytes:
             self._large_messages.check(peer, request)
         created = self._rrefs.create(peer) if creates else None
         # The callee unpickles a coroutine's call on its loop, where an interceptor's imports would stall all others.
@@ -89,9 +92,10 @@ class RpcClient:
         if self.interceptors and metadata is None:
             send = partial(self.call, peer, func, args, kwargs, timeout, target, attached)
             return intercept_client(self.interceptors, peer, func, send, blocking=True)
+        peers = self._peers
         seconds = self.timeout if timeout is None else to_seconds(timeout, self.timeout)
-        request = pickle_request(attached, func, args, kwargs, self._peers.infos[peer], self._peers.same_script[peer])
-        if request.nbytes > self._peers.members[peer].max_message_bytes:
+        request = pickle_request(self._dumps, attached, func, args, kwargs, peers.infos[peer], peers.same_script[peer])
+        if request.nbytes > peers.members[peer].max_message_bytes:
             self._large_messages.check(peer, request)
         # Forks, cancellations and a value that its owner may not know yet all need the control channel's ordering.
         if request.handles or is_coroutine_function(func) or (target and not target.ready):
@@ -131,10 +135,10 @@ class RpcClient:
                 del self._on_channels[call_id]
                 return redirected.wait()
         except ChannelTimeout:
-            raise timeout_error(func, self._peers.infos[peer], seconds) from None
+            raise timeout_error(func, peers.infos[peer], seconds) from None
         except ChannelClosed:
-            raise self._peers.report_and_await_failure(peer, deadline) or timeout_error(
-                func, self._peers.infos[peer], seconds
+            raise peers.report_and_await_failure(peer, deadline) or timeout_error(
+                func, peers.infos[peer], seconds
             ) from None
         finally:
             if call_id in self._on_channels:
@@ -143,5 +147,5 @@ class RpcClient:
                 redirected.cancel()
                 redirected = None  # the traceback of its failure would otherwise close a cycle
         if remote_tb is not None:
-            raise load_error(received, (), remote_tb, self._peers.infos[peer])
-        return load_result(received, (), func, self._peers.infos[peer])
+            raise load_error(received, (), remote_tb, peers.infos[peer])
+        return load_result(received, (), func, peers.infos[peer])

@@ -21,6 +21,7 @@ from rpcdist._wire.frames import pack
 from rpcdist._wire.payload import EAGER_BYTES, Payload
 from rpcdist._wire.serialize.exceptions import RemoteTraceback, add_note, describe, serialize_exception, with_causes
 from rpcdist._wire.serialize.pickler import dumps
+from rpcdist._wire.serialize.simple import choose_dumps
 
 logger = logging.getLogger("rpcdist")
 
@@ -40,6 +41,7 @@ class Replies:
         self._me = self._peers.infos[self._peers.rank]
         self._large_messages = large_messages
         self._rrefs = rrefs
+        self._dumps = choose_dumps(transport.speedups)
 
     def finish(self, call: ServerCall, result: Any, error: BaseException | None) -> None:
         """Answer the call, whatever fails on the way."""
@@ -153,7 +155,7 @@ class Replies:
 
     def _pickle(self, call: ServerCall, obj: Any) -> tuple[Payload, Sequence[Any]]:
         peer = call.key[0]
-        payload = dumps(obj, self._peers.same_script[peer])
+        payload = self._dumps(obj, self._peers.same_script[peer])
         if payload.nbytes > self._peers.members[peer].max_message_bytes:
             self._large_messages.check(peer, payload)
         if not payload.handles:

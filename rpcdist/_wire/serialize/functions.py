@@ -27,7 +27,7 @@ def reduce_definition(obj: Any, same_script: bool) -> Any:
     """Reduce a function or class. NotImplemented leaves it to pickle, and None to cloudpickle."""
     module = sys.modules.get(obj.__module__)
     in_main = module is sys.modules["__main__"]
-    if module is None or (not same_script if in_main else _is_local(module)):
+    if module is None or (not same_script if in_main else is_local(module)):
         return None
     if in_main:
         module = main_script.under_tool or module
@@ -48,7 +48,7 @@ def reduce_cell(cell: CellType) -> tuple[Any, ...]:
         return _make_cell, ()
 
 
-def _is_local(module: ModuleType) -> bool:
+def is_local(module: ModuleType) -> bool:
     """Whether another worker cannot be expected to import the module."""
     if getattr(module, "__spec__", None) is None:
         return True

@@ -19,7 +19,7 @@ from rpcdist._wire.serialize.functions import reduce_cell, reduce_code, reduce_d
 from rpcdist._wire.serialize.torchscript import is_script_module, reduce_script_module
 
 # A smaller array goes into the stream, where it costs less than a buffer's bookkeeping.
-_OUT_OF_BAND_BYTES = 1024
+OUT_OF_BAND_BYTES = 1024
 
 _DIGEST_CHUNK_BYTES = 1024 * 1024
 
@@ -93,7 +93,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is CellType:
             return reduce_cell(obj)
         if is_tensor(obj):
-            return _tensor_reducer()(obj, self.hook, self.parts.reserve, _OUT_OF_BAND_BYTES)
+            return _tensor_reducer()(obj, self.hook, self.parts.reserve, OUT_OF_BAND_BYTES)
         if issubclass(kind, TensorHook):
             self.hook = obj
         elif is_script_module(kind):
@@ -125,7 +125,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         fortran = array.flags.fnc
         plain = np.asarray(array)
-        if array.nbytes < _OUT_OF_BAND_BYTES:
+        if array.nbytes < OUT_OF_BAND_BYTES:
             memory: Any = bytearray(plain.tobytes("F" if fortran else "C"))
         else:
             memory = self.parts.reserve(BufferView(plain.T if fortran else plain))
@@ -185,7 +185,8 @@ def dumps(obj: Any, same_script: bool) -> Payload:
     _dump(pickler, obj)
     parts = pickler.parts
     payload = Payload(parts.stream, parts.buffers, parts.handles)
-    if payload.nbytes < 4096:  # the memo never shrinks, and clearing a large one would slow every later call
+    # The memo never shrinks, and clearing a large one would slow every later call.
+    if len(parts.stream) == 1 and len(parts.stream[0]) < 4096:
         pickler.clear_memo()
         pickler.globals_ref.clear()
         pickler.hook = pickler.first_by_value = None

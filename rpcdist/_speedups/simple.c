@@ -1,0 +1,160 @@
+/* Writes the pickle of a small object straight out, with no memo. _wire/serialize/simple.py says what it is for. */
+#include "speedups.h"
+
+#define MOST_BYTES 8192
+#define MOST_MUTABLE 64
+#define MAX_DEPTH 8
+
+/* Each function returns false to give up, with or without an exception. */
+struct writer {
+    PyObject *opcodes_for, *context, *buffers;
+    PyObject *seen[MOST_MUTABLE]; /* owned. Only a memo could keep the identity of one that comes twice. */
+    int seen_count;
+    Py_ssize_t length;
+    char stream[MOST_BYTES];
+};
+
+static bool put(struct writer *writer, const char *data, Py_ssize_t nbytes)
+{
+    if (nbytes > MOST_BYTES - writer->length)
+        return false;
+    memcpy(writer->stream + writer->length, data, nbytes);
+    writer->length += nbytes;
+    return true;
+}
+
+/* An opcode, then a little-endian number. */
+static bool put_opcode(struct writer *writer, char opcode, uint64_t number, int nbytes)
+{
+    char data[9] = {opcode};
+    for (int i = 0; i < nbytes; i++)
+        data[1 + i] = (char)(number >> 8 * i);
+    return put(writer, data, 1 + nbytes);
+}
+
+static bool put_int(struct writer *writer, PyObject *x)
+{
+    int overflow;
+    long long number = PyLong_AsLongLongAndOverflow(x, &overflow);
+    if (number >= 0 && number < 256)
+        return put_opcode(writer, 'K', number, 1); /* BININT1 */
+    if (number >= INT32_MIN && number <= INT32_MAX)
+        return !overflow && put_opcode(writer, 'J', number, 4); /* BININT */
+    return put(writer, "\x8a", 1) && put_opcode(writer, 8, number, 8); /* LONG1, of 8 bytes */
+}
+
+static bool put_float(struct writer *writer, PyObject *x)
+{
+    double number = PyFloat_AsDouble(x);
+    uint64_t bits;
+    memcpy(&bits, &number, sizeof bits);
+    return put_opcode(writer, 'G', __builtin_bswap64(bits), 8); /* BINFLOAT, which is big-endian */
+}
+
+static bool put_text(struct writer *writer, PyObject *x)
+{
+    Py_ssize_t nbytes;
+    const char *text = PyUnicode_GetLength(x) < MOST_BYTES ? PyUnicode_AsUTF8AndSize(x, &nbytes) : NULL;
+    if (!text) {
+        PyErr_Clear(); /* it has a lone surrogate */
+        return false;
+    }
+    return put_opcode(writer, 'X', nbytes, 4) && put(writer, text, nbytes); /* BINUNICODE */
+}
+
+static bool is_new(struct writer *writer, PyObject *x)
+{
+    for (int i = 0; i < writer->seen_count; i++)
+        if (writer->seen[i] == x)
+            return false;
+    if (writer->seen_count == MOST_MUTABLE)
+        return false;
+    writer->seen[writer->seen_count++] = Py_NewRef(x);
+    return true;
+}
+
+static bool put_object(struct writer *writer, PyObject *x, int depth);
+
+/* `opcodes_for` is Python code, during which another thread may change a container. So items are held, and sizes read
+   again. */
+static bool put_held(struct writer *writer, PyObject *x, int depth)
+{
+    Py_INCREF(x);
+    bool is_done = put_object(writer, x, depth);
+    Py_DECREF(x);
+    return is_done;
+}
+
+static bool put_sequence(struct writer *writer, PyObject *x, int depth)
+{
+    bool is_tuple = PyTuple_CheckExact(x);
+    if (Py_SIZE(x) > MOST_BYTES / 8 || !(is_tuple || is_new(writer, x)) || !put(writer, "(", 1)) /* MARK */
+        return false;
+    for (Py_ssize_t i = 0; i < Py_SIZE(x); i++)
+        if (!put_held(writer, is_tuple ? PyTuple_GetItem(x, i) : PyList_GetItem(x, i), depth))
+            return false;
+    return put(writer, is_tuple ? "t" : "l", 1); /* TUPLE, LIST */
+}
+
+static bool put_dict(struct writer *writer, PyObject *x, int depth)
+{
+    Py_ssize_t size = PyDict_Size(x), position = 0;
+    bool is_done = size <= MOST_BYTES / 16 && is_new(writer, x) && put(writer, "(", 1);
+    for (PyObject *key, *value; is_done && PyDict_Next(x, &position, &key, &value);) {
+        Py_INCREF(value);
+        is_done = put_held(writer, key, depth) && put_object(writer, value, depth);
+        Py_DECREF(value);
+    }
+    return is_done && size == PyDict_Size(x) && put(writer, "d", 1); /* DICT */
+}
+
+static bool put_other(struct writer *writer, PyObject *x)
+{
+    if (!is_new(writer, x))
+        return false;
+    PyObject *opcodes = PyObject_CallFunctionObjArgs(writer->opcodes_for, x, writer->context, writer->buffers, NULL);
+    bool is_done = opcodes && PyBytes_Check(opcodes) && put(writer, PyBytes_AsString(opcodes), Py_SIZE(opcodes));
+    Py_XDECREF(opcodes);
+    return is_done;
+}
+
+static bool put_object(struct writer *writer, PyObject *x, int depth)
+{
+    if (x == Py_None || PyBool_Check(x))
+        return put(writer, x == Py_None ? "N" : x == Py_True ? "\x88" : "\x89", 1); /* NONE, NEWTRUE, NEWFALSE */
+    if (PyLong_CheckExact(x))
+        return put_int(writer, x);
+    if (PyFloat_CheckExact(x))
+        return put_float(writer, x);
+    if (PyUnicode_CheckExact(x))
+        return put_text(writer, x);
+    if (PyBytes_CheckExact(x)) /* BINBYTES */
+        return put_opcode(writer, 'B', Py_SIZE(x), 4) && put(writer, PyBytes_AsString(x), Py_SIZE(x));
+    if (PyTuple_CheckExact(x) || PyList_CheckExact(x))
+        return depth < MAX_DEPTH && put_sequence(writer, x, depth + 1);
+    if (PyDict_CheckExact(x))
+        return depth < MAX_DEPTH && put_dict(writer, x, depth + 1);
+    return put_other(writer, x);
+}
+
+static PyObject *dump_simple(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (count != 4)
+        return PyErr_Format(PyExc_TypeError, "dump_simple takes 4 arguments");
+    struct writer writer; /* not zeroed, which would take as long as the rest */
+    writer.opcodes_for = args[1], writer.context = args[2], writer.buffers = args[3];
+    writer.seen_count = 0, writer.length = 0;
+    bool is_done = put(&writer, "\x80\x05", 2) && put_object(&writer, args[0], 0) && put(&writer, ".", 1);
+    while (writer.seen_count)
+        Py_DECREF(writer.seen[--writer.seen_count]);
+    if (is_done)
+        return PyBytes_FromStringAndSize(writer.stream, writer.length);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyMethodDef functions[] = {
+    {"dump_simple", (PyCFunction)(void (*)(void))dump_simple, METH_FASTCALL, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+int add_simple(PyObject *module) { return PyModule_AddFunctions(module, functions); }
