@@ -10,6 +10,28 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PIP
 RUN = PATH="$(BIN):$$PATH" PYTHONDONTWRITEBYTECODE=
 NEED_GPU = $(BIN)/python -c 'import sys, rpcdist; sys.exit(rpcdist.capabilities()["cuda"].reason)'
 
+# pip builds the C module as it installs, and goes on without a word if that fails. An old module must not stay then.
+MODULE = rpcdist/_speedups/_c.abi3.so
+PACKAGE = pyproject.toml setup.py $(wildcard rpcdist/_speedups/*.[ch])
+INSTALL_PACKAGE = rm -f $(MODULE) && $(INSTALL) --editable
+# Builds it in a copy of the tree at $(1), with the flags $(2), and fails if that does.
+BUILD_COPY = rm -rf $(1) && mkdir -p $(1) && \
+    tar -c --exclude='*.so' --exclude=__pycache__ README.md pyproject.toml setup.py rpcdist tests | tar -x -C $(1) && \
+    cd $(1) && CFLAGS='$(2)' $(BIN)/python setup.py --quiet build_ext --inplace && test -f $(MODULE)
+
+# What must also pass without the module, and what must under the sanitizers.
+GUARANTEES = tests/collectives tests/faults tests/lifecycle tests/rpc tests/speedups/test_kinds.py
+USES_MODULE = tests/speedups tests/wire tests/transport tests/rpc/test_calls.py tests/rpc/test_rrefs.py \
+    tests/collectives/test_contract.py tests/collectives/test_messages.py tests/collectives/test_losses.py
+SANITIZED = $(abspath build/sanitized)
+SANITIZE = -g -fno-omit-frame-pointer -fno-wrapv -fsanitize=address,undefined -fno-sanitize-recover=all
+# Python is not built with ASan, so that is loaded first, and with it the C++ library, whose exceptions it intercepts.
+# Reports go to files, since a test may expect the death of the rank that made one.
+UNDER_SANITIZERS = PYTHONPATH=$(SANITIZED) PYTHONMALLOC=malloc \
+    LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6" \
+    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:log_path=$(SANITIZED)/report \
+    UBSAN_OPTIONS=print_stacktrace=1:log_path=$(SANITIZED)/report
+
 # proto/generate.sh needs this release, which holds protobuf back and so lives apart.
 PROTOC = grpcio-tools==$(shell sed -n 's/^pinned=//p' proto/generate.sh)
 PROTOC_VENV = .venv-protoc
@@ -19,7 +41,7 @@ TORCH_BOUNDS = 2.4.1 2.14.1
 MPI = openmpi
 PYTHON_313 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.13*/bin/python) python3.13)
 
-.PHONY: help demo lint stubs test test-big test-cuda test-slurm test-3.13 test-lowest test-torch-bounds chaos torch bench bench-grid bench-table bench-mpich bench-cuda notebooks reference clean
+.PHONY: help demo lint stubs test test-big test-off test-mixed test-sanitized test-cuda test-slurm test-3.13 test-lowest test-torch-bounds chaos torch bench bench-grid bench-table bench-mpich bench-cuda notebooks reference clean
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -28,11 +50,12 @@ help: ## List the targets
 demo: $(VENV)/has-demo ## Train a digit classifier on 4 workers
 	$(BIN)/rpcdist run -n 4 examples/digits.py
 
-lint: $(VENV)/has-tests $(VENV)/has-lint $(PROTOC_VENV)/has-protoc ## Check style, types, layers and the gRPC stubs
+lint: $(VENV)/has-tests $(VENV)/has-lint $(PROTOC_VENV)/has-protoc ## Check style, types, layers, C warnings and the gRPC stubs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(call BUILD_COPY,build/strict,-Werror)
 	proto/generate.sh $(PROTOC_VENV)/bin/python --check
 
 stubs: $(PROTOC_VENV)/has-protoc ## Write the gRPC stubs from proto/
@@ -43,6 +66,17 @@ test: $(VENV)/has-tests ## Run the quick tests
 
 test-big: $(VENV)/has-tests ## Run the rest: transfers past 2 GiB, the notebooks and the wheel
 	$(RUN) python -m pytest -m "big or slow" $(PYTEST_ARGS)
+
+test-off: $(VENV)/has-tests ## Run the contract, fault and chaos tests without the C module
+	$(RUN) python -m pytest --speedups=off -m "not big" $(GUARANTEES) $(PYTEST_ARGS)
+
+test-mixed: $(VENV)/has-tests ## Run them with the C module on every other rank
+	$(RUN) python -m pytest --speedups=mixed -m "not big" $(GUARANTEES) $(PYTEST_ARGS)
+
+test-sanitized: $(VENV)/has-tests ## Run the tests of the C module under AddressSanitizer and UBSan; needs GCC
+	$(call BUILD_COPY,$(SANITIZED),$(SANITIZE))
+	cd $(SANITIZED) && $(RUN) $(UNDER_SANITIZERS) python -m pytest -m "not big" -k "not mpi" $(USES_MODULE) $(PYTEST_ARGS); \
+	    status=$$?; cat report.* 2>/dev/null; ! grep -qsE 'ERROR|runtime error' report.* && exit $$status
 
 test-cuda: $(VENV)/has-tests $(VENV)/has-torch ## Run the tests of CUDA tensors; fails without a GPU
 	@$(NEED_GPU)
@@ -90,19 +124,20 @@ notebooks: $(VENV)/has-tests ## Run the example notebooks, and save their output
 reference: $(VENV)/has-tests ## Write docs/api.md from the docstrings
 	$(RUN) python -m tests.docs.reference
 
-clean: ## Remove the virtual environments
-	rm -rf .venv .venv-3.13 .venv-lowest .venv-mpich .venv-torch-* $(PROTOC_VENV)
+clean: ## Remove the virtual environments and the C module
+	rm -rf build $(MODULE) .venv .venv-3.13 .venv-lowest .venv-mpich .venv-torch-* $(PROTOC_VENV)
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/has-demo: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(INSTALL) --editable . scikit-learn
+$(VENV)/has-demo: $(PACKAGE) | $(VENV)/pyvenv.cfg
+	$(INSTALL_PACKAGE) . scikit-learn
 	@touch $@
 
-$(VENV)/has-tests: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(INSTALL) --editable ".[test,bf16,examples,mpi]" $(MPI)
+$(VENV)/has-tests: $(PACKAGE) | $(VENV)/pyvenv.cfg
+	$(INSTALL_PACKAGE) ".[test,bf16,examples,mpi]" $(MPI)
+	@test -f $(MODULE) || echo "The C module was not built, so its tests will skip. 'make lint' shows why." >&2
 	@touch $@
 
 $(VENV)/has-lint: pyproject.toml | $(VENV)/pyvenv.cfg

@@ -29,6 +29,18 @@ MAY_SKIP = ("requires cuda:", "requires ipv6:")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail tests that skip, except for want of CUDA or IPv6")
+    parser.addoption(
+        "--speedups",
+        choices=["auto", "off", "mixed"],
+        default="auto",
+        help="turn the compiled module off in every worker, or in those of odd rank",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that requires the compiled module is about that module, and counts on its workers having it."""
+    if config.getoption("--speedups") != "auto":
+        items[:] = [item for item in items if all("speedups" not in m.args for m in item.iter_markers("requires"))]
 
 
 def pytest_runtest_setup(item):
@@ -66,12 +78,16 @@ def pytest_make_collect_report(collector):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def clean_environment(tmp_path_factory):
+def clean_environment(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name in VARIABLES or name.startswith(("RPCDIST_", "MASTER_", "TORCHELASTIC_")) or name == "LOCAL_RANK":
                 patch.delenv(name)
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        if pytestconfig.getoption("--speedups") == "off":
+            patch.setenv("RPCDIST_SPEEDUPS", "off")
+        elif pytestconfig.getoption("--speedups") == "mixed":
+            patch.setenv("PYTHONPATH", str(Path(__file__).parent / "speedups/mixed"), prepend=os.pathsep)
         yield
 
 

@@ -32,6 +32,14 @@ def test_what_is_there_is_truthy_and_has_no_reason():
     assert bool(rpcdist.capabilities()["shm"]) is (sys.platform == "linux")
 
 
+def test_speedups_says_whether_a_worker_would_use_the_module(monkeypatch):
+    is_built = bool(importlib.util.find_spec("rpcdist._speedups._c"))
+    monkeypatch.setenv("RPCDIST_SPEEDUPS", "off")
+    assert "RPCDIST_SPEEDUPS=off" in rpcdist.capabilities()["speedups"].reason
+    monkeypatch.delenv("RPCDIST_SPEEDUPS")
+    assert bool(rpcdist.capabilities()["speedups"]) is is_built
+
+
 def test_ipv6_is_there_if_loopback_has_it():
     try:
         with socket.socket(socket.AF_INET6) as sock:

@@ -109,8 +109,17 @@ _PROBES: dict[str, Callable[[], str | None]] = {
 }
 
 
-@cache
 def capability(name: str) -> Capability:
+    if name == "speedups":  # the variable may change between one job and the next, so it is read each time
+        from rpcdist._base.config.environment import Environment  # that package imports this module
+
+        if (Environment(None).text("RPCDIST_SPEEDUPS") or "").lower() == "off":
+            return Capability(name, "the compiled module is turned off by RPCDIST_SPEEDUPS=off: unset that variable")
+    return _probe(name)
+
+
+@cache
+def _probe(name: str) -> Capability:
     if name not in _PROBES:
         raise KeyError(f"There is no capability {name!r}. The names are: {', '.join(_PROBES)}")
     return Capability(name, _PROBES[name]())

@@ -86,7 +86,7 @@ def launch_options(peer, setting, bind):
         if setting.tcp:
             options += " -genv MPIR_CVAR_NOLOCAL 1 -genv FI_PROVIDER tcp -genv UCX_TLS tcp,self"
     else:
-        options += " --allow-run-as-root --oversubscribe --mca btl_tcp_if_include lo"
+        options += " --allow-run-as-root --oversubscribe --mca btl_tcp_if_include 127.0.0.0/8"
         if is_crowded:
             options += " --mca mpi_yield_when_idle 1"
         if setting.tcp:
