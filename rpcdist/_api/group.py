@@ -2,16 +2,13 @@
 
 import inspect
 import math
-from asyncio import _get_running_loop
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from numpy import ndarray
-
 from rpcdist._api.group_operations import CollectiveFunction, GroupOperations, InterGroupOperations, Operations
 from rpcdist._base.durations import Duration
-from rpcdist._collectives.algorithms.reduce import all_reduce
 from rpcdist._collectives.comm.collective import Collective
+from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.group_state import GroupState
 from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.comm.registry import derive_id
@@ -135,20 +132,7 @@ class _Blocking(Operations[Any]):
         return f"; in {status.operation} for {status.seconds:.1f} s" if status.operation else ""
 
     def _run(self, function: CollectiveFunction, timeout: Duration, progress: ProgressArgument, *args: Any) -> Any:
-        comm = self._state.comm
-        # Reading the stack would slow a small all_reduce by a tenth. On an idle, healthy group whose members have met,
-        # it needs no shared lock and no other thread, so it may run on top of any other work of this thread.
-        if not (
-            function is all_reduce
-            and comm.running is None
-            and 0 < comm.next_seq < comm.broken_from
-            and (args[0].nbytes <= comm.eager_bytes if type(args[0]) is ndarray else type(args[0]) in (int, float))
-            and _get_running_loop() is None
-        ):
-            _forbid(function.__name__)
-        coll = Collective(comm, self._state.ranks, function, args, timeout, progress)
-        # Behind a running collective this one is queued, and another thread runs it.
-        return comm.call(coll.run if comm.running is None else on_this_stream(coll.run), coll.deadline)
+        return _run_collective(self._state, function, timeout, progress, *args)
 
     def _run_future(self, name: str, start: Callable[[], Future[Any]], is_queued: bool = False) -> Any:
         _forbid(name)
@@ -183,6 +167,36 @@ class _Blocking(Operations[Any]):
         if state is self._state:
             return self
         return Group(state) if len(state.ranks.sides) == 1 else InterGroup(state)
+
+
+def _run_collective(
+    state: GroupState, function: CollectiveFunction, timeout: Duration, progress: ProgressArgument, *args: Any
+) -> Any:
+    _forbid(function.__name__)
+    comm = state.comm
+    coll = Collective(comm, state.ranks, function, args, timeout, progress)
+    # Behind a running collective this one is queued, and another thread runs it.
+    return comm.call(coll.run if comm.running is None else on_this_stream(coll.run), coll.deadline)
+
+
+def _resume_collective(
+    state: GroupState,
+    comm: Communicator,
+    seq: int,
+    call: Any,
+    function: CollectiveFunction,
+    timeout: Duration,
+    progress: ProgressArgument,
+    *args: Any,
+) -> Any:
+    """Finish what the engine's shortcut began.
+
+    The shortcut does not read the stack. The engine needs no shared lock and no other thread, so it may run on top of
+    any other work of this thread. Python's algorithms may not.
+    """
+    coll = Collective(comm, state.ranks, function, args, timeout, progress)
+    coll.resume(call, _forbid)
+    return comm.use_turn(coll.run, seq)
 
 
 def _start_whole(start: Callable[[], Future[Any]]) -> Future[Any]:
@@ -221,6 +235,11 @@ class Group(_Blocking, GroupOperations[Any]):
     If the members disagree, or one passes a bad argument, all raise `CollectiveMismatchError` and the group
     stays usable. A timeout, a cancellation or a lost member breaks the group until `shrink`.
     """
+
+    def __init__(self, state: GroupState) -> None:
+        super().__init__(state)
+        if speedups := state.comm.deps.worker_transport.speedups:
+            self._run = speedups.collective_shortcut(state, _run_collective, _resume_collective)  # type: ignore[method-assign]
 
     @property  # a cached one would close a cycle, and a dropped group would keep its sockets until that is collected
     def aio(self) -> _AwaitableGroup:

@@ -86,6 +86,7 @@ _CALL_USERS = (
 
 # Where the main thread sleeps with no lock held, and so where nearly all signals find it.
 _SLEEP = (
+    "rpcdist._collectives.comm.rounds.sleep_on_engine",
     "rpcdist._runtime.blocking.wait_latch",
     "rpcdist._runtime.interrupts.shield",
     "rpcdist._transport.busy_poll.sleep_on",

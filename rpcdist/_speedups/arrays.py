@@ -49,7 +49,12 @@ def new_array(shape: tuple[int, ...], code: int, is_tensor: bool) -> Any:
     if is_tensor:
         import torch
 
-        return torch.empty(shape, dtype=getattr(torch, NAMES[code]), device="cpu")
+        try:
+            return torch.empty(shape, dtype=getattr(torch, NAMES[code]), device="cpu")
+        except RuntimeError as error:
+            if "allocate" in str(error):  # torch has no class for this error on the CPU
+                raise MemoryError(str(error)) from None
+            raise
     import ml_dtypes
 
     return np.empty(shape, ml_dtypes.bfloat16)

@@ -34,6 +34,8 @@ static int (*const parts[])(PyObject *) = {
     add_ring,
     add_simple,
     add_fold,
+    add_engine,
+    add_shortcut,
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rpcdist._speedups._c", .m_size = -1};

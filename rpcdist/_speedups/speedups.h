@@ -108,4 +108,9 @@ fold_function find_fold(enum fold_op op, enum dtype dtype);
 
 int add_fold(PyObject *module);
 
+/* engine*.c: see engine.h. */
+
+int add_engine(PyObject *module);
+int add_shortcut(PyObject *module);
+
 #endif

@@ -16,6 +16,7 @@ from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.comm.group_state import GroupState
 from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.comm.registry import CommunicatorRegistry, derive_id
+from rpcdist._collectives.engines import Engines
 from rpcdist._collectives.point_to_point.operations import PointToPoint
 from rpcdist._collectives.transports.base import OpenTransport
 from rpcdist._collectives.transports.mpi import MpiTransport
@@ -111,7 +112,8 @@ class Worker:
         open_transport: OpenTransport = partial(SocketTransport, transport)
         if self._mpi is not None:
             open_transport = partial(MpiTransport, self._mpi, transport)
-        deps = Dependencies(transport, large_messages, rrefs, watchdog, open_transport)
+        self._engines = Engines(transport)
+        deps = Dependencies(transport, large_messages, rrefs, watchdog, open_transport, self._engines.start)
         self._registry = registry = CommunicatorRegistry(deps)
         point_to_point = PointToPoint(deps)
         watchdog.awaits_call = partial(client.awaits_any, is_awaited)
@@ -146,8 +148,8 @@ class Worker:
             "calls_being_served": len(self.server.active_calls),
             "owned_rrefs": owned,
             "held_rrefs": held,
-            "bytes_sent": sent,
-            "bytes_received": received,
+            "bytes_sent": sent + self._engines.traffic[0],
+            "bytes_received": received + self._engines.traffic[1],
         }
 
     def wait_for_job_end(self, serving: bool, seconds: float) -> None:

@@ -96,6 +96,8 @@ def fold(op, arrays):
     dtype = wide = arrays[0].dtype
     if op == "mean" and dtype.kind in "biu":
         dtype = wide = np.dtype(np.float64)
+    elif len(arrays) == 1:  # numpy's complex division by 1 would spread a NaN to the other part
+        return arrays[0].copy()
     elif dtype.name in ("float16", "bfloat16"):
         wide = np.dtype(np.float32)
     combine = multiply_unfused if (op, dtype.kind) == ("prod", "c") else UFUNCS.get(op, op)

@@ -111,7 +111,7 @@ def test_rule(job, check):
     "check",
     [
         mistakes.mismatches,
-        mistakes.a_dtype_that_one_member_lacks,
+        pytest.param(mistakes.a_dtype_that_one_member_lacks, marks=requires("bf16")),
         mistakes.timeouts_and_cancellations,
         mistakes.an_interruption_in_mid_transfer_leaves_no_stale_bytes,
         mistakes.giving_up_at_any_moment_never_gives_wrong_data,

@@ -30,7 +30,8 @@ def go_deaf():
 
 def reuse_after_giving_up(nbytes, in_place):
     g, store, x = rpcdist.world(), rpcdist.store(), data(0, nbytes)
-    g.barrier()
+    for _ in range(2):  # a deaf member accepts no connection, and an engine takes over those of the first collective
+        g.broadcast(x, progress=lambda done, total: None)
     if g.rank == 0:
         store.get("deaf")
         with pytest.raises(RpcTimeoutError):

@@ -2,42 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rpcdist._collectives.algorithms import exact_ints, select
 from rpcdist._collectives.algorithms.partition import Fold, ReducePlan, Shard, bounds, check_counts, even_shards
-from rpcdist._collectives.algorithms.reduce_ops import Reducer, reducer_for
+from rpcdist._collectives.algorithms.reduce_ops import reducer_for
 from rpcdist._collectives.buffers import arrays
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
-from rpcdist._collectives.comm.argument_check import CallSignature
 from rpcdist._collectives.comm.collective import Collective
 from rpcdist._wire.buffers.view import Array
-from rpcdist._wire.frames import pack
 
 
 def all_reduce(coll: Collective, x: Any, op: Any, out: Any) -> Any:
     ranks = coll.ranks
-    source, kind, buffer = _buffers(x, out, op)
-    # The usual small call is the eager algorithm with a cached signature.
-    is_usual = (out is None or out is x) and type(op) is str and len(ranks.sides) == 1
-    if kind == arrays.EXACT_INT:
-        is_usual &= len(_eager_bytes(source, kind)) == source.nbytes
-    if is_usual and select.is_eager(coll, source.nbytes) and (cached := _cached(op, source.dtype, source.shape, kind)):
-        head, reducer = cached
-        target = source if buffer else np.empty(source.shape, source.dtype)
-        if target.flags.c_contiguous:
-            gathered = coll.check_packed(head, source.tobytes())
-            # The signatures were unpacked only if some member's differs, as in its kind.
-            if exact_ints.applies(coll, ranks.local) if hasattr(coll, "signatures") else kind == arrays.EXACT_INT:
-                return exact_ints.reduce(op, gathered)
-            inputs = [np.frombuffer(data, source.dtype) for data in gathered]
-            reducer.reduce(inputs, {len(inputs): target.ravel()})
-            return buffer.commit(coll.raise_if_revoked) if buffer else arrays.give(target, kind)
     folds = [Fold(side, {len(side): ranks.peers_of(side[0])}) for side in ranks.sides]
-    return _Reduction(coll, op, source, kind, buffer).of_whole({}, coll.comm.members, folds, ranks.remote)
+    return _Reduction(coll, op, *_buffers(x, out, op)).of_whole({}, coll.comm.members, folds, ranks.remote)
 
 
 def reduce(coll: Collective, x: Any, op: Any, root: Any, out: Any) -> Any:
@@ -80,25 +62,6 @@ def _eager_bytes(source: Any, kind: int) -> bytes:
     if kind == arrays.EXACT_INT:
         return bytes(source.base)
     return bytes((source if source.dtype.isnative else source.astype(arrays.native(source.dtype))).tobytes())
-
-
-@lru_cache(maxsize=256)
-def _cached(op: str, dtype: np.dtype[Any], shape: tuple[int, ...], kind: int) -> tuple[bytes, Reducer] | None:
-    """Return the packed signature of a small all_reduce up to its data, as `_Reduction` makes it, and its reducer."""
-    reducer = reducer_for(op, dtype)
-    data = bytes(math.prod(shape) * dtype.itemsize)
-    if reducer.result != dtype or not data:
-        return None
-
-    def head(padding: int) -> bytes:
-        header = arrays.encode_dtype(dtype), kind, bytes(padding), data
-        return pack(tuple(CallSignature("all_reduce", {"op": op}, _format(dtype, shape), header=header)))[: -len(data)]
-
-    return head(-len(head(0)) % 8), reducer  # numpy is slow on data that is not aligned
-
-
-def _format(dtype: np.dtype[Any], shape: tuple[int, ...]) -> dict[str, Any]:
-    return {"dtype": arrays.label(dtype), "shape": shape}
 
 
 class _Reduction:
@@ -158,7 +121,7 @@ class _Reduction:
                 arguments, None, [contributors], wants_ready_round=bool(self._out or reducer.is_custom)
             )
             return
-        data_format = _format(source.dtype, source.shape)
+        data_format = {"dtype": arrays.label(source.dtype), "shape": source.shape}
         same_format: Sequence[Sequence[int]] = [contributors]
         if counts is not None:  # each side of an intergroup has its own counts
             arguments |= data_format

@@ -9,7 +9,7 @@ from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
 from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.ranks import GroupRanks
-from rpcdist._collectives.comm.rounds import OVER, PREPARING, Rounds
+from rpcdist._collectives.comm.rounds import MOVING, OVER, PREPARING, Rounds, sleep_on_engine
 from rpcdist._collectives.progress_bar import Progress, ProgressArgument
 from rpcdist._transport.data.channel import ChannelClosed, ChannelTimeout
 from rpcdist._transport.local_failure import local_cause
@@ -20,6 +20,9 @@ class Collective(Rounds):
 
     `check_arguments`, `allocate` and `finish`, which its function calls, come from `Rounds`.
     """
+
+    _call: Any = None
+    _before_python: Callable[[str], None] | None = None
 
     def __init__(
         self,
@@ -44,6 +47,10 @@ class Collective(Rounds):
         self._called_at = called_at or monotonic()
         self.deadline = self._called_at + self._seconds
 
+    def resume(self, call: Any, before_python: Callable[[str], None]) -> None:
+        """Go on with a call that the engine has begun. `before_python` may raise, if the engine cannot finish it."""
+        self._call, self._before_python, self.stage = call, before_python, MOVING
+
     def run(self, seq: int) -> Any:
         self.seq = seq
         comm = self.comm
@@ -66,16 +73,38 @@ class Collective(Rounds):
                 self.progress.close()
 
     def _call_function(self) -> Any:
+        comm = self.comm
+        if self.seq == 1:  # a group that is used only once would gain nothing
+            self.stage = MOVING
+            comm.deps.start_engine(self)
+            self.stage = PREPARING
         try:
             if self._bad_timeout:
                 raise self._bad_timeout
             if self._progress_argument not in (None, False):
                 self.progress = Progress(self._progress_argument, self.name)
+            elif comm.engine and len(self.ranks.sides) == 1:
+                call = self._call or comm.engine.begin(self._function, *self._args)
+                if call and self._run_on_engine(call):
+                    return call.result()
+                call = self._call = None  # it may hold the memory for a result
             return self._function(self, *self._args)
         except Exception as error:
             if self.stage == PREPARING:
                 self.check_arguments({}, error=error)
             raise
+
+    def _run_on_engine(self, call: Any) -> bool:
+        self.stage = MOVING
+        if not sleep_on_engine(call, self.deadline):
+            if self._before_python:
+                self._before_python(self.name)
+            self.stage = PREPARING
+            return False
+        if self.comm.is_cancelled:  # the result has yet to be written, and the user may be reusing `out`
+            self.raise_if_revoked()
+        self.stage = OVER
+        return True
 
     def _explain(self, closed: ChannelClosed) -> RpcdistError:
         comm = self.comm

@@ -40,7 +40,7 @@ class Communicator:
         "id", "deps", "_watchdog", "peers", "max_message_bytes", "members", "next_seq", "running", "latest",
         "broken_from", "reason", "_all_know", "closed", "is_cancelled", "is_proposed", "is_deadlocked", "futures",
         "runner", "_jobs", "_turn_lock", "_lock", "_changed", "_accepted", "_handles", "steps", "partners", "rotated",
-        "same_script", "eager_bytes", "transport", "_after_release",
+        "same_script", "eager_bytes", "transport", "engine", "_after_release",
     )  # fmt: skip
 
     transport: CollectiveTransport
@@ -64,6 +64,7 @@ class Communicator:
         self.is_deadlocked = False  # whether that one was given up, since its members wait in others
         self.futures: dict[int, Future[Any]] = {}  # by sequence number: of the collectives that `submit` took
         self.runner: int | None = None  # the thread that runs the collective whose turn it is
+        self.engine: Any = None  # see engines.py
         self._jobs: dict[int, GuardedTask] = {}  # of those futures
         self._turn_lock = threading.RLock()  # only around assignments, so that interrupting code may take it
         self._lock = threading.Lock()
@@ -107,18 +108,22 @@ class Communicator:
             if seq is None:
                 self.refuse_nested_wait()
                 return (queued := self.submit(job, deadline)).wait()
-            if not self._watchdog.is_ticking:
-                self._watchdog.notice()
-            result = job(seq)
-            self._pass_turn(seq)
-            return result
+            return self.use_turn(job, seq)
         except BaseException:
             if queued is not None:
                 queued.cancel()
                 del queued  # the traceback would otherwise close a cycle that keeps the callers' frames alive
             elif seq is not None:
-                self._end_failed(seq)
+                self.end_failed(seq)
             raise
+
+    def use_turn(self, job: Callable[[int], T], seq: int) -> T:
+        """Run `job` on this thread, which has taken the turn. If that raises, the caller must call `end_failed`."""
+        if not self._watchdog.is_ticking:
+            self._watchdog.notice()
+        result = job(seq)
+        self._pass_turn(seq)
+        return result
 
     def refuse_nested_wait(self) -> None:
         if self.runner == get_ident():
@@ -179,11 +184,11 @@ class Communicator:
         promise.on_cancel(future, abort)
         try:
             with self._turn_lock:
+                if self.running is None:  # first, since the engine's shortcut looks at this without the lock
+                    self.running = self.next_seq
                 seq = self.next_seq
                 self.next_seq += 1
                 self.futures[seq], self._jobs[seq] = future, run
-                if self.running is None:
-                    self.running = seq
             if is_interrupting():
                 defer(start)
             else:
@@ -201,7 +206,7 @@ class Communicator:
             operation_pool.submit(run)
 
     @restartable
-    def _end_failed(self, seq: int) -> None:
+    def end_failed(self, seq: int) -> None:
         if self.latest[0] < seq:  # the job has its number, but never began
             self.revoke(seq, f"a collective was interrupted on {self.peers.infos[self.peers.rank]}")
         self._pass_turn(seq)
@@ -237,6 +242,11 @@ class Communicator:
     def await_accepted(self, peer: int, deadline: float) -> Any:
         """The communicator keeps a channel that it returns, and closes it."""
         return self._await(lambda: self._accepted.get(peer), peer, deadline)
+
+    def forget_accepted(self) -> None:
+        """The transport has taken over the closing of the channels so far, and will wait for new ones."""
+        with self._lock:
+            self._accepted.clear()
 
     def receive_handles(self, seq: int, origin: int, handles: list[Any]) -> None:
         with self._lock:

@@ -31,3 +31,4 @@ class Dependencies:
     rrefs: ReferenceCounter
     watchdog: Watchdog
     open_transport: OpenTransport
+    start_engine: Callable[[Any], None]  # takes the `Rounds` of a collective

@@ -5,6 +5,7 @@ failed since then, for example to allocate. *Completion barriers* follow zero-co
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from threading import get_ident
 from typing import Any, TypeVar
 
 from rpcdist._base.errors import PayloadTooLargeError
@@ -12,6 +13,7 @@ from rpcdist._collectives.comm.argument_check import CallSignature, agree, misma
 from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.progress_bar import Progress
+from rpcdist._runtime.blocking import blocked_threads
 from rpcdist._transport.data.channel import ChannelClosed
 from rpcdist._wire.frames import pack, unpack
 
@@ -55,30 +57,10 @@ class Rounds:
     ) -> None:
         """Exchange `CallSignature`s, and raise on every member unless they `agree`."""
         mine = self.name, arguments, data_format, _text(error), wants_ready_round, header
-        self._compare(self._all_gather(mine), same_format, error)
-
-    def check_packed(self, head: bytes, data: bytes) -> list[Any]:
-        """Do `check_arguments` and `finish` for a packed signature whose header ends with `data`.
-
-        Returns the members' data in the group's order. Signatures with the same `head` need no unpacking.
-        """
-        packed = self._all_gather_bytes(head + data)
-        size, gathered = len(head), []
-        for rank in self.ranks.local:
-            signature = packed[rank]
-            if signature[:size] != head or self.progress:
-                self._compare({rank: unpack(each) for rank, each in packed.items()}, self.ranks.sides, None)
-                self.finish()
-                return [self.header(rank)[-1] for rank in self.ranks.local]
-            gathered.append(signature[size:])
-        self.stage = OVER
-        return gathered
-
-    def _compare(self, fields: dict[int, Any], same_format: Iterable[Sequence[int]], cause: Exception | None) -> None:
-        self.signatures = {rank: tuple.__new__(CallSignature, each) for rank, each in fields.items()}
+        self.signatures = {rank: tuple.__new__(CallSignature, each) for rank, each in self.all_gather(mine).items()}
         if not agree(self.signatures, same_format):
             self.stage = OVER
-            raise mismatch_error(self.signatures, self.comm.peers.infos) from cause
+            raise mismatch_error(self.signatures, self.comm.peers.infos) from error
 
     def header(self, rank: int) -> Any:
         return self.signatures[rank].header
@@ -106,7 +88,7 @@ class Rounds:
         """Raise on every member if any passes an error."""
         too_large = isinstance(error, PayloadTooLargeError | MemoryError)
         ready = _READY_WITH_PROGRESS if self.progress else _READY
-        answers = self._all_gather(ready if error is None else (_text(error), too_large))
+        answers = self.all_gather(ready if error is None else (_text(error), too_large))
         self.any_progress = _READY_WITH_PROGRESS in answers.values()
         if failed := {rank: CallSignature(self.name, {}, error=each[0]) for rank, each in answers.items() if each}:
             self.stage = OVER
@@ -126,14 +108,14 @@ class Rounds:
         if self.zero_copy:  # a member that gives up may change memory that a peer has yet to read
             self.raise_if_revoked()  # a cancellation does not wait for a thread that is held up
             for _ in range(self.comm.transport.completion_barriers):
-                self._all_gather(None)
+                self.all_gather(None)
         self.stage = OVER
         if self.progress:
             self.progress.finish(len(pack([tuple(signature) for signature in self.signatures.values()])))
             if self.comm.is_cancelled:  # the user's function may have outlasted the wait of the cancellation
                 self.raise_if_revoked()
 
-    def _all_gather(self, mine: Any) -> dict[int, Any]:
+    def all_gather(self, mine: Any) -> dict[int, Any]:
         packed = self._all_gather_bytes(pack(mine))  # an argument that cannot be packed is just a bad argument
         return {rank: mine if rank == self.rank else unpack(data) for rank, data in packed.items()}
 
@@ -141,6 +123,11 @@ class Rounds:
         comm = self.comm
         self.stage = MOVING
         transport = comm.transport
+        if comm.engine:
+            transport.flush()  # no send queue advances while the engine waits
+            call = comm.engine.begin(None, mine)
+            sleep_on_engine(call, self.deadline)
+            return dict(zip(self.ranks.members, call.result(), strict=True))
         transport.begin(comm.partners, self.deadline)
         known: dict[int, Any] = {self.rank: mine}
         for to, source, count in comm.steps:
@@ -152,6 +139,16 @@ class Rounds:
                 known.update(zip(comm.rotated[len(known) :], unpack(transport.receive_frame(source)), strict=False))
         transport.flush()
         return known
+
+
+def sleep_on_engine(call: Any, deadline: float) -> bool:
+    """Run the engine's rounds of a collective. Returns False if all the members must run it in Python instead."""
+    me = get_ident()
+    try:
+        blocked_threads.add(me)
+        return call.run(deadline)  # type: ignore[no-any-return]
+    finally:
+        blocked_threads.discard(me)
 
 
 def _text(error: Exception | None) -> str | None:

@@ -3,13 +3,17 @@
 On one host, the channel's large chunks bypass its socket: see `_transport/data/paths/`.
 """
 
+import socket
+from array import array
 from collections.abc import Collection
 from typing import Any
 
 from rpcdist._collectives.transports.base import AwaitArrival
 from rpcdist._transport.data.channel import ChannelClosed, DataChannel
+from rpcdist._transport.local_failure import is_from_signal_handler
 from rpcdist._transport.transport import Transport
 from rpcdist._wire.buffers.view import BufferView
+from rpcdist._wire.frames import LENGTH
 
 _ZERO_COPY_FROM_CHUNKS = 32  # from here on, saving a copy is worth the completion barriers
 
@@ -27,7 +31,8 @@ class SocketTransport:
         self._comm_id = comm_id
         self._await_arrival = await_arrival
         self._channels: dict[int, DataChannel] = {}
-        self._dialed: list[DataChannel] = []  # the others belong to the communicator
+        self._owned: list[DataChannel] = []  # those that it accepted belong to the communicator
+        self.engine: Any = None  # it is aborted and closed along with the channels
         self._busy: set[DataChannel] = set()
         self._unreleased: list[DataChannel] = []
         self._resources: dict[type, Any] = {}
@@ -49,7 +54,7 @@ class SocketTransport:
         # Dial first: that needs only the peer's I/O thread, so no two members wait for each other.
         for peer in sorted(set(peers) - self._channels.keys(), reverse=True):
             if peer > self._rank:
-                channel = self._pool.dial(peer, self._comm_id, deadline, self._dialed)
+                channel = self._pool.dial(peer, self._comm_id, deadline, self._owned)
             else:
                 channel = self._await_arrival(peer, deadline)
             channel.busy, channel.resources = self._busy, self._resources
@@ -91,15 +96,55 @@ class SocketTransport:
         while self._resources and not keep:
             self._resources.popitem()[1].close()
 
+    # For the start of an engine. Each needs `begin` first.
+
+    def kind(self) -> str:
+        """Return "unix" if all the channels are Unix sockets, and otherwise "tls" or "tcp"."""
+        socks = [channel.sock for channel in self._channels.values()]
+        families = {sock.family if isinstance(sock, socket.socket) else None for sock in socks}
+        return "tls" if None in families else "unix" if families == {socket.AF_UNIX} else "tcp"
+
+    def descriptor(self, peer: int) -> int:
+        return self._channels[peer].sock.fileno()
+
+    def pass_descriptor(self, to: int, source: int, held: "array[int]") -> None:
+        """Send `to` the first descriptor in `held`, if there is one, and add any that `source` sends."""
+        sock, frame = self._channels[to].sock, LENGTH.pack(0)
+        assert isinstance(sock, socket.socket)
+        self.flush()
+        try:
+            is_sent = bool(held) and socket.send_fds(sock, [frame], held[:1], socket.MSG_NOSIGNAL)
+        except OSError as error:
+            if is_from_signal_handler(error):
+                raise
+            is_sent = False
+        if not is_sent:
+            self.send_frame(to, b"")
+        self.receive_frame(source)
+        received = self._channels[source].received_fds
+        held += received
+        del received[:]
+
+    def give_up_channels(self) -> list[DataChannel]:
+        """Leave the channels to the engine, and close them only after it. `begin` makes new ones if it needs any."""
+        channels = list(self._channels.values())
+        self._owned += [channel for channel in channels if channel not in self._owned]
+        self._channels.clear()
+        return channels
+
     def abort(self) -> None:
         self._aborted = True
+        if self.engine:
+            self.engine.abort()
         for channel in self._channels.copy().values():
             channel.abort()
 
     def close(self) -> None:
+        if self.engine:
+            self.engine.close()
         while self._resources:
             self._resources.popitem()[1].close()
         self._channels.clear()
-        while self._dialed:
-            self._pool.discard(self._dialed[-1])
-            del self._dialed[-1]
+        while self._owned:
+            self._pool.discard(self._owned[-1])
+            del self._owned[-1]

@@ -3,8 +3,8 @@
 import concurrent.futures
 import contextlib
 import random
+import sys
 import threading
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -104,14 +104,23 @@ def bad_arguments(g):
     assert_works(g)
 
 
+@contextlib.contextmanager
+def without_ml_dtypes(is_lacking):
+    with pytest.MonkeyPatch.context() as patch:
+        if is_lacking:
+            patch.setitem(sys.modules, "ml_dtypes", None)
+        yield
+
+
 def a_dtype_that_one_member_lacks(g):
-    """As bfloat16 is without ml_dtypes. The others hear of it only if they have bytes left to send."""
+    """The others hear of it only if they have bytes left to send."""
+    from ml_dtypes import bfloat16
+
     last = g.size - 1
-    lacking = mock.patch("rpcdist._collectives.buffers.arrays.decode_dtype", side_effect=ImportError("no such dtype"))
-    small, large = data(0, g.size), data(0, g.size * 40 * CHUNK)
+    small, large = data(0, g.size, bfloat16), data(0, g.size * 20 * CHUNK, bfloat16)
     for call in (g.broadcast, g.scatterv, lambda x: g.scatter(np.split(x, g.size))):
-        with lacking if g.rank == last else contextlib.nullcontext():
-            with pytest.raises(CollectiveMismatchError, match=f"worker{last}.*no such dtype"):
+        with without_ml_dtypes(g.rank == last):
+            with pytest.raises(CollectiveMismatchError, match=f"worker{last}.*ml_dtypes"):
                 call(large)
             with pytest.raises(ImportError) if g.rank == last else contextlib.nullcontext():
                 call(small)
@@ -119,10 +128,10 @@ def a_dtype_that_one_member_lacks(g):
     with g.intergroup([last], range(last)) as across:
         for x, op, all_hear in ((large, "max", True), (small, np.maximum, True), (small, "max", False)):
             if all_hear:
-                raises = pytest.raises(CollectiveMismatchError, match=f"worker{last}.*no such dtype")
+                raises = pytest.raises(CollectiveMismatchError, match=f"worker{last}.*ml_dtypes")
             else:
                 raises = pytest.raises(ImportError) if g.rank == last else contextlib.nullcontext()
-            with lacking if g.rank == last else contextlib.nullcontext(), raises:
+            with without_ml_dtypes(g.rank == last), raises:
                 across.reduce(None if g.rank == last else x, op, last)
             across.barrier()
 
