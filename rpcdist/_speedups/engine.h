@@ -55,6 +55,8 @@ struct link {
     const struct medium *medium;
     int size, me;
     int64_t shared_bytes, split_bytes; /* the longest part of a round that is shared, and of one that is not */
+    int64_t placed_bytes;              /* a part that has a destination may also be this long */
+    bool bypasses_cache;               /* whether the result that is being written is too large for it */
     _Atomic bool is_aborted;
     enum progress progress;
     int failed_peer, failed_errno; /* after FAILED */
@@ -77,6 +79,12 @@ int open_mesh(struct link *link, const int *sockets);
 
 /* Hands the mesh bytes that were read from a peer's socket before it took over. Returns false if they are too many. */
 bool feed_mesh(struct link *link, int peer, const char *data, int64_t nbytes);
+
+static inline void copy_part(const struct link *link, struct part place, const char *data)
+{
+    if (place.nbytes && place.data != data)
+        (link->bypasses_cache ? copy_past_cache : copy_bytes)(place.data, data, place.nbytes);
+}
 
 static inline int64_t part_capacity(const struct link *link, bool is_shared)
 {

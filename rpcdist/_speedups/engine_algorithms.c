@@ -1,6 +1,8 @@
 /* Says what each round carries, and copies or folds what it brings. */
 #include "engine.h"
 
+#define UNCACHED_RESULT_BYTES (16 << 20)
+
 static const struct part EMPTY = {NULL, 0};
 
 /* The part of `whole` that starts at `offset`, and is at most `limit` long. */
@@ -26,12 +28,6 @@ static void send_slices(struct call *call, int64_t offset, int64_t limit)
     struct link *link = &call->engine->link;
     for (int to = 0; to < link->size; to++)
         link->round.to[to] = sends_to(call, link->me, to) ? slice(call->outgoing[to], offset, limit) : EMPTY;
-}
-
-static void copy(struct part place, const char *data)
-{
-    if (place.nbytes && place.data != data)
-        memcpy(place.data, data, place.nbytes);
 }
 
 /* Folds what the round brought, and `own`, in rank order. */
@@ -87,7 +83,7 @@ void deliver_eager(struct call *call)
         fold_round(call, folded(call), own);
     else
         for (int from = 0; from < link->size; from++)
-            copy(call->incoming[from], from == link->me ? own : link->round.from[from].data);
+            copy_part(link, call->incoming[from], from == link->me ? own : link->round.from[from].data);
 }
 
 /* Each round takes the next slice of every part straight to its receiver. */
@@ -95,21 +91,21 @@ static int stream_direct(struct call *call, await_function await_round, void *ar
 {
     struct link *link = &call->engine->link;
     bool is_shared = !call->traits->is_split, is_fold = call->traits->family == FOLDS;
-    int64_t step = part_capacity(link, is_shared), offset = 0;
+    int64_t step = Py_MAX(part_capacity(link, is_shared), is_fold ? 0 : link->placed_bytes), offset = 0;
     struct part own = call->outgoing[link->me], own_place = is_fold ? EMPTY : call->incoming[link->me];
     for (; offset < call->longest; offset += step) {
         send_slices(call, offset, step);
         for (int from = 0; from < link->size; from++)
             link->round.from[from] = slice(call->incoming[from], offset, step);
         post(call, NULL, is_shared);
-        copy(slice(own_place, offset, step), slice(own, offset, step).data);
+        copy_part(link, slice(own_place, offset, step), slice(own, offset, step).data);
         if (await_round(call, argument))
             return -1;
         if (is_fold)
             fold_round(call, slice(folded(call), offset, step), slice(own, offset, step).data);
     }
     for (; offset < own_place.nbytes; offset += step) { /* a member's part for itself may be the longest */
-        copy(slice(own_place, offset, step), own.data + offset);
+        copy_part(link, slice(own_place, offset, step), own.data + offset);
         if (await_round(call, argument))
             return -1;
     }
@@ -149,9 +145,23 @@ static int stream_shards(struct call *call, await_function await_round, void *ar
     return 0;
 }
 
+static int64_t result_bytes(const struct call *call)
+{
+    if (call->traits->family == FOLDS)
+        return folded(call).nbytes;
+    int64_t nbytes = 0;
+    for (int from = 0; from < call->engine->link.size; from++)
+        nbytes += call->incoming[from].nbytes;
+    return nbytes;
+}
+
 int stream(struct call *call, await_function await_round, void *argument)
 {
+    struct link *link = &call->engine->link;
     enum operation operation = call->header.operation;
-    bool shares_work = (operation == ALL_REDUCE || operation == REDUCE) && call->engine->link.size > 2;
-    return (shares_work ? stream_shards : stream_direct)(call, await_round, argument);
+    bool shares_work = (operation == ALL_REDUCE || operation == REDUCE) && link->size > 2;
+    link->bypasses_cache = result_bytes(call) >= UNCACHED_RESULT_BYTES;
+    int outcome = (shares_work ? stream_shards : stream_direct)(call, await_round, argument);
+    link->bypasses_cache = false;
+    return outcome;
 }

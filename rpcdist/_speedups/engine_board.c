@@ -24,6 +24,7 @@ struct slot {
 struct board {
     char *memory; /* begins with the bell */
     int64_t nbytes, slot_bytes, data_offset;
+    struct copy_costs costs;
     uint64_t round;
     int arrived; /* the members before this one are known to have published the round */
 };
@@ -65,7 +66,7 @@ static void post(struct link *link)
     for (int to = 0; to < link->size; to++) {
         if (to == link->me || !round->to[to].nbytes)
             continue;
-        memcpy(place_of(link, link->me, to), round->to[to].data, round->to[to].nbytes);
+        copy_to_other_core(&board->costs, place_of(link, link->me, to), round->to[to].data, round->to[to].nbytes);
         if (round->is_shared)
             break;
     }
@@ -94,7 +95,7 @@ static enum progress advance(struct link *link)
             *part = (struct part){NULL, part_capacity(link, round->is_shared)};
         }
         if (part->data)
-            memcpy(part->data, place_of(link, from, link->me), part->nbytes);
+            copy_part(link, *part, place_of(link, from, link->me));
         else
             part->data = place_of(link, from, link->me);
     }

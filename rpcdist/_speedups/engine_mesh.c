@@ -8,6 +8,9 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+/* A part that goes straight to its destination needs no buffer, and longer rounds keep the sockets full. */
+#define PLACED_FACTOR 16
+
 struct peer {
     int socket;
     int64_t length; /* of the data in the opening that is being sent */
@@ -197,6 +200,7 @@ int open_mesh(struct link *link, const int *sockets)
             return -1;
         }
     }
+    link->placed_bytes = PLACED_FACTOR * link->split_bytes;
     link->medium = &medium;
     return 0;
 }

@@ -44,6 +44,20 @@ void ring_bell(struct bell *bell);
 /* Unless `ready` holds, sleeps until the bell rings, a signal comes or `ns` have passed. Returns whether it holds. */
 bool sleep_on_bell(struct bell *bell, condition ready, void *argument, int64_t ns);
 
+/* copy.c: each does what memcpy does. */
+
+void copy_bytes(void *target, const void *source, size_t nbytes);
+
+/* For a slice of a target that would not stay in the cache anyway. It saves reading the target's old contents. */
+void copy_past_cache(void *target, const void *source, size_t nbytes);
+
+/* For shared memory that is written again and again. `costs` starts as zeros, and belongs to one writer. */
+struct copy_costs {
+    float ns_per_byte[2]; /* through the cache, and past it */
+    unsigned copies;
+};
+void copy_to_other_core(struct copy_costs *costs, void *target, const void *source, size_t nbytes);
+
 /* array.c */
 
 enum dtype {

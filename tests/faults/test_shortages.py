@@ -113,6 +113,8 @@ def forget_resources():
     for comm in worker._registry._comms.values():
         comm.transport.close()
         comm._accepted.clear()
+        comm.engine = comm.transport.engine = None
+        comm.next_seq = 1  # the collective that starts an engine
     transport._dialer._resolved.clear()
     if loop := worker.server._loop._own:
         loop.stop()
