@@ -57,6 +57,7 @@ OPERATIONS = MOVERS | OTHERS
 CASES = [(name, size, "used") for name in MOVERS for size in SIZES] + [(name, "small", "used") for name in OTHERS]
 CASES += [(name, "small", "intergroup") for name in ("all_reduce", "all_gather", "shrink", "close", "merge")]
 CASES += [(name, size, "new") for name in ("all_reduce, out", "broadcast") for size in SIZES]
+CASES += [("all_reduce, out", "small", "used once")]
 CASES.remove(("merge", "small", "used"))
 # The others differ from these only in their algorithm, which an `aio` form runs on another thread.
 AIO_CASES = [case for case in CASES if case[0] == "all_reduce, out" or case[0] in OTHERS]
@@ -97,7 +98,7 @@ class Trial:
         self.name, size, kind = case
         self.form, self.peer = form, 1 - world.rank
         self.group = world.intergroup([0], [1]) if kind == "intergroup" else world.split(0)
-        if kind != "new":
+        for _ in range({"new": 0, "used once": 1}.get(kind, 2)):  # the second collective starts an engine
             self.group.barrier()
         self.x = data(world.rank, SIZES[size], np.int32)
         self.out = np.zeros(2 * len(self.x), np.int32)
