@@ -9,5 +9,7 @@ A collective runs from the top down:
 5. and the algorithm moves the data over the communicator's transport (`transports/`), whose data channels pass it
    to a copy path (`_transport/data/paths/`).
 
+Where the compiled module has given the communicator an engine (`engines.py`), that does steps 3 to 5 of usual calls.
+
 Every rank here is a world rank, once `GroupRanks.resolve` has translated the user's. `op` is a reduction operator.
 """
