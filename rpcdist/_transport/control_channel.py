@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ FEW_FRAMES = 4  # up to this many, a system call for each costs less than one ha
 
 _READ_BYTES = 64 * 1024
 _BATCH_FRAMES = 256
+_FLOOD_FRAMES = 64  # a thread that has queued this many sends them, since it keeps the GIL from the I/O thread
 _SHORTAGE_SECONDS = 0.02  # the pause after the kernel lacked memory, when the socket still counts as ready
 
 
@@ -81,6 +83,8 @@ class ControlChannel:
             if not send_now or self._flush_due or self._raw_send is None or self._lock.locked():
                 # Calls would contend for a lock here. None is needed: `_flush` looks again after it clears the flag.
                 self._send_queue.append(data)
+                if len(self._send_queue) >= _FLOOD_FRAMES and not self.stalled:
+                    self._send_flood()
                 if self._flush_due:
                     return
             elif self._send_at_once(data, self._raw_send):
@@ -122,19 +126,36 @@ class ControlChannel:
             if self._attempt or self._send_queue or self._closed:
                 self._send_queue.append(data)
                 return False
-            # Ctrl-C can strike between any two steps, but not inside `extend`, so the count is never lost.
             attempt = self._attempt = [data]
-            try:
-                attempt.extend(map(send, (data,)))
-            except OSError as error:
-                if is_from_signal_handler(error):
-                    raise
-                return False
-            if attempt[1] < len(data):
-                return False
-            self._attempt = None
-            self.bytes_sent += len(data)
-            return True
+            return self._send_attempt(attempt, send)
+
+    def _send_flood(self) -> None:
+        if self._raw_send is None or self._attempt or self._lock.locked():
+            return
+        with self._lock:
+            frames = list(self._send_queue)  # unlike a loop, no other thread can come between
+            if self._attempt or self._closed or not 0 < len(frames) <= _BATCH_FRAMES or bytearray in map(type, frames):
+                return
+            attempt = [b"".join(frames)]
+            taking = itertools.islice(iter(self._send_queue.popleft, None), len(frames))
+            self._attempt = attempt
+            deque(taking, 0)  # in one step with the line above
+            self._send_attempt(attempt, self._raw_send)
+
+    def _send_attempt(self, attempt: list[Any], send: Callable[[bytes], int]) -> bool:
+        # Ctrl-C can strike between any two steps, but not inside `extend`, so the count is never lost.
+        data = attempt[0]
+        try:
+            attempt.extend(map(send, (data,)))
+        except OSError as error:
+            if is_from_signal_handler(error):
+                raise
+            return False
+        if attempt[1] < len(data):
+            return False
+        self._attempt = None
+        self.bytes_sent += attempt[1]
+        return True
 
     def attach(self, sock: Connection) -> None:
         if self._closed:

@@ -9,7 +9,7 @@ The types are plain ints, since an enum is slow to pack and compare.
 PING = 0  # a number, then None or, in the answer, why a data channel to the asker failed lately
 CALL = 1  # call id, is a coroutine function, target value id, created value id, body, forks, metadata
 REPLY = 2  # call id, remote traceback or None, body, forks
-CANCEL = 3  # call id, (function name, seconds) after a timeout, the value id if a creating call was never sent
+CANCEL = 3  # call id, (function name, seconds) after a timeout, the value id of an unsent or direct call, is direct
 REJECT = 4  # large message id
 UPDATE_FORKS = 5  # (value id, fork id) pairs: added by whoever forwards an RRef, deleted by its holder
 RECONCILE = 6  # the lost workers, as (rank, reason) pairs
@@ -27,7 +27,8 @@ RETRACT = 17  # group id, tag, the id of a large message whose `send` gave up or
 DEADLOCK = 18  # the ids of communicators whose constructors wait for each other, the reason
 FETCH_ACK = 19  # large message id, whether this repeats its ack or asks for that, after the data channel broke
 
-# On a data channel. If the body is None, the payload follows the frame: as trailing buffers if the layout is a flat
+# On a data channel, where a CALL that creates a value may come too: a *direct* call.
+# If the body is None, the payload follows the frame: as trailing buffers if the layout is a flat
 # list of their sizes, and otherwise in chunks.
 BLOCKING_CALL = 20  # call id, target value id, metadata, body, layout
 BLOCKING_REPLY = 21  # remote traceback or None, body, layout

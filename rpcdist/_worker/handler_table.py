@@ -50,6 +50,7 @@ def handler_table(
             frame_types.FLUSH: watchdog.on_flush,
         },
         data={
+            frame_types.CALL: server.on_direct_call,
             frame_types.BLOCKING_CALL: server.on_blocking_call,
             frame_types.FETCH: large_messages.on_fetch,
             frame_types.RING: on_ring,

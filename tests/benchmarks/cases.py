@@ -44,7 +44,8 @@ CASES = [
     Case("Array argument, 64 MiB", "array_call", _TORCH, 10, 64 * MIB),
     Case("Array argument, 512 MiB", "array_call", _TORCH, 3, 512 * MIB),
     Case("Tensor argument, 4 KiB", "tensor_call", _TORCH, 1000, 4 * KIB),
-    Case("Tensor argument, 256 KiB", "tensor_call", _TORCH, 500, 256 * KIB),
+    Case("Tensor argument, 64 KiB", "tensor_call", _TORCH, 1000, 64 * KIB),
+    Case("Tensor argument, 1 MiB", "tensor_call", _TORCH, 300, MIB),
     Case("Array result, 256 KiB", "array_result", _TORCH, 500, 256 * KIB),
     *(
         case

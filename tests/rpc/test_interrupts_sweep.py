@@ -100,6 +100,7 @@ OPERATIONS = {
     "rpc_async, large": lambda: lambda: watched(rpc_async(1, kit.echo, (LARGE,))).wait(),
     "rpc_async, throttled": without_credit,
     "remote": lambda: partial(remote, 1, len, ([ready(2)],)),
+    "remote, direct": lambda: rpc_sync(1, int) or (lambda: remote(1, list).to_here()),
     "remote, here": lambda: lambda: remote(0, list).local_value(),
     "run_on_all": lambda: partial(rpcdist.run_on_all, abs, (1,)),
     "stats": lambda: rpcdist.stats,

@@ -11,12 +11,13 @@ import pytest
 
 from rpcdist._runtime.loop_thread import LoopThread, call_on
 from rpcdist._transport.busy_poll import LoopSpinner
-from rpcdist._transport.control_channel import ControlChannel
+from rpcdist._transport.control_channel import _FLOOD_FRAMES, ControlChannel
 from rpcdist._wire.frames import frame_splitter, pack, unpack
 from tests.interrupts import is_interrupted
 
 
-def test_an_interrupted_post_sends_its_frame_whole_and_at_most_once():
+@pytest.mark.parametrize("queued", [0, _FLOOD_FRAMES - 1], ids=["alone", "in a flood"])
+def test_an_interrupted_post_sends_its_frame_whole_and_at_most_once(queued):
     for padding in (b"", bytes(1 << 20)):  # the second does not fit the socket's buffer
         for step in itertools.count():
             near, far = socket.socketpair()
@@ -25,6 +26,8 @@ def test_an_interrupted_post_sends_its_frame_whole_and_at_most_once():
                 far.setblocking(False)
                 control = ControlChannel(loop, print, print, LoopSpinner(loop, False))
                 control.attach(near)
+                for number in range(queued):
+                    control.post(pack((number,)))
                 interrupted = is_interrupted(step, control.post, pack(("first", padding)), send_now=True)
                 control.post(pack(("second", b"")), send_now=True)
                 splitter, seen = frame_splitter(), []
@@ -32,7 +35,7 @@ def test_an_interrupted_post_sends_its_frame_whole_and_at_most_once():
                     splitter.feed(loop.run_until_complete(asyncio.wait_for(loop.sock_recv(far, 1 << 20), 10)))
                     seen += [unpack(frame)[0] for frame in splitter]
                 control.close()
-            assert seen == ["first", "second"] or (interrupted and seen == ["second"])
+            assert seen == [*range(queued), "first", "second"] or (interrupted and seen == [*range(queued), "second"])
             if not interrupted:
                 assert step > 3
                 break

@@ -79,7 +79,7 @@ def connect(pool):
 def test_frames_and_trailing_buffers_arrive_whole(connect, pool, listener):
     may_spin, module = listener == "spinning", None if "without" in listener else speedups
     near, far = connect(settings_with(may_spin=may_spin), settings_with(module, may_spin))
-    assert bool(near._ring) == bool(far._ring) == bool(module)
+    assert bool(near.ring) == bool(far.ring) == bool(module)
     rng = np.random.default_rng(0)
     sizes = [edge + step for edge in (1, 8, 32 * 1024, CAPACITY - 8, CAPACITY, 900_000) for step in (-1, 0, 1)]
     messages = [[rng.bytes(size) for size in rng.choice(sizes, 3)] for _ in range(40)]
@@ -106,9 +106,9 @@ def test_a_worker_makes_only_so_many_rings(connect, monkeypatch):
     sock, other = socket.socketpair()
     with other, sock:
         ring.offer_ring(second := channel_on(sock, settings))
-        assert first._ring and not second._ring
+        assert first.ring and not second.ring
     first.close()
-    assert connect(settings, settings_with())[0]._ring
+    assert connect(settings, settings_with())[0].ring
 
 
 @pytest.mark.parametrize("end", [DataChannel.close, DataChannel.abort])
@@ -140,7 +140,7 @@ import socket, sys
 from tests.transport.test_ring import CAPACITY, answer_offer, channel_on, settings_with
 channel = channel_on(socket.socket(fileno=int(sys.argv[1])), settings_with())
 answer_offer(channel)
-channel._ring.send(lambda: (print(flush=True), sys.stdin.read()), bytes(2 * CAPACITY))
+channel.ring.send(lambda: (print(flush=True), sys.stdin.read()), bytes(2 * CAPACITY))
 """
 
 

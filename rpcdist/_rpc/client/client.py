@@ -16,7 +16,10 @@ from rpcdist._transport.data.large_messages import LargeMessages, send_payload
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 from rpcdist._wire.frames import pack, unpack
+from rpcdist._wire.payload import Payload
 from rpcdist._wire.serialize.simple import choose_dumps
+
+_USE_CONTROL = object()
 
 
 class RpcClient:
@@ -97,23 +100,47 @@ class RpcClient:
         request = pickle_request(self._dumps, attached, func, args, kwargs, peers.infos[peer], peers.same_script[peer])
         if request.nbytes > peers.members[peer].max_message_bytes:
             self._large_messages.check(peer, request)
+        deadline = monotonic() + seconds
         # Forks, cancellations and a value that its owner may not know yet all need the control channel's ordering.
-        if request.handles or is_coroutine_function(func) or (target and not target.ready):
-            is_coroutine = attached is None and is_coroutine_function(func)
-            return promise.wait_or_cancel(
-                self.pending_calls.start(peer, func, request, is_coroutine, seconds, target, None, metadata, True)
-            )
+        is_coroutine = is_coroutine_function(func)
+        if not (request.handles or is_coroutine or (target and not target.ready and func is not None)):
+            result = self._call_on_channel(peer, func, request, seconds, deadline, target, metadata)
+            if result is not _USE_CONTROL:
+                return result
+        is_coroutine &= attached is None
+        return promise.wait_or_cancel(
+            self.pending_calls.start(peer, func, request, is_coroutine, seconds, target, None, metadata, True, deadline)
+        )
+
+    def _call_on_channel(
+        self,
+        peer: int,
+        func: Any,
+        request: Payload,
+        seconds: float,
+        deadline: float,
+        target: RRefHandle | None,
+        metadata: dict[str, Any] | None,
+    ) -> Any:
+        """A fetch of a value that is not ready may return _USE_CONTROL instead."""
         if target:
             self._rrefs.check(target)
+        worker = self._peers.infos[peer]
         call_id = next(self.pending_calls.ids)
-        deadline = monotonic() + seconds
         redirected = None
+        held: list[DataChannel] = []
         try:
             self._on_channels[call_id] = None
             self.pending_calls.started += 1
-            held: list[DataChannel] = []
             try:
-                channel = self._channels.acquire(peer, deadline, held)
+                if not target or target.ready:
+                    channel = self._channels.acquire(peer, deadline, held)
+                else:
+                    creation_ends = self.pending_calls.take_channel(target, held)
+                    if not held:
+                        return _USE_CONTROL
+                    channel = held[0]
+                    channel.deadline = min(deadline, creation_ends)
                 send_payload(
                     channel, (frame_types.BLOCKING_CALL, call_id, target and target.value, metadata or None), request
                 )
@@ -135,11 +162,11 @@ class RpcClient:
                 del self._on_channels[call_id]
                 return redirected.wait()
         except ChannelTimeout:
-            raise timeout_error(func, peers.infos[peer], seconds) from None
+            if held and held[0].deadline < deadline:
+                return _USE_CONTROL
+            raise timeout_error(func, worker, seconds) from None
         except ChannelClosed:
-            raise peers.report_and_await_failure(peer, deadline) or timeout_error(
-                func, peers.infos[peer], seconds
-            ) from None
+            raise self._peers.report_and_await_failure(peer, deadline) or timeout_error(func, worker, seconds) from None
         finally:
             if call_id in self._on_channels:
                 del self._on_channels[call_id]
@@ -147,5 +174,7 @@ class RpcClient:
                 redirected.cancel()
                 redirected = None  # the traceback of its failure would otherwise close a cycle
         if remote_tb is not None:
-            raise load_error(received, (), remote_tb, peers.infos[peer])
-        return load_result(received, (), func, peers.infos[peer])
+            raise load_error(received, (), remote_tb, worker)
+        if target:
+            target.ready = True
+        return load_result(received, (), func, worker)

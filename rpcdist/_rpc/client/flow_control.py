@@ -38,10 +38,11 @@ def bypasses_flow_control() -> bool:
 class CreditWindow(Generic[T]):
     """The credit for one peer. Any thread may touch it, in steps that the GIL makes atomic."""
 
-    __slots__ = ("free", "withheld", "throttled", "control")
+    __slots__ = ("free", "withheld", "throttled", "control", "direct")
 
     def __init__(self) -> None:
         self.free = _BUDGET
         self.withheld = 0  # the credit of ended calls, which returns when the send queue drains
         self.control: ControlChannel | None = None  # from the first call on
+        self.direct: T | None = None  # the direct call that may still hold its data channel
         self.throttled: OrderedDict[int, T] = OrderedDict()  # by call id, oldest first

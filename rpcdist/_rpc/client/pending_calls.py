@@ -1,4 +1,8 @@
-"""Tracks the calls that go over the control channel, from their sending until their futures end."""
+"""Tracks the calls that go over the control channel, from their sending until their futures end.
+
+A small call that creates a value goes *directly* to the callee's thread of an idle ring, if there is one. It holds that
+channel until its REPLY comes, unless a fetch of the value takes the channel over, and so is served right after it.
+"""
 
 import itertools
 import math
@@ -23,6 +27,7 @@ from rpcdist._runtime.pools import transfer_pool
 from rpcdist._runtime.promise import Deferred, Failure
 from rpcdist._runtime.thread_pool import GuardedTask
 from rpcdist._transport.control_channel import FEW_FRAMES, ControlChannel, post_together
+from rpcdist._transport.data.channel import ChannelClosed, DataChannel
 from rpcdist._transport.data.large_messages import Body, LargeMessages, TransferCancelled
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
@@ -44,12 +49,21 @@ class _Unsent(NamedTuple):
     latch: threading.Lock  # opens when the call is sent or ends
 
 
+class _Direct:
+    __slots__ = ("value", "life", "held")
+
+    def __init__(self, created: RRefHandle) -> None:
+        self.value = created.value
+        self.life = created.life  # the fork's delete must not overtake the call
+        self.held: list[DataChannel] = []
+
+
 class ClientCall(Future[Any]):
     """Any thread may touch it. Users get it as a Future, so even what `PendingCalls` uses has a private name."""
 
     __slots__ = (
         *("_calls", "_id", "_peer", "_func", "_seconds", "_deadline", "_metadata"),
-        *("_cost", "_unsent", "_droppable", "_must_tell", "_message_id", "_handle", "_creates"),
+        *("_cost", "_unsent", "_droppable", "_must_tell", "_message_id", "_handle", "_creates", "_direct"),
     )
 
     def __init__(self, calls: "PendingCalls", call_id: int, peer: int, func: Any, seconds: float) -> None:
@@ -69,6 +83,7 @@ class ClientCall(Future[Any]):
         self._message_id: int | None = None
         self._handle: RRefHandle | None = None  # the reference that the call reads or creates
         self._creates = False
+        self._direct: _Direct | None = None
 
     @restartable
     def _cancel(self) -> bool:
@@ -88,6 +103,7 @@ class PendingCalls:
         self.started = 0
         self.peers = transport.peers
         self._transport = transport
+        self._channels = transport.channels
         self._large_messages = large_messages
         self._rrefs = rrefs
         self._lock = rrefs.lock  # it also guards unsent calls, whose frames may name values
@@ -107,6 +123,7 @@ class PendingCalls:
         created: RRefHandle | None = None,
         metadata: dict[str, Any] | None = None,
         blocking: bool = False,
+        deadline: float | None = None,
     ) -> ClientCall:
         call = ClientCall(self, next(self.ids), peer, func, seconds)
         if metadata:
@@ -133,7 +150,7 @@ class PendingCalls:
                     self._send(call, request, cost, is_coroutine, target, created, request.handles)
             else:
                 self._send(call, request, cost, is_coroutine, None, None, ())
-            self.start_timeout(call, monotonic() + seconds)
+            self.start_timeout(call, deadline or monotonic() + seconds)
         except BaseException:
             if call._id in self.pending:
                 call.cancel()
@@ -167,6 +184,9 @@ class PendingCalls:
             self._large_messages.announce(body, call._peer, request, None, None)
         target_id, created_id = target and target.value, created and created.value
         frame = (frame_types.CALL, call._id, is_coroutine, target_id, created_id, body, (), call._metadata)
+        is_plain = not (arguments or target or is_coroutine or call._unsent or call._message_id is not None)
+        if created and is_plain and window.direct is None and self._send_directly(call, window, created, pack(frame)):
+            return
         if arguments:
             self._rrefs.add_forks(arguments, call._peer, lambda forks: (*frame[:-2], forks, frame[-1]))
         elif control.stalled and not created:
@@ -174,6 +194,36 @@ class PendingCalls:
             post_together([control], [call._droppable])
         else:
             control.post(pack(frame), len(self.pending) <= FEW_FRAMES)
+
+    def _send_directly(
+        self, call: ClientCall, window: CreditWindow[ClientCall], created: RRefHandle, frame: bytes
+    ) -> bool:
+        """Call it with the lock held. An idle ring has room for the frame."""
+        direct = _Direct(created)
+        call._direct, window.direct = direct, call
+        self._channels.acquire_ring(call._peer, direct.held)
+        for channel in direct.held:
+            try:
+                channel.send_frame(frame)
+                return True
+            except ChannelClosed:
+                self._channels.discard(channel)
+        call._direct = window.direct = None
+        return False
+
+    def take_channel(self, handle: RRefHandle, held: list[DataChannel]) -> float:
+        """Move into `held` the channel of the direct call that creates the value, if that still has it.
+
+        Returns that call's deadline. From then on the value is an error, even while the channel's thread is busy.
+        """
+        window = self._windows[handle.owner]
+        if (call := window.direct) is not None and call._handle is handle and (direct := call._direct) is not None:
+            window.direct = None
+            held += direct.held
+            del direct.held[:]
+            return call._deadline
+        self._channels.prepare_ring(handle.owner)  # for the next value
+        return math.inf
 
     def _connect(self, peer: int) -> ControlChannel:
         window, control = self._windows[peer], self._rrefs.control(peer)
@@ -267,21 +317,27 @@ class PendingCalls:
             if (unsent := call._unsent) is not None:
                 if unsent.created:  # whoever waits for the value must learn that it will not come
                     self._rrefs.control(call._peer).post(
-                        pack((frame_types.CANCEL, call._id, timeout, unsent.created.value))
+                        pack((frame_types.CANCEL, call._id, timeout, unsent.created.value, False))
                     )
+            elif (direct := call._direct) is not None:
+                if window.direct is call:
+                    window.direct = None
+                self._rrefs.control(call._peer).post(pack((frame_types.CANCEL, call._id, timeout, direct.value, True)))
+                for channel in direct.held:
+                    self._channels.discard(channel)
             elif control := window.control:
                 if call._droppable is None or not control.drop(call._droppable):
-                    control.post(pack((frame_types.CANCEL, call._id, timeout, None)))
+                    control.post(pack((frame_types.CANCEL, call._id, timeout, None, False)))
                     if control.stalled:
                         window.withheld, call._cost = window.withheld + call._cost, 0
             else:  # it was redirected from a data channel
-                self._rrefs.control(call._peer).post(pack((frame_types.CANCEL, call._id, timeout, None)))
+                self._rrefs.control(call._peer).post(pack((frame_types.CANCEL, call._id, timeout, None, False)))
             window.free, call._cost = window.free + call._cost, 0
             if window.throttled:
                 call_on(self._transport.loop, self._send_throttled, window)
             if unsent is not None:
                 self._forget_unsent(call)
-            call._must_tell = False
+            call._must_tell, call._direct = False, None
         return True
 
     def _take(self, call: ClientCall) -> bool:
@@ -292,7 +348,11 @@ class PendingCalls:
             return False
         del self.pending[call._id]
         window.free += call._cost
-        call._handle = None
+        direct, call._handle, call._direct = call._direct, None, None
+        if direct is not None and window.direct is call:
+            window.direct = None
+            for channel in direct.held:
+                self._channels.release(channel)
         if call._unsent is not None:
             self._forget_unsent(call)
         if window.throttled:

@@ -234,6 +234,9 @@ class RRefTable:
             self._unclaimed.discard(value)
             return future
 
+    def is_claimed(self, value: ValueId) -> bool:
+        return value in self._values and value not in self._unclaimed
+
     def find(self, value: ValueId) -> Future[Any]:
         """Return the value's future for a call on a data channel, which its caller's delete can overtake."""
         future = self._values.get(value)

@@ -20,7 +20,7 @@ class ServerCall:
 
     __slots__ = (
         *("run", "key", "body", "metadata", "handles", "channel"),
-        *("target", "created", "func", "interception", "cancelled", "stop"),
+        *("target", "created", "func", "interception", "cancelled", "stop", "is_direct"),
     )
 
     def __init__(
@@ -36,6 +36,7 @@ class ServerCall:
         self.created: Future[Any] | None = None  # where the result goes, if it stays here
         self.func: Any = NOT_LOADED
         self.interception: Interception | None = None
+        self.is_direct = False  # it creates a value, and came on a data channel
         self.cancelled = False
         self.stop: Callable[[], object] | None = None  # a cancellation calls it, to end the current wait
 

@@ -2,6 +2,7 @@
 
 import logging
 from asyncio import CancelledError
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from rpcdist._rpc.server.call_state import NOT_LOADED, ServerCall
 from rpcdist._rpc.server.unfetched import UnfetchedResults
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
+from rpcdist._runtime.loop_thread import call_on
 from rpcdist._transport.control_channel import FEW_FRAMES
 from rpcdist._transport.data.channel import ChannelClosed, DataChannel
 from rpcdist._transport.data.large_messages import Body, LargeMessages, send_payload
@@ -24,6 +26,9 @@ from rpcdist._wire.serialize.pickler import dumps
 from rpcdist._wire.serialize.simple import choose_dumps
 
 logger = logging.getLogger("rpcdist")
+
+# The reply to a direct call only returns its credit, so these are batched. Each batch wakes both I/O threads.
+_DIRECT_REPLY_SECONDS = 0.002
 
 _NONE = dumps(None, False)  # in an exception's place, it gives the caller a RemoteError
 
@@ -41,6 +46,8 @@ class Replies:
         self._me = self._peers.infos[self._peers.rank]
         self._large_messages = large_messages
         self._rrefs = rrefs
+        self._batch: deque[tuple[int, tuple[Any, ...]]] = deque()  # of (rank, frame)
+        self._batch_due = False
         self._dumps = choose_dumps(transport.speedups)
 
     def finish(self, call: ServerCall, result: Any, error: BaseException | None) -> None:
@@ -151,7 +158,18 @@ class Replies:
             body = self._large_messages.make_body(peer, payload, taken)
             self.unfetched.add(peer, payload.nbytes, taken)
         frame = (frame_types.REPLY, call_id, remote_tb, body, forks)
-        self._transport.post(peer, frame, len(self.active_calls) <= FEW_FRAMES)
+        if not call.is_direct:
+            self._transport.post(peer, frame, len(self.active_calls) <= FEW_FRAMES)
+            return
+        self._batch.append((peer, frame))
+        if not self._batch_due:
+            self._batch_due, loop = True, self._transport.loop
+            call_on(loop, loop.call_later, _DIRECT_REPLY_SECONDS, self._post_batch)
+
+    def _post_batch(self) -> None:
+        self._batch_due = False
+        while self._batch:
+            self._transport.post(*self._batch.popleft())
 
     def _pickle(self, call: ServerCall, obj: Any) -> tuple[Payload, Sequence[Any]]:
         peer = call.key[0]

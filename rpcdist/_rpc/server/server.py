@@ -7,6 +7,7 @@ small call of a coroutine function, on the handler loop. Data channels and the p
 import asyncio
 import atexit
 import copy
+from collections import deque
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,8 @@ from rpcdist._runtime.thread_role import Role, this_thread
 from rpcdist._transport.data.channel import DataChannel
 from rpcdist._transport.data.large_messages import LargeMessages
 from rpcdist._transport.transport import Transport
+
+_MOST_OVERTAKEN = 4096  # an entry stays only if Ctrl-C kept its call from being sent
 
 atexit.register(stop_abandoned_handlers)  # at import, so that it runs after the worker has left its job
 
@@ -52,6 +55,7 @@ class RpcServer:
         self._run, self.interceptors = dispatcher.run, dispatcher.interceptors
         self.active_calls = self._replies.active_calls
         self.received = 0
+        self._overtaken: deque[tuple[int, int]] = deque(maxlen=_MOST_OVERTAKEN)  # direct calls whose CANCEL came first
 
     def describe_running(self) -> list[str]:
         calls = self.active_calls.copy().values()
@@ -84,6 +88,22 @@ class RpcServer:
         elif not (is_coroutine and type(body) is not int and self._loop.call_soon(call.run_on_loop)):
             self._pool.submit(call)
 
+    def on_direct_call(self, channel: DataChannel, frame: Any) -> None:
+        _, call_id, _, _, created, body, _, metadata = frame
+        call = ServerCall(self._run, (channel.peer, call_id), body, metadata, None)
+        call.is_direct = True
+        with self._rrefs.lock:  # so that a CANCEL or a loss comes wholly before this, or after it
+            if call.key in self._overtaken:
+                self._overtaken.remove(call.key)
+                return
+            if self._peers.unreachable(channel.peer):
+                return
+            self.active_calls[call.key] = call
+            self.received += 1
+            call.created = self._rrefs.claim(created)
+        if not self._pool.run_inline(call.run_on_thread):
+            self._pool.submit(call)
+
     def on_blocking_call(self, channel: DataChannel, frame: Any) -> None:
         _, call_id, target, metadata, body, layout = frame
         call = ServerCall(self._run, (channel.peer, call_id), body, metadata, channel)
@@ -100,7 +120,12 @@ class RpcServer:
         except BaseException:  # the rest of the arguments is still in the channel, so it can carry no reply
             self._replies.end(call)
             raise
-        if not self._pool.run_inline(call.run_on_thread):
+        # A fetch can follow a direct call that goes on elsewhere. Or it was given up, and must not retrieve the error.
+        if call.target is not None and (not call.target.done() or promise.has_failed(call.target)):
+            call.stop = partial(self._replies.end, call)
+            self._replies.redirect(call)
+            promise.listen(call.target, partial(self._pool.submit, call))
+        elif not self._pool.run_inline(call.run_on_thread):
             self._replies.redirect(call)
             self._pool.submit(call)
 
@@ -115,13 +140,17 @@ class RpcServer:
     # Cancellation
 
     def on_cancel(self, peer: int, frame: Any) -> None:
-        _, call_id, timeout, unsent = frame
+        _, call_id, timeout, value, is_direct = frame
         if timeout:
             error: RpcdistError = timeout_error(timeout[0], self._me, timeout[1])
         else:
             error = RpcdistError("The call that was to create this RRef's value was interrupted.")
-        if unsent:
-            self._fail_value(self._rrefs.claim(unsent), error)
+        with self._rrefs.lock:
+            unclaimed = self._rrefs.claim(value) if value and not self._rrefs.is_claimed(value) else None
+            if unclaimed is not None and is_direct:
+                self._overtaken.append((peer, call_id))
+        if unclaimed is not None:
+            self._fail_value(unclaimed, error)
         elif call := self.active_calls.get((peer, call_id)):
             self._cancel(call, error)
 

@@ -106,7 +106,7 @@ class DataChannel:
         self.trailing_bytes = min(self.chunk_bytes // 2, _JOINED_BYTES) if self._unix else self._most_trailing_bytes()
         self.ring_makers: set[DataChannel] = settings.path_state.setdefault(DataChannel, set())
         self.mapped_ring: Any = None
-        self._ring: Any = None  # the same, once both ends have it
+        self.ring: Any = None  # the same, once both ends have it
         self._ring_poller: Poller = self._readable
         self.paths: dict[type, Any] = {}
         for path_class in reversed(PATHS):  # a path may build on those after it
@@ -126,7 +126,7 @@ class DataChannel:
         )
 
     def use_ring(self, poller: Poller) -> None:
-        self._ring, self._ring_poller = self.mapped_ring, poller
+        self.ring, self._ring_poller = self.mapped_ring, poller
         self.trailing_bytes = self._most_trailing_bytes()
 
     def drop_ring(self) -> None:
@@ -144,9 +144,9 @@ class DataChannel:
     # Sending
 
     def send_frame(self, data: bytes) -> None:
-        if self._ring:
+        if self.ring:
             self.bytes_sent += 8 + len(data)
-            self._ring.send(self._await_ring, data)
+            self.ring.send(self._await_ring, data)
             return
         data = LENGTH.pack(len(data)) + data
         self.bytes_sent += len(data)
@@ -166,8 +166,8 @@ class DataChannel:
     def send_with_trailing(self, data: bytes, buffers: Sequence[Any], nbytes: int) -> None:
         """Send a frame and buffers of `nbytes` in all, and wait until they have left."""
         self.bytes_sent += 8 + len(data) + nbytes
-        if self._ring:
-            self._ring.send(self._await_ring, data, *buffers)
+        if self.ring:
+            self.ring.send(self._await_ring, data, *buffers)
             return
         parts = [LENGTH.pack(len(data)), data, *buffers]
         whole = len(parts) - 1 if nbytes > _JOINED_BYTES else len(parts)  # mostly, the last is the only large one
@@ -206,8 +206,8 @@ class DataChannel:
     # Receiving
 
     def receive_frame(self, limit: int = MAX_FRAME_BYTES) -> memoryview:
-        if self._ring:
-            frame: memoryview = self._ring.receive(self._await_ring, limit)  # bytes, which read the same
+        if self.ring:
+            frame: memoryview = self.ring.receive(self._await_ring, limit)  # bytes, which read the same
             self.bytes_received += 8 + len(frame)
             return frame
         if not self.unread:
@@ -227,8 +227,8 @@ class DataChannel:
         if (nbytes := sum(sizes)) > MOST_TRAILING_BYTES or min(sizes) < 0:
             raise ChannelClosed(self.peer)
         buffers = tuple(map(np.empty, sizes, _BYTES))
-        if self._ring:
-            self._ring.receive_into(self._await_ring, *buffers)
+        if self.ring:
+            self.ring.receive_into(self._await_ring, *buffers)
         else:
             for buffer in buffers:
                 self.read_into(buffer.data)

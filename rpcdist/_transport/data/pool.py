@@ -5,8 +5,11 @@ import math
 import threading
 import time
 from collections import deque
+from functools import partial
 
+from rpcdist._base.errors import RpcdistError
 from rpcdist._membership.peer_table import PeerTable
+from rpcdist._runtime.pools import transfer_pool
 from rpcdist._transport.connect.dialer import Dialer
 from rpcdist._transport.connect.handshake import DATA
 from rpcdist._transport.connect.tls import Connection
@@ -34,6 +37,7 @@ class ChannelPool:
         self._lock = threading.Lock()
         self._open: set[DataChannel] = set()
         self._idle: list[deque[tuple[DataChannel, float]]] = [deque() for _ in peers.members]
+        self._preparing: set[int] = set()
         self._sweep_due = False
         self._past_sent = self._past_received = 0
 
@@ -54,6 +58,33 @@ class ChannelPool:
             held.append(channel)
         channel.deadline = deadline
         return channel
+
+    def acquire_ring(self, peer: int, held: list[DataChannel]) -> None:
+        """Put an idle channel in `held`, if the next one has a ring. This never waits."""
+        idle = self._idle[peer]
+        if idle and (channel := idle[-1][0]).ring:
+            del idle[-1]
+            held.append(channel)
+
+    def prepare_ring(self, peer: int) -> None:
+        """If no channel is idle, and a new one could have a ring, dial it in the background."""
+        if (
+            self._settings.speedups
+            and not self._idle[peer]
+            and peer not in self._preparing
+            and self._peers.is_local(peer)
+        ):
+            transfer_pool.submit(partial(self._prepare, peer))
+
+    def _prepare(self, peer: int) -> None:
+        if peer not in self._preparing:
+            self._preparing.add(peer)
+            try:
+                self.release(self.acquire(peer, math.inf))
+            except (ChannelClosed, RpcdistError):  # whoever needs a channel will meet the same, and report it
+                pass
+            finally:
+                self._preparing.discard(peer)
 
     def release(self, channel: DataChannel, held: list[DataChannel] | None = None) -> None:
         entry = channel, time.monotonic()
