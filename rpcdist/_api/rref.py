@@ -81,7 +81,7 @@ class RRef(Reference, Generic[T]):
         """A proxy whose methods run on the value, at its owner, as by `rpcdist.rpc_sync`."""
 
         def call(method: str, args: Any, kwargs: Any) -> Any:
-            forbid_on_handler_loop(f"rref.rpc_sync().{method}()", f"rref.rpc_async().{method}(...)")
+            forbid_on_handler_loop("rref.rpc_sync().{}()", "rref.rpc_async().{}(...)", method)
             return self._call(method, args, kwargs, timeout)
 
         return _Proxy(call)

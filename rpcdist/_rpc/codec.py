@@ -8,14 +8,14 @@ from typing import Any
 from rpcdist._base.errors import RpcTimeoutError
 from rpcdist._base.members import WorkerInfo
 from rpcdist._rpc.rref.table import RRefHandle
-from rpcdist._wire.payload import Payload, Received, loads
+from rpcdist._wire.payload import Payload, Received
 from rpcdist._wire.serialize.exceptions import RemoteTraceback, add_note, deserialize_exception, load_exception
-from rpcdist._wire.serialize.pickler import dumps
-from rpcdist._wire.serialize.simple import Dumps
+from rpcdist._wire.serialize.simple import Dumps, Loads
 
 ASYNC_EXECUTION = "_rpcdist_async_execution"
 
-_FETCH = dumps((None, None, (), None), False)  # the request of every plain `to_here`
+# The request of every plain `to_here`: (None, None, (), None), pickled as simple objects are.
+_FETCH = Payload([b"\x80\x05(NN(tNt."], [], [])
 
 
 def name_of(func: Any) -> str:
@@ -63,9 +63,9 @@ def pickle_request(
         raise
 
 
-def load_result(received: Received, handles: Sequence[RRefHandle], func: Any, worker: WorkerInfo) -> Any:
+def load_result(load: Loads, received: Received, handles: Sequence[RRefHandle], func: Any, worker: WorkerInfo) -> Any:
     try:
-        return loads(received, handles)
+        return load(received, handles)
     except Exception as error:
         add_note(error, f"{name_of(func)} ran on {worker}, but its result cannot be unpickled here.")
         raise

@@ -20,14 +20,17 @@ def forbid_after_fork() -> None:
         raise RpcdistError(fork_refusal)
 
 
-def forbid_on_handler_loop(blocking: str, awaitable: str) -> None:
-    """Raise if this thread must not wait: on the handlers' loop, or in code that has interrupted ours."""
+def forbid_on_handler_loop(blocking: str, awaitable: str, method: str = "") -> None:
+    """Raise if this thread must not wait: on the handlers' loop, or in code that has interrupted ours.
+
+    `method` takes the place of `{}` in the other two, which name the operation for the error.
+    """
     if is_interrupting(2):
-        raise refusal(blocking)
+        raise refusal(blocking.replace("{}", method))
     if _get_running_loop() in handler_loops:
         raise RpcdistError(
             f"{blocking} would block the event loop that runs this worker's coroutine handlers, which can "
-            f"deadlock. Use `await {awaitable}` instead."
+            f"deadlock. Use `await {awaitable}` instead.".replace("{}", method)
         )
 
 

@@ -6,7 +6,13 @@ def fold(op: int, out: object, inputs: tuple[object, ...], portable: bool = Fals
 
 # simple.c
 
-def dump_simple(obj: object, opcodes_for: object, context: object, buffers: object, /) -> bytes | None: ...
+def dump_simple(obj: object, opcodes_for: object, context: object, /) -> list[bytes | memoryview] | None:
+    """Return the stream and then its buffers. `opcodes_for(x, context)` pickles a function or class, or gives None."""
+
+# simple_load.c
+
+def load_simple(received: object, may_call: bool, /) -> object:
+    """NotImplemented leaves it to pickle. Without `may_call`, so does a function, class, array or tensor in it."""
 
 # ring.c
 

@@ -33,6 +33,7 @@ static int (*const parts[])(PyObject *) = {
     add_plain,
     add_ring,
     add_simple,
+    add_simple_load,
     add_fold,
     add_engine,
     add_shortcut,

@@ -4,10 +4,37 @@
 #define MOST_BYTES 8192
 #define MOST_MUTABLE 64
 #define MAX_DEPTH 8
+#define OUT_OF_BAND_BYTES 1024 /* as in _wire/serialize/pickler.py */
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "these dtypes are little-endian");
+static const char *const numpy_names[DTYPE_COUNT] = {
+    "|b1", "|i1", "<i2", "<i4", "<i8", "|u1", "<u2", "<u4", "<u8", "<f2", NULL, "<f4", "<f8", "<c8", "<c16",
+};
+
+static PyObject *registered_reducers, *torch_names;
+static PyTypeObject *memory_type;
+
+/* Exports an array's memory as flat bytes, and keeps it alive. */
+typedef struct {
+    PyObject_HEAD
+    struct array array;
+} Memory;
+
+static int memory_export(Memory *memory, Py_buffer *view, int flags)
+{
+    return PyBuffer_FillInfo(view, (PyObject *)memory, memory->array.data, memory->array.nbytes, 1, flags);
+}
+
+static void memory_dealloc(Memory *memory)
+{
+    release_array(&memory->array);
+    PyObject_Free(memory);
+    Py_DECREF(memory_type);
+}
 
 /* Each function returns false to give up, with or without an exception. */
 struct writer {
-    PyObject *opcodes_for, *context, *buffers;
+    PyObject *opcodes_for, *context, *parts;
     PyObject *seen[MOST_MUTABLE]; /* owned. Only a memo could keep the identity of one that comes twice. */
     int seen_count;
     Py_ssize_t length;
@@ -32,15 +59,20 @@ static bool put_opcode(struct writer *writer, char opcode, uint64_t number, int 
     return put(writer, data, 1 + nbytes);
 }
 
+static bool put_number(struct writer *writer, int64_t number)
+{
+    if (number >= 0 && number < 256)
+        return put_opcode(writer, 'K', number, 1); /* BININT1 */
+    if (number >= INT32_MIN && number <= INT32_MAX)
+        return put_opcode(writer, 'J', number, 4); /* BININT */
+    return put(writer, "\x8a", 1) && put_opcode(writer, 8, number, 8); /* LONG1, of 8 bytes */
+}
+
 static bool put_int(struct writer *writer, PyObject *x)
 {
     int overflow;
     long long number = PyLong_AsLongLongAndOverflow(x, &overflow);
-    if (number >= 0 && number < 256)
-        return put_opcode(writer, 'K', number, 1); /* BININT1 */
-    if (number >= INT32_MIN && number <= INT32_MAX)
-        return !overflow && put_opcode(writer, 'J', number, 4); /* BININT */
-    return put(writer, "\x8a", 1) && put_opcode(writer, 8, number, 8); /* LONG1, of 8 bytes */
+    return !overflow && put_number(writer, number);
 }
 
 static bool put_float(struct writer *writer, PyObject *x)
@@ -108,11 +140,64 @@ static bool put_dict(struct writer *writer, PyObject *x, int depth)
     return is_done && size == PyDict_Size(x) && put(writer, "d", 1); /* DICT */
 }
 
+static bool put_name(struct writer *writer, const char *name)
+{
+    return name && put_opcode(writer, 'X', strlen(name), 4) && put(writer, name, strlen(name));
+}
+
+static bool put_global(struct writer *writer, const char *module, const char *name)
+{
+    return put_name(writer, module) && put_name(writer, name) && put(writer, "\x93", 1); /* STACK_GLOBAL */
+}
+
+static bool put_shape(struct writer *writer, const struct array *array)
+{
+    bool is_done = put(writer, "(", 1);
+    for (int axis = 0; is_done && axis < array->ndim; axis++)
+        is_done = put_number(writer, array->shape[axis]);
+    return is_done && put(writer, "t", 1);
+}
+
+static bool put_elements(struct writer *writer, const struct array *array)
+{
+    if (array->nbytes < OUT_OF_BAND_BYTES) /* BINBYTES, which a tensor copies, or BYTEARRAY8, which an array keeps */
+        return put_opcode(writer, array->is_tensor ? 'B' : '\x96', array->nbytes, array->is_tensor ? 4 : 8)
+               && put(writer, array->data, array->nbytes);
+    Memory *memory = (Memory *)PyType_GenericAlloc(memory_type, 0);
+    if (!memory)
+        return false;
+    memory->array = *array;
+    Py_INCREF(array->owner);
+    PyObject *view = PyMemoryView_FromObject((PyObject *)memory);
+    bool is_done = view && PyList_Append(writer->parts, view) == 0;
+    Py_XDECREF(view);
+    Py_DECREF(memory);
+    return is_done && put(writer, "\x97", 1); /* NEXT_BUFFER */
+}
+
+/* Writes a call of its constructor: MARK, the arguments, TUPLE and REDUCE. */
+static bool put_array(struct writer *writer, const struct array *array)
+{
+    if (array->is_tensor)
+        return put_global(writer, "rpcdist._wire.serialize.tensors", "_make_dense") && put(writer, "(", 1)
+               && put_elements(writer, array) && put_text(writer, PyTuple_GetItem(torch_names, array->dtype))
+               && put_shape(writer, array) && put(writer, "NtR", 3);
+    return put_global(writer, "numpy", "ndarray") && put(writer, "(", 1) && put_shape(writer, array)
+           && put_name(writer, numpy_names[array->dtype]) && put_elements(writer, array) && put(writer, "tR", 2);
+}
+
 static bool put_other(struct writer *writer, PyObject *x)
 {
-    if (!is_new(writer, x))
+    struct array array;
+    if (!is_new(writer, x) || PyDict_Contains(registered_reducers, (PyObject *)Py_TYPE(x)))
         return false;
-    PyObject *opcodes = PyObject_CallFunctionObjArgs(writer->opcodes_for, x, writer->context, writer->buffers, NULL);
+    int is_array = take_array(x, false, &array);
+    if (is_array) {
+        bool is_done = is_array > 0 && put_array(writer, &array);
+        release_array(&array);
+        return is_done;
+    }
+    PyObject *opcodes = PyObject_CallFunctionObjArgs(writer->opcodes_for, x, writer->context, NULL);
     bool is_done = opcodes && PyBytes_Check(opcodes) && put(writer, PyBytes_AsString(opcodes), Py_SIZE(opcodes));
     Py_XDECREF(opcodes);
     return is_done;
@@ -139,16 +224,22 @@ static bool put_object(struct writer *writer, PyObject *x, int depth)
 
 static PyObject *dump_simple(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    if (count != 4)
-        return PyErr_Format(PyExc_TypeError, "dump_simple takes 4 arguments");
+    if (count != 3)
+        return PyErr_Format(PyExc_TypeError, "dump_simple takes 3 arguments");
     struct writer writer; /* not zeroed, which would take as long as the rest */
-    writer.opcodes_for = args[1], writer.context = args[2], writer.buffers = args[3];
+    writer.opcodes_for = args[1], writer.context = args[2];
     writer.seen_count = 0, writer.length = 0;
+    if (!(writer.parts = PyList_New(0)))
+        return NULL;
     bool is_done = put(&writer, "\x80\x05", 2) && put_object(&writer, args[0], 0) && put(&writer, ".", 1);
     while (writer.seen_count)
         Py_DECREF(writer.seen[--writer.seen_count]);
+    PyObject *stream = is_done ? PyBytes_FromStringAndSize(writer.stream, writer.length) : NULL;
+    is_done = stream && PyList_Insert(writer.parts, 0, stream) == 0;
+    Py_XDECREF(stream);
     if (is_done)
-        return PyBytes_FromStringAndSize(writer.stream, writer.length);
+        return writer.parts;
+    Py_DECREF(writer.parts);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
@@ -157,4 +248,16 @@ static PyMethodDef functions[] = {
     {NULL, NULL, 0, NULL},
 };
 
-int add_simple(PyObject *module) { return PyModule_AddFunctions(module, functions); }
+static PyType_Slot memory_slots[] = {{Py_bf_getbuffer, memory_export}, {Py_tp_dealloc, memory_dealloc}, {0, NULL}};
+static PyType_Spec memory_spec = {
+    "rpcdist._speedups._c.Memory", sizeof(Memory), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION, memory_slots,
+};
+
+int add_simple(PyObject *module)
+{
+    if (!(registered_reducers = import_from("copyreg", "dispatch_table"))
+        || !(torch_names = import_from("rpcdist._speedups.arrays", "NAMES"))
+        || !(memory_type = (PyTypeObject *)PyType_FromSpec(&memory_spec)))
+        return -1;
+    return PyModule_AddFunctions(module, functions);
+}

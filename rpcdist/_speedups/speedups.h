@@ -106,9 +106,10 @@ int add_plain(PyObject *module);
 
 int add_ring(PyObject *module);
 
-/* simple.c */
+/* simple.c, simple_load.c */
 
 int add_simple(PyObject *module);
+int add_simple_load(PyObject *module);
 
 /* fold.c */
 

@@ -14,7 +14,7 @@ import rpcdist
 from rpcdist import _speedups
 from rpcdist._wire.payload import loads
 from rpcdist._wire.serialize.pickler import dumps
-from rpcdist._wire.serialize.simple import choose_dumps
+from rpcdist._wire.serialize.simple import choose_dumps, choose_loads
 from rpcdist.testing import run_ranks
 
 DTYPES = sorted(
@@ -25,7 +25,7 @@ both_picklers = pytest.mark.parametrize("dumps", [dumps, choose_dumps(_speedups.
 
 
 def copied(obj, dumps=dumps):
-    return loads(dumps(obj, True).eager())
+    return choose_loads(_speedups.load())(dumps(obj, True).eager(), ())
 
 
 def bits(tensor):

@@ -3,9 +3,11 @@
 import copyreg
 import math
 import operator
+import pickle
 import random
 import struct
 import sys
+import weakref
 from collections import OrderedDict
 from unittest import mock
 
@@ -37,7 +39,9 @@ def copy_of(obj, same_script=True):
     """Return the copy, and whether the compiled pickler made it."""
     with mock.patch.object(simple, "dumps", wraps=simple.dumps) as general:
         payload = simple.choose_dumps(speedups)(obj, same_script)
-    return loads(payload.eager()), not general.called
+    copy = simple.choose_loads(speedups)(payload.eager(), ())
+    assert type(copy) is type(loads(payload.eager()))
+    return copy, not general.called
 
 
 def exactly(obj):
@@ -59,6 +63,62 @@ def test_random_objects():
         obj = random_object(rng, 4)
         copy, is_simple = copy_of(obj)
         assert is_simple and exactly(copy) == exactly(obj)
+
+
+def stream_of(obj):
+    return simple.choose_dumps(speedups)(obj, True).eager()
+
+
+def test_a_damaged_pickle_loads_as_pickle_would_or_is_left_to_it():
+    rng = random.Random(1)
+    opcodes = b"NKJGXB()tldR.\x00\x01\x08\x88\x8a\x93\x96\x97\xff"
+    loaded = 0
+    for _ in range(5000):
+        stream = bytearray(stream_of(random_object(rng, 3)))
+        for _ in range(rng.randrange(4)):
+            at = rng.randrange(len(stream) + 1)
+            stream[at : at + rng.choice([0, 1, 1, 9999])] = rng.choices(opcodes, k=rng.randrange(3))
+        try:
+            copy = speedups.load_simple(bytes(stream), True)
+        except (TypeError, UnicodeDecodeError):
+            with pytest.raises((TypeError, UnicodeDecodeError, pickle.UnpicklingError)):
+                pickle.loads(stream)
+            continue
+        if copy is not NotImplemented:
+            loaded += 1
+            assert exactly(copy) == exactly(pickle.loads(stream))
+    assert 1000 < loaded < 4000
+
+
+def test_what_is_too_wide_or_deep_for_the_loader_is_left_to_pickle():
+    for length in range(250, 260):
+        assert copy_of([*range(length)]) == ([*range(length)], True)
+    assert speedups.load_simple(b"\x80\x05" + b"(" * 99 + b"t" * 99 + b".", True) is NotImplemented
+
+
+@pytest.mark.parametrize("obj", [function, Class, np.zeros(2), np.zeros(2000)])
+def test_only_plain_data_loads_where_no_code_may_run(obj):
+    assert speedups.load_simple(stream_of([obj]), True) is not NotImplemented
+    assert speedups.load_simple(stream_of([obj]), False) is NotImplemented
+
+
+def test_a_missing_module_or_name_is_left_to_pickle():
+    stream = stream_of(function)
+    for missing in mock.patch.dict(sys.modules, {__name__: None}), mock.patch.dict(globals()):
+        with missing:
+            if sys.modules[__name__]:
+                del globals()["function"]
+            assert speedups.load_simple(stream, True) is NotImplemented
+
+
+def test_a_slice_of_a_buffer_keeps_its_array_alive():
+    array = np.arange(2000, dtype=np.uint8)
+    alive = weakref.ref(array)
+    chunk = simple.choose_dumps(speedups)(array, True).buffers[0].read(1, 4)
+    del array
+    assert alive() is not None and bytes(chunk) == b"\1\2\3"
+    del chunk
+    assert alive() is None
 
 
 def test_every_length_around_the_limit():
@@ -121,15 +181,15 @@ def test_a_registered_reducer_is_used():
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (5,), (40, 30)])
 def test_arrays(shape):
-    for dtype in "?", "i1", "q", "u2", "f2", "f4", "g", "c16", ">f4", "M8[s]", "U2", "O":
+    for dtype in *"?bhilqBHILQefdFD", "g", ">f4", "M8[s]", "U2", "O":
         array = np.arange(math.prod(shape)).astype(dtype).reshape(shape)
         for sent in array, array.T:
             copy, is_simple = copy_of(sent)
-            assert is_simple == (sent.flags.c_contiguous and dtype not in (">f4", "M8[s]", "U2", "O"))
+            assert is_simple == (sent.flags.c_contiguous and dtype not in ("g", ">f4", "M8[s]", "U2", "O"))
             assert copy.dtype == sent.dtype and copy.flags.writeable and np.array_equal(copy, sent)
 
 
 def test_a_container_that_changes_meanwhile():
     for container in [function, Class, 1], {1: function, 2: Class}:
-        dumped = speedups.dump_simple(container, lambda _, changed, buffers: changed.clear() or b"N", container, [])
-        assert dumped is None or loads(dumped) == [None]
+        dumped = speedups.dump_simple(container, lambda _, changed: changed.clear() or b"N", container)
+        assert dumped is None or loads(dumped[0]) == [None]

@@ -17,7 +17,7 @@ from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 from rpcdist._wire.frames import pack, unpack
 from rpcdist._wire.payload import Payload
-from rpcdist._wire.serialize.simple import choose_dumps
+from rpcdist._wire.serialize.simple import choose_dumps, choose_loads
 
 _USE_CONTROL = object()
 
@@ -34,6 +34,7 @@ class RpcClient:
         self.interceptors: list[Interceptor] = []
         self._peers = transport.peers
         self._dumps = choose_dumps(transport.speedups)
+        self._loads = choose_loads(transport.speedups)
         self._channels = transport.channels
         self._large_messages = large_messages
         self._rrefs = rrefs
@@ -177,4 +178,4 @@ class RpcClient:
             raise load_error(received, (), remote_tb, worker)
         if target:
             target.ready = True
-        return load_result(received, (), func, worker)
+        return load_result(self._loads, received, (), func, worker)

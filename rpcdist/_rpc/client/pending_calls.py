@@ -34,6 +34,7 @@ from rpcdist._wire import frame_types
 from rpcdist._wire.frames import pack, with_bin_header
 from rpcdist._wire.payload import EAGER_BYTES, Payload, Received
 from rpcdist._wire.serialize.exceptions import RemoteTraceback
+from rpcdist._wire.serialize.simple import choose_loads
 
 
 class _Unsent(NamedTuple):
@@ -104,6 +105,8 @@ class PendingCalls:
         self.peers = transport.peers
         self._transport = transport
         self._channels = transport.channels
+        self._speedups = transport.speedups
+        self._loads = choose_loads(transport.speedups)
         self._large_messages = large_messages
         self._rrefs = rrefs
         self._lock = rrefs.lock  # it also guards unsent calls, whose frames may name values
@@ -415,7 +418,11 @@ class PendingCalls:
             return
         worker = self.peers.infos[call._peer]
         if remote_tb is None:
-            promise.complete(call, Deferred(partial(load_result, received, handles, call._func, worker)))
+            # Plain data takes less time to load than to defer, and loading it runs no code of the user's.
+            result = self._speedups.load_simple(received, False) if self._speedups else NotImplemented
+            if result is NotImplemented:
+                result = Deferred(partial(load_result, self._loads, received, handles, call._func, worker))
+            promise.complete(call, result)
         else:
             error = Deferred(partial(load_error, received, handles, remote_tb, worker))
             promise.complete(call, self._failure(call, error.get, remote_tb[2]))

@@ -19,8 +19,8 @@ from rpcdist._runtime.loop_thread import call_on
 from rpcdist._runtime.pools import operation_pool
 from rpcdist._runtime.thread_pool import GuardedTask
 from rpcdist._transport.data.large_messages import LargeMessages, TransferCancelled
-from rpcdist._wire.payload import loads
 from rpcdist._wire.serialize.exceptions import add_note
+from rpcdist._wire.serialize.simple import Loads
 
 _CANCEL_SECONDS = 1.0
 
@@ -28,8 +28,11 @@ _CANCEL_SECONDS = 1.0
 class Dispatcher:
     """Any thread but the I/O thread may touch it."""
 
-    def __init__(self, large_messages: LargeMessages, replies: Replies, loop: HandlerLoop, me: WorkerInfo) -> None:
+    def __init__(
+        self, loads: Loads, large_messages: LargeMessages, replies: Replies, loop: HandlerLoop, me: WorkerInfo
+    ) -> None:
         self.interceptors: list[Interceptor] = []
+        self._loads = loads
         self._large_messages = large_messages
         self._replies = replies
         self._unfetched = replies.unfetched
@@ -62,7 +65,7 @@ class Dispatcher:
             received = self._large_messages.fetch(call.key[0], received, call.is_wanted)
         handles, call.body, call.handles = call.handles, b"", ()
         try:
-            attached, func, args, kwargs = loads(received, handles)
+            attached, func, args, kwargs = self._loads(received, handles)
         except Exception as error:
             add_note(error, f"The call did not run: {self._me} cannot unpickle the function or its arguments.")
             raise

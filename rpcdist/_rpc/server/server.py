@@ -26,6 +26,7 @@ from rpcdist._runtime.thread_role import Role, this_thread
 from rpcdist._transport.data.channel import DataChannel
 from rpcdist._transport.data.large_messages import LargeMessages
 from rpcdist._transport.transport import Transport
+from rpcdist._wire.serialize.simple import choose_loads
 
 _MOST_OVERTAKEN = 4096  # an entry stays only if Ctrl-C kept its call from being sent
 
@@ -51,7 +52,7 @@ class RpcServer:
         self._pool = ThreadPool("rpcdist-handler", max_threads, self._refuse, Role.HANDLER)
         self._loop = HandlerLoop(loop)
         self._replies = Replies(transport, large_messages, rrefs, self._pool.submit)
-        dispatcher = Dispatcher(large_messages, self._replies, self._loop, self._me)
+        dispatcher = Dispatcher(choose_loads(transport.speedups), large_messages, self._replies, self._loop, self._me)
         self._run, self.interceptors = dispatcher.run, dispatcher.interceptors
         self.active_calls = self._replies.active_calls
         self.received = 0

@@ -98,6 +98,15 @@ class BufferView:
             done += block.size
 
 
+class FlatView(BufferView):
+    """A view of flat bytes, which is quicker to make since it has no `array`."""
+
+    __slots__ = ()
+
+    def __init__(self, memory: memoryview) -> None:
+        self.direct, self.nbytes, self.itemsize = memory, len(memory), 1
+
+
 def chunk_batches(
     views: Iterable[BufferView], chunk_bytes: int, chunks: int = 1
 ) -> Iterator[tuple[BufferView, int, int]]:
