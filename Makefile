@@ -22,7 +22,8 @@ BUILD_COPY = rm -rf $(1) && mkdir -p $(1) && \
 # What must also pass without the module, and what must under the sanitizers.
 GUARANTEES = tests/collectives tests/faults tests/lifecycle tests/rpc tests/speedups/test_kinds.py
 USES_MODULE = tests/speedups tests/wire tests/transport tests/rpc/test_calls.py tests/rpc/test_rrefs.py \
-    tests/collectives/test_contract.py tests/collectives/test_messages.py tests/collectives/test_losses.py
+    tests/collectives/test_contract.py tests/collectives/test_messages.py tests/collectives/test_losses.py \
+    tests/collectives/test_lanes.py
 SANITIZED = $(abspath build/sanitized)
 SANITIZE = -g -fno-omit-frame-pointer -fno-wrapv -fsanitize=address,undefined -fno-sanitize-recover=all
 # Python is not built with ASan, so that is loaded first, and with it the C++ library, whose exceptions it intercepts.

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from rpcdist._api.group_messages import BlockingMessages
 from rpcdist._api.group_operations import CollectiveFunction, GroupOperations, InterGroupOperations, Operations
 from rpcdist._base.durations import Duration
 from rpcdist._collectives.comm.collective import Collective
@@ -71,7 +72,7 @@ class _AwaitableInterGroup(_Awaitable, InterGroupOperations[Future[Any]]):
     """An intergroup's operations, each returning a Future. Leave the arrays alone until it is done."""
 
 
-class _Blocking(Operations[Any]):
+class _Blocking(BlockingMessages):
     """Any thread may use a group, but the members must call its collectives in the same order."""
 
     def __init__(self, state: GroupState) -> None:

@@ -26,6 +26,7 @@ _INTERRUPTED = "it shut down in a signal handler or finalizer, in the middle of 
 
 # The code of the operations that a graceful shutdown would wait for.
 _OPERATIONS = (
+    "rpcdist._api.group_messages.",
     "rpcdist._rpc.client.",
     "rpcdist._collectives.",
     "rpcdist._runtime.promise.block",

@@ -1,5 +1,8 @@
 # Each section declares what one C file adds to the module.
 
+from collections.abc import Callable
+from typing import Any
+
 # fold.c
 
 def fold(op: int, out: object, inputs: tuple[object, ...], portable: bool = False, /) -> bool: ...
@@ -60,3 +63,67 @@ class Engine:
     def close(self) -> None: ...
 
 def collective_shortcut(state: object, run: object, resume: object, /) -> object: ...
+
+# lane.c and lane_records.c
+
+LANE_FILE_BYTES: int
+
+class Lane:
+    """This worker's end of a lane. It takes over the two sockets, and over TCP `memfd` is -1."""
+
+    data_fd: int
+    head: int  # how many bytes it has written
+    whole: int  # where the last whole record among them ends
+    tail: int  # how many it has read
+    direct_sent: int  # the bytes that were read straight out of a process
+    direct_received: int
+    epoch: int  # of the records that it writes
+    seen_epoch: int  # the latest whose records it may read
+    credit: int  # it sends while this is positive, and takes each message's cost from it
+    consumed: int  # it adds the cost of each message that it receives
+    keeps_until: float  # up to this time, a `sendrecv` may give back the message that it took
+    is_diverted: bool  # whether a receive must ask `may_receive` first
+    is_broken: bool
+    def __init__(
+        self, data_fd: int, verdict_fd: int, memfd: int, is_first: bool, pid: int, max_bytes: int, cookie: int, /
+    ) -> None: ...
+    def collect(self, position: int, /) -> str:
+        """Read up to `position`: stash eager messages, and decline large ones. Returns when to call it again.
+
+        "more": at once. "later": in a moment. "empty": when `data_fd` is readable. "idle": for a new position or epoch.
+        """
+
+    def take_stash(self) -> list[tuple[bytes, int, int, int, int, tuple[int, ...], bytes]]:
+        """Return each message's group, tag, kind, dtype, number of axes, padded shape and payload."""
+
+    def kick(self) -> None: ...
+    def close(self) -> None: ...
+
+# lane_port.c
+
+class Port:
+    """A group's access to the lanes. Each operation returns its result, or an `unfinished`.
+
+    `ranks` maps a group's ranks to indices in `lanes`. It leaves alone the addresses in `queues`, and the groups in
+    `closed`. It asks `may_send` for a lane or credit, and `may_receive` for an address and after `report_bytes`.
+    """
+
+    def __init__(
+        self,
+        group: bytes,
+        ranks: dict[int, int],
+        lanes: list[Lane | None],
+        queues: dict[Any, Any],
+        closed: set[bytes],
+        may_send: Callable[[int], bool],
+        may_receive: Callable[[tuple[bytes, int, int]], bool],
+        nudge: Callable[[int], None],
+        unfinished: type,
+        max_bytes: int,
+        report_bytes: int,
+        may_spin: bool,
+        /,
+    ) -> None: ...
+    def send(self, x: object, to: int, tag: int, seconds: float, /) -> Any: ...
+    def __getitem__(self, arguments: tuple[Any, ...], /) -> Any:
+        """`[source, tag, out, seconds]` is a recv, and with `x, to` after them a sendrecv."""

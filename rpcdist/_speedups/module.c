@@ -34,6 +34,8 @@ static int (*const parts[])(PyObject *) = {
     add_ring,
     add_simple,
     add_simple_load,
+    add_lane,
+    add_lane_port,
     add_fold,
     add_engine,
     add_shortcut,

@@ -111,6 +111,11 @@ int add_ring(PyObject *module);
 int add_simple(PyObject *module);
 int add_simple_load(PyObject *module);
 
+/* lane.c, lane_records.c and lane_port.c, which share lane.h */
+
+int add_lane(PyObject *module);
+int add_lane_port(PyObject *module);
+
 /* fold.c */
 
 enum fold_op { SUM, PROD, MIN, MAX, MEAN, AND, OR, XOR, OP_COUNT };

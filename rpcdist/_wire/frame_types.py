@@ -27,6 +27,10 @@ RETRACT = 17  # group id, tag, the id of a large message whose `send` gave up or
 DEADLOCK = 18  # the ids of communicators whose constructors wait for each other, the reason
 FETCH_ACK = 19  # large message id, whether this repeats its ack or asks for that, after the data channel broke
 
+# On a control channel, only between workers that have a lane. There, GROUP_MESSAGE ends with a stamp too.
+LANE_STAMP = 30  # an epoch and a position in the lane; the first says that the sender's end of the lane is ready
+LANE_NUDGE = 31  # a position, up to which the sender waits for the lane to be read
+
 # On a data channel, where a CALL that creates a value may come too: a *direct* call.
 # If the body is None, the payload follows the frame: as trailing buffers if the layout is a flat
 # list of their sizes, and otherwise in chunks.

@@ -3,11 +3,13 @@
 from typing import TYPE_CHECKING
 
 from rpcdist._collectives.comm.registry import CommunicatorRegistry
+from rpcdist._collectives.point_to_point.lane_setup import LANE
 from rpcdist._collectives.point_to_point.operations import PointToPoint
 from rpcdist._collectives.watchdog import Watchdog
 from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.rref.table import RRefTable
 from rpcdist._rpc.server.server import RpcServer
+from rpcdist._transport.data.channel import DataChannel
 from rpcdist._transport.data.large_messages import LargeMessages
 from rpcdist._transport.data.ring import on_ring
 from rpcdist._transport.handlers import Handlers
@@ -27,6 +29,14 @@ def handler_table(
     point_to_point: PointToPoint,
     watchdog: Watchdog,
 ) -> Handlers:
+    lanes = point_to_point.lanes
+
+    def on_group_channel(purpose: bytes, channel: DataChannel) -> None:
+        if purpose == LANE:
+            lanes.setup.on_channel(channel)
+        else:
+            registry.on_channel(purpose, channel)
+
     return Handlers(
         control={
             frame_types.CALL: server.on_call,
@@ -47,7 +57,9 @@ def handler_table(
             frame_types.SEND_HELD: point_to_point.receiver.on_ask,
             frame_types.RECV_POSTED: point_to_point.sender.on_recv_posted,
             frame_types.CREDIT: point_to_point.sender.on_credit,
-            frame_types.FLUSH: watchdog.on_flush,
+            frame_types.FLUSH: lanes.flushing(watchdog.on_flush),
+            frame_types.LANE_STAMP: lanes.on_stamp,
+            frame_types.LANE_NUDGE: lanes.on_nudge,
         },
         data={
             frame_types.CALL: server.on_direct_call,
@@ -55,7 +67,7 @@ def handler_table(
             frame_types.FETCH: large_messages.on_fetch,
             frame_types.RING: on_ring,
         },
-        group_channel=registry.on_channel,
+        group_channel=on_group_channel,
         peer_listeners=(
             large_messages.on_unreachable,  # first: users may reuse their arrays as soon as a wait fails
             rrefs.on_unreachable,

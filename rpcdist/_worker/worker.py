@@ -116,6 +116,7 @@ class Worker:
         deps = Dependencies(transport, large_messages, rrefs, watchdog, open_transport, self._engines.start)
         self._registry = registry = CommunicatorRegistry(deps)
         point_to_point = PointToPoint(deps)
+        self._lanes = point_to_point.lanes
         watchdog.awaits_call = partial(client.awaits_any, is_awaited)
         watchdog.callers = server.callers
         watchdog.sources += [registry, point_to_point]
@@ -142,7 +143,7 @@ class Worker:
 
     def stats(self) -> dict[str, int]:
         owned, held = self.rrefs.counts()
-        sent, received = self._transport.traffic()
+        sent, received = map(sum, zip(self._transport.traffic(), self._lanes.traffic(), strict=True))
         return {
             "calls_in_flight": self.client.in_flight,
             "calls_being_served": len(self.server.active_calls),

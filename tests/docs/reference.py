@@ -52,7 +52,11 @@ def prose(obj):
 def members(path, cls, described):
     """The class's public members, from its bases down. `described` has those that the page shows already."""
     ancestry = [base for base in reversed(cls.mro()) if base.path.startswith("rpcdist.")]
-    found = {name: member for owner in (*ancestry, cls) for name, member in owner.members.items() if name[0] != "_"}
+    found = {}
+    for owner in (*ancestry, cls):
+        for name, member in owner.members.items():
+            if name[0] != "_" and (member.docstring or name not in found):  # an override may go by its base's
+                found[name] = member
     shared = {}
     for name, member in found.items():
         if member.path in described:

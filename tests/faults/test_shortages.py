@@ -53,7 +53,7 @@ def rref():
 
 def message():
     if here.group.rank == 0:
-        here.group.send(LARGE, 1, timeout=SECONDS)
+        here.group.aio.send(LARGE, 1, timeout=SECONDS).wait()  # a blocking one would soon take a lane, and need nothing
         return
     try:
         assert np.array_equal(here.group.recv(0, timeout=SECONDS), LARGE)

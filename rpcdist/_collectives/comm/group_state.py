@@ -1,12 +1,11 @@
 """One worker's state in one group. It checks the addresses of messages, and makes the groups that derive from it."""
 
-import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
-from rpcdist._base.durations import Duration, to_seconds
+from rpcdist._base.durations import Duration
 from rpcdist._base.errors import CollectiveMismatchError, GroupBrokenError, WorkerLostError
 from rpcdist._collectives.buffers import arrays
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
@@ -15,8 +14,9 @@ from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.ranks import GroupRanks, whole_number
 from rpcdist._collectives.comm.registry import CommunicatorRegistry
+from rpcdist._collectives.point_to_point.lane_messages import Unfinished
 from rpcdist._collectives.point_to_point.match_queue import Address
-from rpcdist._collectives.point_to_point.operations import PointToPoint, Started
+from rpcdist._collectives.point_to_point.operations import PointToPoint, Started, TimeLimit
 from rpcdist._collectives.progress_bar import Progress, ProgressArgument
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
@@ -49,6 +49,8 @@ class GroupState:
         self._registry = registry
         self._point_to_point = point_to_point
         self._lineage = lineage or group_id
+        remote = set(ranks.remote)
+        self.port = point_to_point.open_port(group_id, {n: rank for n, rank in ranks.named.items() if rank in remote})
         self._close_when_dropped()
 
     def child(self, group_id: bytes, ranks: GroupRanks) -> "GroupState":
@@ -71,18 +73,24 @@ class GroupState:
     # Point to point
 
     def send(
-        self, started: Started, x: Any, to: Any, tag: Any, timeout: Duration, progress: ProgressArgument
+        self, started: Started, x: Any, to: Any, tag: Any, timeout: Duration | TimeLimit, progress: ProgressArgument
     ) -> Future[None]:
-        address, seconds = self.address(to, "to", tag), to_seconds(timeout, math.inf)
+        address, limit = self.address(to, "to", tag), TimeLimit.of(timeout)
         shown = Progress(progress, "send") if progress else None
-        return self._point_to_point.send(started, self, address, x, seconds, shown)
+        return self._point_to_point.send(started, self, address, x, limit, shown)
 
     def recv(
-        self, started: Started, source: Any, tag: Any, out: Any, timeout: Duration, progress: ProgressArgument
+        self,
+        started: Started,
+        source: Any,
+        tag: Any,
+        out: Any,
+        timeout: Duration | TimeLimit,
+        progress: ProgressArgument,
     ) -> Future[Any]:
-        address, seconds = self.address(source, "source", tag), to_seconds(timeout, math.inf)
+        address, limit = self.address(source, "source", tag), TimeLimit.of(timeout)
         shown = Progress(progress, "recv") if progress else None
-        return self._point_to_point.recv(started, self, address, OutBuffer.of(out), seconds, shown)
+        return self._point_to_point.recv(started, self, address, OutBuffer.of(out), limit, shown)
 
     def sendrecv(
         self,
@@ -92,17 +100,30 @@ class GroupState:
         source: Any,
         tag: Any,
         out: Any,
-        timeout: Duration,
+        timeout: Duration | TimeLimit,
         progress: ProgressArgument,
     ) -> Future[Any]:
         # The receiving half's arguments are checked before anything is sent.
-        address, seconds = self.address(source, "source", tag), to_seconds(timeout, math.inf)
+        address, limit = self.address(source, "source", tag), TimeLimit.of(timeout)
         shown = Progress(progress, "recv") if progress else None
         if buffer := OutBuffer.of(out):
             x = arrays.apart_from(x, buffer.array)
         messages = self._point_to_point
-        sending = messages.send(started, self, self.address(to, "to", tag), x, seconds, None, may_block=False)
-        return messages.recv(started, self, address, buffer, seconds, shown, sending)
+        sending = messages.send(started, self, self.address(to, "to", tag), x, limit, None, may_block=False)
+        return messages.recv(started, self, address, buffer, limit, shown, sending)
+
+    def finish_sendrecv(
+        self, started: Started, unfinished: Unfinished, x: Any, to: int, source: int, tag: int, limit: TimeLimit
+    ) -> Future[Any]:
+        """Do the send of a `sendrecv` that has its message from a lane. If this raises, call `put_back`."""
+        if unfinished[Unfinished.ERROR]:
+            raise unfinished.pop()
+        messages = self._point_to_point
+        sending = messages.send(started, self, self.address(to, "to", tag), x, limit, None, may_block=False)
+        return messages.adopt(started, self.address(source, "source", tag), unfinished, sending)
+
+    def put_back(self, unfinished: Unfinished, source: int, tag: int) -> None:
+        self._point_to_point.put_back(self.address(source, "source", tag), unfinished)
 
     def address(self, peer: Any, argument: str, tag: Any) -> Address:
         self._refuse_fork()

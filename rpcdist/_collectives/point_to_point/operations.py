@@ -1,26 +1,32 @@
 """`send`, `recv` and `sendrecv`, which take no part in the order of collectives, and how long they wait.
 
 A small message goes eagerly on the control channel. A large one is announced there, and its `recv` fetches it.
+Where two workers have a lane, the C module tries their blocking operations first, and these do what it leaves.
 """
 
 import itertools
 import logging
 import math
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import GroupBrokenError, RpcdistError, RpcTimeoutError
 from rpcdist._collectives.buffers import objects
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
 from rpcdist._collectives.comm.argument_check import some
 from rpcdist._collectives.comm.dependencies import Dependencies
+from rpcdist._collectives.point_to_point.lane_messages import Unfinished
+from rpcdist._collectives.point_to_point.lanes import Lanes
 from rpcdist._collectives.point_to_point.match_queue import Address
 from rpcdist._collectives.point_to_point.message_futures import MessageFuture, Pending, SendRecv
 from rpcdist._collectives.point_to_point.receiver import Receive, Receiver
-from rpcdist._collectives.point_to_point.sender import MESSAGE_BYTES, Send, Sender
+from rpcdist._collectives.point_to_point.sender import MESSAGE_BYTES, Send, Sender, budget_for
 from rpcdist._collectives.progress_bar import Progress
 from rpcdist._collectives.watchdog import Awaited, Key, Wait, is_awaited
 from rpcdist._runtime import promise
@@ -31,6 +37,9 @@ from rpcdist._runtime.timers import unless_done
 from rpcdist._wire import frame_types
 from rpcdist._wire.payload import EAGER_BYTES, Payload
 
+if TYPE_CHECKING:
+    from rpcdist._speedups._c import Port
+
 logger = logging.getLogger("rpcdist")
 
 _ANY_TAG = -1  # in MPI
@@ -38,6 +47,20 @@ _NO_ANY_TAG = "-1 is a tag like any other here: there is no MPI_ANY_TAG, so pass
 
 # What an operation has started so far. It is listed before it starts, so that its caller can end it after Ctrl-C.
 Started = list[MessageFuture]
+
+
+class TimeLimit(NamedTuple):
+    """A `timeout`, and when it began."""
+
+    seconds: float
+    since: float
+
+    @staticmethod
+    def of(timeout: "Duration | TimeLimit") -> "TimeLimit":
+        return timeout if isinstance(timeout, TimeLimit) else TimeLimit(to_seconds(timeout, math.inf), monotonic())
+
+
+NO_LIMIT = TimeLimit(math.inf, 0.0)
 
 
 class PointToPoint:
@@ -49,12 +72,34 @@ class PointToPoint:
         self._peers = deps.worker_transport.peers
         self._lock = threading.RLock()
         self._closed: set[bytes] = set()
-        self.sender = Sender(deps, self._lock)
-        self.receiver = Receiver(deps, self._lock, self._closed)
+        self.lanes = Lanes(deps.worker_transport, self._lock)
+        self.sender = Sender(deps, self._lock, self.lanes)
+        self.receiver = Receiver(deps, self._lock, self._closed, self.lanes)
         self._pending: dict[bytes, set[Pending]] = {}  # by group
         self._sending: dict[bytes, set[Pending]] = {}  # the sends among them
         self._serials = itertools.count(-1, -1)  # negative, unlike the sequence numbers of collectives
         self._has_explained_any_tag = False
+
+    def open_port(self, group: bytes, ranks: dict[int, int]) -> "Port | None":
+        """`ranks` maps those that may be named as `to` or `source` to world ranks."""
+        transport, peers = self._worker_transport, self._peers
+        if not transport.speedups:
+            return None
+        port: Port = transport.speedups.Port(
+            group,
+            ranks,
+            self.lanes.by_rank,
+            self.receiver._queues,
+            self._closed,
+            self.sender.lend,
+            self.receiver.release,
+            self.lanes.nudge,
+            Unfinished,
+            min(peers.members[peers.rank].max_message_bytes, sys.maxsize),
+            budget_for(len(peers.infos)) // 8,
+            transport.may_spin,
+        )
+        return port
 
     def send(
         self,
@@ -62,16 +107,16 @@ class PointToPoint:
         group: object,
         address: Address,
         x: Any,
-        seconds: float,
+        limit: TimeLimit,
         progress: Progress | None,
         may_block: bool = True,
     ) -> Future[None]:
         meta, payload, _ = objects.send_buffer(x, self._peers.same_script[address.peer])
         self._deps.large_messages.check(address.peer, payload)
         if payload.handles:  # Ctrl-C must not come between making their forks and posting them
-            send = shield(partial(self._start_send, started, group, address, meta, payload, seconds, progress))
+            send = shield(partial(self._start_send, started, group, address, meta, payload, limit, progress))
         else:
-            send = self._start_send(started, group, address, meta, payload, seconds, progress)
+            send = self._start_send(started, group, address, meta, payload, limit, progress)
         if may_block and isinstance(send, Send) and send._cost:
             self.sender.pace(send)
         return send
@@ -83,7 +128,7 @@ class PointToPoint:
         address: Address,
         meta: objects.ArrayMeta | None,
         payload: Payload,
-        seconds: float,
+        limit: TimeLimit,
         progress: Progress | None,
     ) -> Future[None]:
         group_id, peer, tag = address
@@ -116,9 +161,9 @@ class PointToPoint:
             promise.listen(send._taken, partial(self._conclude, send))
             forks = self._deps.rrefs.export(payload.handles, peer)
             send._frame = frame_types.GROUP_MESSAGE, group_id, tag, meta, number, forks, 0
-        send._has_timeout = seconds < math.inf
+        send._has_timeout = limit.seconds < math.inf
         self.sender.post_or_hold(send)
-        self._track(send, group, seconds)
+        self._track(send, group, limit)
         return send
 
     def recv(
@@ -127,7 +172,7 @@ class PointToPoint:
         group: object,
         address: Address,
         out: OutBuffer | None,
-        seconds: float,
+        limit: TimeLimit,
         progress: Progress | None,
         sending: Future[None] | None = None,
     ) -> MessageFuture:
@@ -136,13 +181,25 @@ class PointToPoint:
         receive._sending = sending
         started.append(receive)
         self.receiver.post(receive)
-        self._track(receive, group, seconds)
-        if sending is None:
-            return receive
-        both = SendRecv(sending, receive)
-        started.append(both)
-        both._begin()
-        return both
+        self._track(receive, group, limit)
+        return receive if sending is None else _join(started, sending, receive)
+
+    def adopt(self, started: Started, address: Address, unfinished: Unfinished, sending: Future[None]) -> MessageFuture:
+        """Like the second half of a `sendrecv`, for one that already has its message from a lane."""
+        receive = Receive(self.receiver, address, None, None)
+        receive._sending = sending
+        started.append(receive)
+        self.receiver.adopt(receive, unfinished)
+        self.lanes.stop_keeping(address.peer)
+        return _join(started, sending, receive)
+
+    def put_back(self, address: Address, unfinished: Unfinished) -> None:
+        """After such a `sendrecv` has failed, whether or not it came as far as `adopt`."""
+        if unfinished[Unfinished.RECEIVED] is not None:
+            receive = Receive(self.receiver, address, None, None)
+            self.receiver.adopt(receive, unfinished)
+            receive._abandon()
+        self.lanes.stop_keeping(address.peer)
 
     def close(self, group: bytes) -> None:
         with self._lock:
@@ -187,7 +244,7 @@ class PointToPoint:
     def is_engaged(self, key: Key) -> bool:
         return key[1] < 0 and (key[0] in self._sending or self.receiver.is_delivering(key[0]))
 
-    def _track(self, pending: Pending, group: object, seconds: float) -> None:
+    def _track(self, pending: Pending, group: object, limit: TimeLimit) -> None:
         if pending.done():
             if pending._progress:
                 pending._progress.close()
@@ -201,11 +258,12 @@ class PointToPoint:
                 for table in tables:
                     table.setdefault(address.group, set()).add(pending)
         self._deps.watchdog.notice()
-        if error := self._failure_for(address):
+        if error := self._failure_now(address):
             pending._fail(error)
-        elif seconds < math.inf:
+        elif limit.seconds < math.inf:
             pending._has_timeout = True
-            self._fail_later(pending, seconds, self._timeout_error(pending, seconds))
+            left = max(limit.since + limit.seconds - monotonic(), 0)
+            self._fail_later(pending, left, self._timeout_error(pending, limit.seconds))
 
     def _untrack(self, pending: Pending, tables: tuple[dict[bytes, set[Pending]], ...]) -> None:
         group = pending._address.group
@@ -245,14 +303,29 @@ class PointToPoint:
             return self._peers.error(address.peer)
         return GroupBrokenError("The group is closed.") if address.group in self._closed else None
 
+    def _failure_now(self, address: Address) -> RpcdistError | None:
+        """The lane of a peer that has just been lost may have the message. `on_unreachable` reads it in a moment."""
+        error = self._failure_for(address)
+        return None if self._peers.unreachable(address.peer) and self.lanes.by_rank[address.peer] else error
+
     def on_unreachable(self, peer: int) -> None:
-        for group in self._pending.copy():
-            self._fail_hopeless(group)
+        try:
+            self.lanes.on_unreachable(peer)
+        finally:
+            for group in self._pending.copy():
+                self._fail_hopeless(group)
 
     def _fail_hopeless(self, group: bytes) -> None:
         for pending in self._pending.get(group, set()).copy():
-            if error := self._failure_for(pending._address):
+            if error := self._failure_now(pending._address):
                 pending._fail(error)
+
+
+def _join(started: Started, sending: Future[None], receive: Receive) -> SendRecv:
+    both = SendRecv(sending, receive)
+    started.append(both)
+    both._begin()
+    return both
 
 
 def _give_up(pendings: list[Pending], reason: str) -> None:

@@ -5,16 +5,18 @@ import logging
 import threading
 import time
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rpcdist._base.errors import PayloadTooLargeError
 from rpcdist._collectives.buffers import objects
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
 from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.point_to_point.delivery import Delivery, move_out_of_out, value_of
+from rpcdist._collectives.point_to_point.lane_messages import Unfinished, eager_message, large_message
+from rpcdist._collectives.point_to_point.lanes import Lanes
 from rpcdist._collectives.point_to_point.match_queue import Address, MatchQueue, Message
 from rpcdist._collectives.point_to_point.message_futures import Pending
-from rpcdist._collectives.point_to_point.sender import budget_for
+from rpcdist._collectives.point_to_point.sender import budget_for, may_block
 from rpcdist._collectives.progress_bar import Progress
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
@@ -24,6 +26,9 @@ from rpcdist._runtime.promise import CANCELLED, PENDING, Deferred, failure
 from rpcdist._runtime.thread_pool import GuardedTask
 from rpcdist._transport.data.large_messages import BUSY_SECONDS, FetchFailed, SenderBusy, TransferCancelled
 from rpcdist._wire import frame_types
+
+if TYPE_CHECKING:
+    from rpcdist._speedups._c import Lane
 
 logger = logging.getLogger("rpcdist")
 
@@ -75,14 +80,16 @@ class Receive(Pending):
 class Receiver:
     """Any thread may touch it. Ctrl-C can strike at any call, so each change to a queue is made without one."""
 
-    def __init__(self, deps: Dependencies, lock: threading.RLock, closed_groups: set[bytes]) -> None:
+    def __init__(self, deps: Dependencies, lock: threading.RLock, closed_groups: set[bytes], lanes: Lanes) -> None:
         self.lock = lock
+        self._lanes = lanes
+        lanes.deliver = self._deliver_stash
         self._deps = deps
         self._transport = deps.worker_transport
         peers = self._transport.peers
         self._limit = peers.members[peers.rank].max_message_bytes
         self._closed = closed_groups
-        self._queues: dict[Address, MatchQueue] = {}
+        self._queues: dict[Address, MatchQueue] = {}  # the C module leaves these addresses alone
         self._sweep_at = _SPARE_QUEUES
         self._delivering: set[Address] = set()
         self._keys = itertools.count(-1, -1)
@@ -102,6 +109,7 @@ class Receiver:
             for address, queue in list(self._queues.items()):
                 if address.group == group:
                     self._match(address, queue)
+            self._lanes.kick_all()
 
     def is_delivering(self, group: bytes) -> bool:
         return any(address.group == group for address in self._delivering.copy())
@@ -113,34 +121,75 @@ class Receiver:
     # Frames
 
     def on_message(self, peer: int, frame: Any) -> None:
-        _, group, tag, meta, body, forks, cost = frame
-        address = Address(group, peer, tag)
+        _, group, tag, meta, body, forks, cost, *stamp = frame
         key = body if isinstance(body, int) else next(self._keys)
         message = Message(key, meta, body, self._deps.rrefs.adopt(forks), cost)
-        with self.lock:
-            queue = self._queues.get(address) or self._new_queue(address)
-            queue.messages[key] = message
-            queue.is_asked = False
-            self._match(address, queue)
+        self._lanes.in_order(peer, stamp, partial(self._enqueue, Address(group, peer, tag), message))
 
     def on_retract(self, peer: int, frame: Any) -> None:
         _, group, tag, number, forks = frame
         self._deps.rrefs.adopt(forks)  # dropping the handles releases them
-        with self.lock:
-            if queue := self._queues.get(address := Address(group, peer, tag)):
-                queue.messages.pop(number, None)
-                self._match(address, queue)
+        self._lanes.in_order(peer, (), partial(self._retract, Address(group, peer, tag), number))
 
     def on_ask(self, peer: int, frame: Any) -> None:
-        _, group, tag = frame
+        self._lanes.in_order(peer, (), partial(self._answer, peer, *frame[1:]))
+
+    def _enqueue(self, address: Address, message: Message) -> None:
+        queue = self._queues.get(address) or self._new_queue(address)
+        queue.messages[message.key] = message
+        queue.is_asked = False
+        self._match(address, queue)
+
+    def _retract(self, address: Address, number: int) -> None:
+        if queue := self._queues.get(address):
+            queue.messages.pop(number, None)
+            self._match(address, queue)
+
+    def _answer(self, peer: int, group: bytes | None, tag: int) -> None:
+        if self._consumed[peer] > self._reported[peer]:
+            self._report(peer)
+        if group is not None:
+            address = Address(group, peer, tag)
+            queue = self._queues.get(address) or self._new_queue(address)
+            queue.is_asked = True
+            self._match(address, queue)
+
+    # Lanes
+
+    def release(self, key: tuple[bytes, int, int]) -> bool:
+        """Let a blocking receive take its message from the lane, unless something here is ahead of it."""
+        address = Address(*key)
+        if ((queue := self._queues.get(address)) and not queue.is_empty) or not may_block():
+            return False
         with self.lock:
-            if self._consumed[peer] > self._reported[peer]:
-                self._report(peer)
-            if group is not None:
-                address = Address(group, peer, tag)
-                queue = self._queues.get(address) or self._new_queue(address)
-                queue.is_asked = True
-                self._match(address, queue)
+            if (queue := self._queues.get(address)) and not queue.is_empty:
+                return False
+            self._lanes.note(address, False)
+            if not (lane := self._lanes.release(address.peer)):
+                return False
+            self._queues.pop(address, None)
+            self._count_consumed(address.peer, lane)
+            return True
+
+    def adopt(self, receive: Receive, unfinished: Unfinished) -> None:
+        """Give `receive` the message that a `sendrecv` has taken from a lane."""
+        address, value = receive._address, unfinished[Unfinished.RECEIVED]
+        message = large_message(next(self._keys), unfinished, self._limit)
+        with self.lock:
+            queue = receive._queue = self._queues.get(address) or self._new_queue(address)
+            receive._message, unfinished[Unfinished.RECEIVED] = message, None
+            self._hand_over(receive, queue, message, value)
+
+    def _deliver_stash(self, peer: int, lane: "Lane") -> None:
+        self._count_consumed(peer, lane)
+        for group, tag, kind, dtype, axes, shape, payload in lane.take_stash():
+            message = eager_message(next(self._keys), kind, dtype, shape[:axes], payload)
+            self._enqueue(Address(group, peer, tag), message)
+
+    def _count_consumed(self, peer: int, lane: "Lane") -> None:
+        self._consumed[peer], lane.consumed = self._consumed[peer] + lane.consumed, 0
+        if self._consumed[peer] - self._reported[peer] >= self._report_bytes:
+            self._report(peer)
 
     # Giving up
 
@@ -157,6 +206,7 @@ class Receiver:
                 queue.overdue.append(receive)
                 return False
             queue.receives.pop(receive, None)
+            self._note(receive._address, queue)
         if delivery:
             delivery.guard.stop()
             if not delivery.begun.locked():  # Ctrl-C may have kept it from a thread, and the queue waits for it
@@ -228,10 +278,16 @@ class Receiver:
 
     def _new_queue(self, address: Address) -> MatchQueue:
         if len(self._queues) >= self._sweep_at:
-            self._queues = {each: queue for each, queue in self._queues.items() if not queue.is_empty}
+            for each in [each for each, queue in self._queues.items() if queue.is_empty]:
+                del self._queues[each]
             self._sweep_at = 2 * len(self._queues) + _SPARE_QUEUES
         queue = self._queues[address] = MatchQueue()
+        self._lanes.kick(address.peer)
         return queue
+
+    def _note(self, address: Address, queue: MatchQueue) -> None:
+        if queue is self._queues.get(address):
+            self._lanes.note(address, len(queue.receives) > len(queue.messages))
 
     def _match(self, address: Address, queue: MatchQueue) -> None:
         """Serve the receives that have a message. Call this after each change to a queue."""
@@ -266,6 +322,7 @@ class Receiver:
         if queue.is_asked and (is_closed or (receives and not messages)):
             self._transport.post(address.peer, (frame_types.RECV_POSTED, address.group, address.tag))
             queue.is_asked = False
+        self._note(address, queue)
 
     def _hand_over(self, receive: Receive, queue: MatchQueue, message: Message, outcome: Any) -> None:
         receive._message, receive._place, receive._delivery = message, queue.taken, None

@@ -13,12 +13,15 @@ from time import monotonic
 from typing import Any
 
 from rpcdist._collectives.comm.dependencies import Dependencies
+from rpcdist._collectives.point_to_point.lanes import Lanes
 from rpcdist._collectives.point_to_point.match_queue import Address
 from rpcdist._collectives.point_to_point.message_futures import Pending
 from rpcdist._collectives.progress_bar import Progress
 from rpcdist._collectives.wait_graph import WaitGraph
 from rpcdist._runtime import promise
+from rpcdist._runtime.blocking import handler_loops
 from rpcdist._runtime.future import Future
+from rpcdist._runtime.interrupts import is_interrupting
 from rpcdist._wire import frame_types
 
 logger = logging.getLogger("rpcdist")
@@ -36,6 +39,10 @@ _LOG_SECONDS = 300.0  # between two lines about one receiver
 
 def budget_for(world_size: int) -> int:
     return max(BUDGET_BYTES // max(world_size - 1, 1), _MIN_BUDGET_BYTES)
+
+
+def may_block() -> bool:
+    return not is_interrupting() and _get_running_loop() not in handler_loops
 
 
 class Send(Pending):
@@ -72,8 +79,9 @@ class _Window:
 class Sender:
     """Any thread may touch it."""
 
-    def __init__(self, deps: Dependencies, lock: threading.RLock) -> None:
+    def __init__(self, deps: Dependencies, lock: threading.RLock, lanes: Lanes) -> None:
         self.lock = lock
+        self._lanes = lanes
         self._large_messages = deps.large_messages
         self._transport = deps.worker_transport
         self._peers = self._transport.peers
@@ -84,17 +92,29 @@ class Sender:
 
     def try_post(self, peer: int, frame: tuple[Any, ...], cost: int) -> bool:
         """Post an eager message if the budget has room."""
-        window = self._windows[peer]
-        if window.held or window.sent >= window.limit:
+        with self.lock:
+            window = self._settled(peer)
+            if window.held or window.sent >= window.limit:
+                return False
+            self._lanes.post(peer, frame)
+            window.sent += cost
+            return True
+
+    def lend(self, peer: int) -> bool:
+        """Give the peer's lane all the room that the budget has, and return whether a blocking send may use it."""
+        if not self._lanes.is_open(peer) or not may_block():
             return False
-        self._transport.post(peer, frame, True)
-        window.sent += cost
-        return True
+        with self.lock:
+            window, lane = self._settled(peer), self._lanes.by_rank[peer]
+            if not lane or window.held or window.sent >= window.limit:
+                return False
+            lane.credit, window.sent = window.limit - window.sent, window.limit
+            return True
 
     def post_or_hold(self, send: Send) -> None:
         address = send._address
         with self.lock:
-            window = self._windows[address.peer]
+            window = self._settled(address.peer)
             if address not in self._lines and (not send._cost or window.sent < window.limit):
                 self._post(send)
                 return
@@ -177,6 +197,13 @@ class Sender:
 
     # Call these with the lock held.
 
+    def _settled(self, peer: int) -> _Window:
+        """Take back what the lane has not spent. Its next send then has to ask, and so keeps its place in line."""
+        window = self._windows[peer]
+        if lane := self._lanes.by_rank[peer]:
+            window.sent, lane.credit = window.sent - lane.credit, 0
+        return window
+
     def _stalled(self, ticks: int) -> list[tuple[int, _Window]]:
         """Return the windows that have been stalled so long, and hold a send without a timeout."""
         windows = ((peer, self._windows[peer]) for peer in {address.peer for address in self._lines})
@@ -216,16 +243,17 @@ class Sender:
             self._ask(address)
 
     def _ask(self, address: Address) -> None:
+        self._lanes.fence(address.peer)
         self._transport.post(address.peer, (frame_types.SEND_HELD, address.group, address.tag), True)
 
     def _release(self, send: Send) -> None:
-        self._post(send)  # first, since `try_post` takes no lock, and must not overtake it
+        self._post(send)
         self._remove(send)
 
     def _post(self, send: Send) -> None:
         frame, send._frame = send._frame, None
         if frame:
-            self._transport.post(send._address.peer, frame, True)
+            self._lanes.post(send._address.peer, frame)
             self._windows[send._address.peer].sent += send._cost
             if send._number is None:
                 promise.complete(send, None)
