@@ -35,7 +35,11 @@ def warm_up(act, barrier):
     calls = 1
     while (seconds := turn(act, barrier, calls)) * calls < TURN_SECONDS / 4:
         calls *= 4
-    return max(1, round(TURN_SECONDS / seconds))
+    # A library may still be opening a faster channel in the background, and too short a turn would time its barriers.
+    while (calls := max(1, round(TURN_SECONDS / seconds))) > 1:
+        if (seconds := turn(act, barrier, calls)) * calls > TURN_SECONDS / 2:
+            break
+    return calls
 
 
 def measure(cell, group, seconds):
