@@ -51,6 +51,12 @@ def rref():
     assert np.array_equal(rpcdist.remote(1, np.negative, (LARGE,), timeout=SECONDS).to_here(SECONDS), -LARGE)
 
 
+def small_rref():
+    async_call()  # a direct call would not wait for the control channel, whose redial could outlast the try
+    blocking_call()  # it leaves a ring idle
+    assert rpcdist.remote(1, abs, (-3,), timeout=SECONDS).to_here(SECONDS) == 3
+
+
 def message():
     if here.group.rank == 0:
         here.group.aio.send(LARGE, 1, timeout=SECONDS).wait()  # a blocking one would soon take a lane, and need nothing
@@ -73,7 +79,7 @@ def queued_collective():
     assert np.array_equal(here.group.aio.broadcast(LARGE, 0, timeout=SECONDS).wait(SECONDS), LARGE)
 
 
-CALLS = [blocking_call, async_call, coroutine_call, large_blocking_call, large_async_call, rref]
+CALLS = [blocking_call, async_call, coroutine_call, large_blocking_call, large_async_call, rref, small_rref]
 ON_BOTH = [message, collective, queued_collective]
 
 
