@@ -35,6 +35,7 @@ typedef struct {
     uint64_t written, read; /* this end's counts, which it never reads back */
     uint64_t room, unread;  /* as of the last look at the other end's counts */
     PyObject *error_class, *error_argument; /* what a shut ring raises */
+    struct copy_costs costs;
     unsigned fork_count;
     int users; /* the methods under way, which keep the memory mapped */
     bool may_spin, is_writing, is_closed;
@@ -77,9 +78,9 @@ static uint64_t step(Ring *ring, char *data, uint64_t nbytes)
     uint64_t at = *count % CAPACITY;
     nbytes = least(least(nbytes, STEP_BYTES), least(*known ? *known : available(ring), CAPACITY - at));
     if (ring->is_writing)
-        memcpy(ring->out + at, data, nbytes);
+        copy_to_other_core(&ring->costs, ring->out + at, data, nbytes);
     else
-        memcpy(data, ring->in + at, nbytes);
+        copy_bytes(data, ring->in + at, nbytes);
     *count += nbytes;
     *known -= nbytes;
     return nbytes;

@@ -101,7 +101,7 @@ def test_small_arguments_are_copied_at_once():
 
 @every_form
 def test_payloads_around_the_eager_limit_arrive_whole_and_writable(form):
-    sent = [bigdata.fill(np.empty(size, np.uint8), size) for size in (0, 2000, *range(65_300, 65_700, 40), 3 << 20)]
+    sent = [bigdata.fill(np.empty(size, np.uint8), size) for size in (0, 2000, *range(65_300, 65_700, 40), 5 << 20)]
     received = [FORMS[form](1, kit.echo, (array,)) for array in sent]
     for before, after in zip(sent, received, strict=True):
         assert np.array_equal(before, after) and after.flags.writeable

@@ -150,7 +150,7 @@ def result_that_fails_midway():
 
     patch = mock.patch.object(BufferView, "copy_to", fail_once)
     patch.start()
-    return np.zeros(1_000_000)[::2]
+    return np.zeros(2_000_000)[::2]  # too large to go as trailing buffers
 
 
 def test_a_result_that_fails_midway_fails_only_its_call():

@@ -35,7 +35,7 @@ logger = logging.getLogger("rpcdist")
 
 _READ_BYTES = 32 * 1024
 _MARKED_FROM_BYTES = 16 * 1024  # a smaller chunk is fastest on the socket
-MOST_TRAILING_BYTES = 2 << 20
+MOST_TRAILING_BYTES = 4 << 20
 _JOINED_BYTES = 128 * 1024  # copying less costs less than a system call
 _ANCILLARY_BYTES = socket.CMSG_SPACE(2 * array.array("i").itemsize)
 _NOTHING = memoryview(b"")
