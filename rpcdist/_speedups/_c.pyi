@@ -9,8 +9,8 @@ def fold(op: int, out: object, inputs: tuple[object, ...], portable: bool = Fals
 
 # simple.c
 
-def dump_simple(obj: object, opcodes_for: object, context: object, /) -> list[bytes | memoryview] | None:
-    """Return the stream and then its buffers. `opcodes_for(x, context)` pickles a function or class, or gives None."""
+def dump_simple(obj: object, is_local: object, shares_script: bool, /) -> list[bytes | memoryview] | None:
+    """Return the stream and then its buffers. `is_local(module)` says that others cannot import the module."""
 
 # simple_load.c
 

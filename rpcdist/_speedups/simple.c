@@ -11,7 +11,7 @@ static const char *const numpy_names[DTYPE_COUNT] = {
     "|b1", "|i1", "<i2", "<i4", "<i8", "|u1", "<u2", "<u4", "<u8", "<f2", NULL, "<f4", "<f8", "<c8", "<c16",
 };
 
-static PyObject *registered_reducers, *torch_names;
+static PyObject *registered_reducers, *torch_names, *function_type, *module_attribute, *name_attribute, *main_name;
 static PyTypeObject *memory_type;
 
 /* Exports an array's memory as flat bytes, and keeps it alive. */
@@ -34,7 +34,8 @@ static void memory_dealloc(Memory *memory)
 
 /* Each function returns false to give up, with or without an exception. */
 struct writer {
-    PyObject *opcodes_for, *context, *parts;
+    PyObject *is_local, *parts;
+    bool shares_script;
     PyObject *seen[MOST_MUTABLE]; /* owned. Only a memo could keep the identity of one that comes twice. */
     int seen_count;
     Py_ssize_t length;
@@ -107,8 +108,8 @@ static bool is_new(struct writer *writer, PyObject *x)
 
 static bool put_object(struct writer *writer, PyObject *x, int depth);
 
-/* `opcodes_for` is Python code, during which another thread may change a container. So items are held, and sizes read
-   again. */
+/* Python code runs for a function or a tensor, during which another thread may change a container. So items are held,
+   and sizes read again. */
 static bool put_held(struct writer *writer, PyObject *x, int depth)
 {
     Py_INCREF(x);
@@ -186,20 +187,43 @@ static bool put_array(struct writer *writer, const struct array *array)
            && put_name(writer, numpy_names[array->dtype]) && put_elements(writer, array) && put(writer, "tR", 2);
 }
 
+static bool put_member(struct writer *writer, PyObject *module, PyObject *home, PyObject *name)
+{
+    if (module == PyDict_GetItem(PyImport_GetModuleDict(), main_name))
+        return writer->shares_script && put_global(writer, "rpcdist._wire.serialize.functions", "_load_from_main")
+               && put(writer, "(", 1) && put_text(writer, name) && put(writer, "tR", 2);
+    PyObject *is_local = PyObject_CallFunctionObjArgs(writer->is_local, module, NULL);
+    bool is_importable = is_local == Py_False;
+    Py_XDECREF(is_local);
+    return is_importable && put_text(writer, home) && put_text(writer, name) && put(writer, "\x93", 1);
+}
+
+/* Writes a function or class by its name, if its module has it under that name. */
+static bool put_definition(struct writer *writer, PyObject *x)
+{
+    PyObject *home = PyObject_GetAttr(x, module_attribute), *name = home ? PyObject_GetAttr(x, name_attribute) : NULL;
+    bool has_names = name && PyUnicode_CheckExact(name) && PyUnicode_CheckExact(home);
+    PyObject *module = has_names ? Py_XNewRef(PyDict_GetItemWithError(PyImport_GetModuleDict(), home)) : NULL;
+    PyObject *found = module ? PyObject_GetAttr(module, name) : NULL;
+    if (!found && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_AttributeError))
+        PyErr_Clear();
+    bool is_done = found == x && put_member(writer, module, home, name);
+    Py_XDECREF(found);
+    Py_XDECREF(module);
+    Py_XDECREF(name);
+    Py_XDECREF(home);
+    return is_done;
+}
+
 static bool put_other(struct writer *writer, PyObject *x)
 {
     struct array array;
     if (!is_new(writer, x) || PyDict_Contains(registered_reducers, (PyObject *)Py_TYPE(x)))
         return false;
-    int is_array = take_array(x, false, &array);
-    if (is_array) {
-        bool is_done = is_array > 0 && put_array(writer, &array);
-        release_array(&array);
-        return is_done;
-    }
-    PyObject *opcodes = PyObject_CallFunctionObjArgs(writer->opcodes_for, x, writer->context, NULL);
-    bool is_done = opcodes && PyBytes_Check(opcodes) && put(writer, PyBytes_AsString(opcodes), Py_SIZE(opcodes));
-    Py_XDECREF(opcodes);
+    if ((PyObject *)Py_TYPE(x) == function_type || Py_IS_TYPE(x, &PyCFunction_Type) || PyType_CheckExact(x))
+        return put_definition(writer, x);
+    bool is_done = take_array(x, false, &array) > 0 && put_array(writer, &array);
+    release_array(&array);
     return is_done;
 }
 
@@ -227,7 +251,7 @@ static PyObject *dump_simple(PyObject *Py_UNUSED(module), PyObject *const *args,
     if (count != 3)
         return PyErr_Format(PyExc_TypeError, "dump_simple takes 3 arguments");
     struct writer writer; /* not zeroed, which would take as long as the rest */
-    writer.opcodes_for = args[1], writer.context = args[2];
+    writer.is_local = args[1], writer.shares_script = args[2] == Py_True;
     writer.seen_count = 0, writer.length = 0;
     if (!(writer.parts = PyList_New(0)))
         return NULL;
@@ -257,6 +281,10 @@ int add_simple(PyObject *module)
 {
     if (!(registered_reducers = import_from("copyreg", "dispatch_table"))
         || !(torch_names = import_from("rpcdist._speedups.arrays", "NAMES"))
+        || !(function_type = import_from("types", "FunctionType"))
+        || !(module_attribute = PyUnicode_InternFromString("__module__"))
+        || !(name_attribute = PyUnicode_InternFromString("__name__"))
+        || !(main_name = PyUnicode_InternFromString("__main__"))
         || !(memory_type = (PyTypeObject *)PyType_FromSpec(&memory_spec)))
         return -1;
     return PyModule_AddFunctions(module, functions);

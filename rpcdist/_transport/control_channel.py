@@ -14,7 +14,7 @@ from rpcdist._runtime.loop_thread import call_on
 from rpcdist._transport.busy_poll import LoopSpinner
 from rpcdist._transport.connect.tls import Connection, TlsSocket
 from rpcdist._transport.local_failure import is_from_signal_handler
-from rpcdist._wire.frames import MALFORMED, frame_splitter, unpack, with_bin_header
+from rpcdist._wire.frames import MALFORMED, bin_header, frame_splitter, unpack
 
 FEW_FRAMES = 4  # up to this many, a system call for each costs less than one hand-off to the I/O thread
 
@@ -76,7 +76,7 @@ class ControlChannel:
 
         It never waits for a lock that this thread holds, so code that has interrupted ours may call it.
         """
-        data = with_bin_header(data)
+        data = bin_header(len(data)) + data
         if self._closed:
             return
         try:

@@ -5,7 +5,6 @@ only once all of it has arrived, so it cannot claim more memory than its size al
 """
 
 import struct
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,9 +18,7 @@ MALFORMED = (ValueError, TypeError, msgpack.UnpackException)
 
 # Text may quote file names or exception messages that are not valid Unicode.
 _ERRORS = "surrogatepass"
-_bin_header = partial(struct.Struct(">BI").pack, 0xC6)
-
-unpack: Callable[[bytes | memoryview], Any] = partial(msgpack.unpackb, use_list=False, unicode_errors=_ERRORS)
+bin_header = partial(struct.Struct(">BI").pack, 0xC6)
 
 _packers: list[Any] = []  # making one costs more than packing a frame
 
@@ -36,12 +33,16 @@ def pack(frame: Any) -> bytes:
     return data
 
 
+def unpack(data: bytes | memoryview) -> Any:
+    return msgpack.unpackb(data, use_list=False, unicode_errors=_ERRORS)  # a partial with keywords is slower
+
+
 def with_length(data: bytes) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
 def with_bin_header(data: bytes) -> bytes:
-    return _bin_header(len(data)) + data
+    return bin_header(len(data)) + data
 
 
 def frame_splitter() -> Any:

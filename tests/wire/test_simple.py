@@ -191,5 +191,5 @@ def test_arrays(shape):
 
 def test_a_container_that_changes_meanwhile():
     for container in [function, Class, 1], {1: function, 2: Class}:
-        dumped = speedups.dump_simple(container, lambda _, changed: changed.clear() or b"N", container)
-        assert dumped is None or loads(dumped[0]) == [None]
+        dumped = speedups.dump_simple(container, lambda _, changed=container: bool(changed.clear()), True)
+        assert dumped is None or loads(dumped[0]) == [function]

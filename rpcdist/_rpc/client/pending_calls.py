@@ -187,7 +187,7 @@ class PendingCalls:
             self._large_messages.announce(body, call._peer, request, None, None)
         target_id, created_id = target and target.value, created and created.value
         frame = (frame_types.CALL, call._id, is_coroutine, target_id, created_id, body, (), call._metadata)
-        is_plain = not (arguments or target or is_coroutine or call._unsent or call._message_id is not None)
+        is_plain = created and not (arguments or target or is_coroutine or call._unsent or type(body) is int)
         if created and is_plain and window.direct is None and self._send_directly(call, window, created, pack(frame)):
             return
         if arguments:

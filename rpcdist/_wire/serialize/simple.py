@@ -5,11 +5,7 @@ small tuples, lists and dicts of simple objects. The result is an ordinary pickl
 it too. Anything else, anywhere in the object, leaves all of it to the general pickler.
 """
 
-import pickle
-import sys
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from rpcdist._wire.buffers.view import FlatView
@@ -21,8 +17,6 @@ from rpcdist._wire.serialize.pickler import dumps
 Dumps = Callable[[Any, bool], Payload]
 Loads = Callable[[Received, Sequence[Any]], Any]
 
-_DEFINITIONS = frozenset((FunctionType, BuiltinFunctionType, type))
-
 
 def choose_dumps(speedups: Any) -> Dumps:
     """Return the fastest function that does what `dumps` does. `speedups` is the compiled module, or None."""
@@ -31,7 +25,7 @@ def choose_dumps(speedups: Any) -> Dumps:
     dump_simple = speedups.dump_simple
 
     def dumps_simple_first(obj: Any, same_script: bool) -> Payload:
-        parts = dump_simple(obj, _opcodes_for, same_script)
+        parts = dump_simple(obj, is_local, same_script and not main_script.under_tool)
         if parts is None:
             return dumps(obj, same_script)
         return Payload(parts, [], []) if len(parts) == 1 else Payload(parts[:1], [*map(FlatView, parts[1:])], [])
@@ -50,31 +44,3 @@ def choose_loads(speedups: Any) -> Loads:
         return loads(received, handles) if obj is NotImplemented else obj
 
     return loads_simple_first
-
-
-def _opcodes_for(obj: Any, same_script: bool) -> bytes | None:
-    if type(obj) not in _DEFINITIONS:
-        return None
-    home, name = obj.__module__, obj.__name__
-    module = sys.modules.get(home)
-    if module is None or getattr(module, name, None) is not obj:
-        return None
-    if module is sys.modules["__main__"]:
-        return _in_script(name) if same_script and not main_script.under_tool else None
-    return None if is_local(module) else _global(home, name)
-
-
-def _text(text: str) -> bytes:
-    data = text.encode(errors="surrogatepass")
-    return pickle.BINUNICODE + len(data).to_bytes(4, "little") + data
-
-
-@lru_cache(1024)
-def _global(module: str, name: str) -> bytes:
-    return _text(module) + _text(name) + pickle.STACK_GLOBAL
-
-
-@lru_cache(1024)
-def _in_script(name: str) -> bytes:
-    load = _global("rpcdist._wire.serialize.functions", "_load_from_main")
-    return load + pickle.MARK + _text(name) + pickle.TUPLE + pickle.REDUCE
