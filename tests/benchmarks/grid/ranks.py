@@ -29,17 +29,17 @@ def turn(act, barrier, calls):
     return (max(ends) - min(starts)) / calls
 
 
+def calls_in_a_turn(seconds):
+    return max(1, round(TURN_SECONDS / seconds))
+
+
 def warm_up(act, barrier):
     """Return how many calls fill a turn."""
     turn(act, barrier, 1)  # it may open channels
     calls = 1
     while (seconds := turn(act, barrier, calls)) * calls < TURN_SECONDS / 4:
         calls *= 4
-    # A library may still be opening a faster channel in the background, and too short a turn would time its barriers.
-    while (calls := max(1, round(TURN_SECONDS / seconds))) > 1:
-        if (seconds := turn(act, barrier, calls)) * calls > TURN_SECONDS / 2:
-            break
-    return calls
+    return calls_in_a_turn(seconds)
 
 
 def measure(cell, group, seconds):
@@ -47,10 +47,13 @@ def measure(cell, group, seconds):
     both = ways(cell, group)
     players = [(way.act, barrier) for way, barrier in zip(both, (group.barrier, COMM.Barrier), strict=True)]
     calls = [warm_up(*player) for player in players]
-    times = [], []
-    while len(times[0]) < FEWEST_TURNS or np.dot(calls, np.sum(times, axis=1)) < seconds:
+    times, spent = ([], []), 0.0
+    while len(times[0]) < FEWEST_TURNS or spent < seconds:
         for library in (0, 1) if len(times[0]) % 2 else (1, 0):
-            times[library].append(turn(*players[library], calls[library]))
+            times[library].append(each := turn(*players[library], calls[library]))
+            spent += each * calls[library]
+            # The first calls can be far slower, while a channel opens. Too short a turn would time its barriers.
+            calls[library] = calls_in_a_turn(each)
     for way, name in zip(both, ("rpcdist", "MPI"), strict=True):
         if not way.is_right():
             raise SystemExit(f"{name} gave rank {group.rank} a wrong result in {cell}")
