@@ -8,7 +8,7 @@ from typing import Any
 
 from rpcdist._api.group_operations import Operations
 from rpcdist._base.durations import Duration
-from rpcdist._collectives.point_to_point.lane_messages import Unfinished
+from rpcdist._collectives.point_to_point.lane_messages import OBJECT, Unfinished, load_object
 from rpcdist._collectives.point_to_point.operations import NO_LIMIT, TimeLimit
 from rpcdist._collectives.progress_bar import ProgressArgument
 
@@ -18,8 +18,10 @@ class BlockingMessages(Operations[Any]):
         self, x: Any, to: int, tag: int = 0, *, timeout: Duration = None, progress: ProgressArgument = None
     ) -> Any:
         port, limit = self._state.port, NO_LIMIT if timeout is None else TimeLimit.of(timeout)
-        if port and not progress and port.send(x, to, tag, limit.seconds) is None:
-            return None
+        if port and not progress:
+            if (left := port.send(x, to, tag, limit.seconds)) is None:
+                return None
+            x = left[Unfinished.PICKLED] or x
         return self._run_message("send", self._state.send, x, to, tag, limit, progress)
 
     def recv(
@@ -36,6 +38,12 @@ class BlockingMessages(Operations[Any]):
             got = port[source, tag, out, limit.seconds]
             if got.__class__ is not Unfinished:
                 return got
+            if got[Unfinished.RECEIVED] is not None:
+                try:
+                    return load_object(got)
+                except (KeyboardInterrupt, SystemExit):  # any other error is the operation's own
+                    self._state.put_back(got, source, tag)
+                    raise
         return self._run_message("recv", self._state.recv, source, tag, out, limit, progress)
 
     def sendrecv(
@@ -54,6 +62,13 @@ class BlockingMessages(Operations[Any]):
             got = state.port[source, tag, out, limit.seconds, x, to]
             if got.__class__ is not Unfinished:
                 return got
+            x = got[Unfinished.PICKLED] or x
+            if got[Unfinished.RECEIVED] is not None and got[Unfinished.KIND] == OBJECT:
+                try:
+                    return load_object(got)
+                except (KeyboardInterrupt, SystemExit):
+                    state.put_back(got, source, tag)
+                    raise
             if got[Unfinished.RECEIVED] is not None:
                 try:
                     return self._run_message("sendrecv", state.finish_sendrecv, got, x, to, source, tag, limit)

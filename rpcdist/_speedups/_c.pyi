@@ -106,6 +106,7 @@ class Port:
 
     `ranks` maps a group's ranks to indices in `lanes`. It leaves alone the addresses in `queues`, and the groups in
     `closed`. It asks `may_send` for a lane or credit, and `may_receive` for an address and after `report_bytes`.
+    `pickle` gives the bytes of an object for a peer, if they may take a lane.
     """
 
     def __init__(
@@ -118,6 +119,7 @@ class Port:
         may_send: Callable[[int], bool],
         may_receive: Callable[[tuple[bytes, int, int]], bool],
         nudge: Callable[[int], None],
+        pickle: Callable[[object, int], tuple[bytes | None, object] | None],
         unfinished: type,
         max_bytes: int,
         report_bytes: int,

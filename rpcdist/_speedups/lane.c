@@ -16,6 +16,8 @@
 /* A ring's ends tell each other of their progress this often, so that they copy at the same time. */
 #define STEP_BYTES (32 << 10)
 
+#define UNCACHED_BYTES (8 << 20) /* an array of this size would not stay in the cache */
+#define PREFETCH_BYTES 512
 #define READ_AHEAD_BYTES (LANE_EAGER_BYTES + 4 * CACHE_LINE)
 #define VERDICT_TRIES 1000
 
@@ -73,7 +75,7 @@ static int64_t write_ring(Lane *lane, const struct iovec *parts, int count, int6
     char *place = lane->out_bytes + head % LANE_BYTES;
     for (int64_t i = 0, left = wanted; i < count; i++) {
         int64_t nbytes = least(left, parts[i].iov_len);
-        memcpy(place, parts[i].iov_base, nbytes);
+        copy_to_other_core(&lane->copy_costs, place, parts[i].iov_base, nbytes);
         place += nbytes;
         left -= nbytes;
     }
@@ -161,16 +163,22 @@ int64_t lane_read(Lane *lane, char *target, int64_t nbytes)
     nbytes = least(nbytes, unread(lane));
     if (lane->in && nbytes >= 3 * STEP_BYTES / 2)
         nbytes = STEP_BYTES;
+    bool is_cached = lane->reader.header.nbytes < UNCACHED_BYTES;
     if (target)
-        memcpy(target, first_unread(lane), nbytes);
+        (is_cached ? copy_bytes : copy_past_cache)(target, first_unread(lane), nbytes);
     lane_consume(lane, nbytes);
     return nbytes;
 }
 
 bool lane_has_news(Lane *lane, uint64_t known)
 {
-    if (lane->in)
-        return atomic_load_explicit(&lane->in->head, memory_order_relaxed) != known;
+    if (lane->in) {
+        uint64_t nbytes = atomic_load_explicit(&lane->in->head, memory_order_relaxed) - known;
+        /* Else the header's cache miss would come before the trailer's, and both only once the reader has the GIL. */
+        for (uint64_t at = 0; at < nbytes && at < PREFETCH_BYTES; at += CACHE_LINE)
+            __builtin_prefetch(lane->in_bytes + (known + at) % LANE_BYTES);
+        return nbytes;
+    }
     /* Unlike recv, poll does not take the socket's lock, for which arriving packets would have to wait. */
     return poll(&(struct pollfd){lane->data_fd, POLLIN, 0}, 1, 0) > 0;
 }

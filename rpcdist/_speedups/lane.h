@@ -23,7 +23,8 @@
 /* An operation that makes no progress for this long is left to Python, which knows timeouts, losses and deadlocks. */
 #define PATIENCE_NS (50 * MILLISECOND)
 
-enum kind { PICKLE, NDARRAY, TENSOR };
+/* Loading a PICKLE runs no Python code. An OBJECT is any other small one, as an eager payload in msgpack. */
+enum kind { PICKLE, NDARRAY, TENSOR, OBJECT };
 
 /* All but EAGER are *offers*: large messages, which count only once their verdict is TAKEN. */
 enum form {
@@ -45,6 +46,8 @@ struct header {
     uint64_t number;                     /* of an offer */
     uint64_t address, cookie_at, cookie; /* of a DIRECT one */
 };
+
+static inline bool is_pickled(const struct header *header) { return header->kind == PICKLE || header->kind == OBJECT; }
 
 /* The state of one direction, in shared memory. Its fields are far apart, since CPUs fetch lines in pairs. */
 struct ring {
@@ -99,6 +102,7 @@ typedef struct {
     uint64_t epoch;
     int64_t credit;
     struct writer writer;
+    struct copy_costs copy_costs;
     uint64_t verdict_word; /* over TCP, as far as it has arrived */
     size_t verdict_bytes;
 

@@ -14,9 +14,6 @@
 #define KEEP_SECONDS 5.0             /* _KEEP_SECONDS in receiver.py */
 #define MAX_PASSED 1024              /* how many other messages a recv looks through */
 
-/* From this size on, the receiver reads the sender's memory, unless both have a core and nothing else to copy. */
-#define DIRECT_FROM_BYTES (128 << 10)
-
 typedef struct {
     PyObject_HEAD
     PyObject *group;      /* its id */
@@ -24,14 +21,15 @@ typedef struct {
     PyObject *lanes;      /* a list of a Lane or None for each world rank */
     PyObject *queues;     /* a dict of the addresses whose messages and receives Python has */
     PyObject *closed;     /* a set of groups' ids */
-    PyObject *may_send, *may_receive, *nudge, *unfinished;
+    PyObject *may_send, *may_receive, *nudge, *pickle, *unfinished;
     char id[GROUP_ID_BYTES];
     long long max_bytes, report_bytes;
     int may_spin;
     unsigned forks;
 } Port;
 
-#define EACH_OBJECT(f) f(group) f(ranks) f(lanes) f(queues) f(closed) f(may_send) f(may_receive) f(nudge) f(unfinished)
+#define EACH_OBJECT(f) \
+    f(group) f(ranks) f(lanes) f(queues) f(closed) f(may_send) f(may_receive) f(nudge) f(pickle) f(unfinished)
 
 enum state {
     DONE,    /* also of a half that the operation does not have */
@@ -46,7 +44,7 @@ struct half {
     Lane *lane;
     PyObject *peer; /* its world rank */
     struct array array;
-    PyObject *object; /* the pickle to send; or `out`, or the object received */
+    PyObject *object; /* the bytes to send; or `out`, or the object received */
 };
 
 struct operation {
@@ -59,9 +57,11 @@ struct operation {
 
     struct header header; /* of the send */
     const char *source;
+    PyObject *pickled; /* what `Port.pickle` made of the object, so that Python need not pickle it again */
     uint64_t direct_reads;
 
-    bool has_out, is_tensor;
+    enum kind kind; /* of the message received */
+    bool has_out;
     bool needs_gil, has_rung;
     enum next awaited;
     uint64_t known_head;
@@ -105,36 +105,62 @@ static Lane *find_lane(Port *port, struct half *half, PyObject *rank)
 
 /* Sending */
 
+/* Finds the bytes of an object that is no plain array. Without a lane it leaves even the pickling to Python. */
+static int pickle(struct operation *op, PyObject *x, bool has_lane)
+{
+    struct half *send = &op->send;
+    if (!(send->object = dump_plain(x, LANE_EAGER_BYTES - 1))) {
+        if (!has_lane || PyErr_Occurred()
+            || !(op->pickled = PyObject_CallFunctionObjArgs(op->port->pickle, x, send->peer, NULL)))
+            return PyErr_Occurred() ? -1 : 0;
+        PyObject *bytes = PyTuple_Check(op->pickled) ? PyTuple_GetItem(op->pickled, 0) : Py_None;
+        if (!bytes || !PyBytes_CheckExact(bytes) || PyBytes_Size(bytes) >= LANE_EAGER_BYTES)
+            return bytes ? 0 : -1;
+        send->object = Py_NewRef(bytes);
+        op->header.kind = OBJECT;
+    }
+    op->header.nbytes = PyBytes_Size(send->object);
+    op->source = PyBytes_AsString(send->object);
+    return 1;
+}
+
+static int describe(struct operation *op, PyObject *x, bool has_lane)
+{
+    struct array *array = &op->send.array;
+    struct header *header = &op->header;
+    int is_array = take_array(x, false, array);
+    if (is_array <= 0)
+        return is_array ? -1 : pickle(op, x, has_lane);
+    header->kind = array->is_tensor ? TENSOR : NDARRAY;
+    header->dtype = array->dtype;
+    header->ndim = array->ndim;
+    header->nbytes = array->nbytes;
+    for (int axis = 0; axis < header->ndim; axis++)
+        header->shape[axis] = array->shape[axis];
+    op->source = array->data;
+    return header->nbytes >= 0;
+}
+
 static int prepare_send(struct operation *op, PyObject *x, PyObject *to)
 {
     Port *port = op->port;
     struct half *send = &op->send;
     struct header *header = &op->header;
     send->state = LEFT;
-    int is_array = take_array(x, false, &send->array);
-    if (is_array > 0) {
-        header->kind = send->array.is_tensor ? TENSOR : NDARRAY;
-        header->dtype = send->array.dtype;
-        header->ndim = send->array.ndim;
-        header->nbytes = send->array.nbytes;
-        for (int axis = 0; axis < header->ndim; axis++)
-            header->shape[axis] = send->array.shape[axis];
-        op->source = send->array.data;
-    } else if (!is_array && (send->object = dump_plain(x, LANE_EAGER_BYTES - 1))) {
-        header->nbytes = PyBytes_Size(send->object);
-        op->source = PyBytes_AsString(send->object);
-    } else
-        return PyErr_Occurred() ? -1 : 0;
+    bool has_lane = find_lane(port, send, to);
+    int answer = send->peer ? describe(op, x, has_lane) : 0;
+    if (answer < 0 || !send->peer || (!answer && has_lane))
+        return answer;
 
-    Lane *lane = find_lane(port, send, to);
+    Lane *lane = find_lane(port, send, to); /* again after each call that may run Python code */
     int must_ask = !lane || lane->credit <= 0 ? 1 : loop_is_running();
     if (must_ask) {
-        int answer = must_ask < 0 ? -1 : send->peer ? ask(port->may_send, send->peer, NULL) : 0;
-        if (answer <= 0)
-            return answer;
+        int may_send = must_ask < 0 ? -1 : ask(port->may_send, send->peer, NULL);
+        if (may_send <= 0)
+            return may_send;
         lane = find_lane(port, send, to);
     }
-    if (!lane || lane->credit <= 0 || lane->is_writing || header->nbytes < 0 || header->nbytes > lane->max_bytes)
+    if (!answer || !lane || lane->credit <= 0 || lane->is_writing || header->nbytes > lane->max_bytes)
         return 0;
     header->epoch = lane->epoch;
     header->tag = op->tag;
@@ -144,8 +170,9 @@ static int prepare_send(struct operation *op, PyObject *x, PyObject *to)
     else if (!lane->out)
         header->form = op->seconds < INFINITY ? CONFIRMED : STREAMED;
     else {
+        /* The receiver reads the sender's memory, unless both have a core and nothing else to copy. */
         bool has_idle_core = port->may_spin && !op->recv.lane;
-        bool is_direct = header->nbytes >= DIRECT_FROM_BYTES && !has_idle_core && !lane->out->refuses_direct;
+        bool is_direct = header->nbytes > LANE_BYTES && !has_idle_core && !lane->out->refuses_direct;
         header->form = is_direct ? DIRECT : STREAMED;
     }
     send->lane = (Lane *)Py_NewRef((PyObject *)lane);
@@ -295,6 +322,11 @@ static int find(struct operation *op, struct header *header, const char **payloa
     return 0;
 }
 
+static PyObject *copy_payload(const char *payload, int64_t nbytes)
+{
+    return PyBytes_FromStringAndSize(payload, nbytes);
+}
+
 /* Takes the receive's message, or accepts its offer, if it is there. */
 static int look(struct operation *op)
 {
@@ -316,12 +348,12 @@ static int look(struct operation *op)
         op->known_head = lane->known_head;
         if (op->awaited != NEXT_RECORD)
             return 1;
-        if (header.kind == PICKLE ? !op->has_out : fits(op, &header))
+        if (is_pickled(&header) ? !op->has_out : fits(op, &header))
             break;
-        if ((answer = header.kind == PICKLE ? 0 : allocate(op, &header)) <= 0)
+        if ((answer = is_pickled(&header) ? 0 : allocate(op, &header)) <= 0)
             return answer;
     }
-    op->is_tensor = header.kind == TENSOR;
+    op->kind = header.kind;
     if (header.form != EAGER) {
         accept_offer(lane, &header, recv->array.data);
         lane->is_reading = true;
@@ -332,13 +364,13 @@ static int look(struct operation *op)
         recv->state = FOUND;
         return 1;
     }
-    if (header.kind == PICKLE) {
+    if (is_pickled(&header)) {
         if (recv->object) /* dropping the array that was made for a withdrawn offer could run Python code */
             return 0;
-        if (!(recv->object = load_plain(payload, header.nbytes)))
+        if (!(recv->object = (header.kind == PICKLE ? load_plain : copy_payload)(payload, header.nbytes)))
             return PyErr_Clear(), 0;
     } else if (header.nbytes)
-        memcpy(recv->array.data, payload, header.nbytes);
+        copy_bytes(recv->array.data, payload, header.nbytes);
     if (link)
         unstash(lane, link);
     else
@@ -544,8 +576,7 @@ static int end_send(struct operation *op, bool may_wait)
     return answer;
 }
 
-/* An `Unfinished` lists whether the send is done, the array received or None, whether that was sent as a tensor, and
-   an exception or None. */
+/* lane_messages.py lists the items of an `Unfinished`. */
 static PyObject *unfinished(struct operation *op, PyObject *received)
 {
     PyObject *type, *error, *traceback;
@@ -554,8 +585,8 @@ static PyObject *unfinished(struct operation *op, PyObject *received)
     if (traceback)
         PyException_SetTraceback(error, traceback);
     PyObject *is_sent = op->send.lane && op->send.state == DONE ? Py_True : Py_False;
-    PyObject *result = PyObject_CallFunction(op->port->unfinished, "((OOOO))", is_sent, received,
-                                             op->is_tensor ? Py_True : Py_False, error ? error : Py_None);
+    PyObject *result = PyObject_CallFunction(op->port->unfinished, "((OOiOO))", is_sent, received, (int)op->kind,
+                                             op->pickled ? op->pickled : Py_None, error ? error : Py_None);
     Py_XDECREF(type);
     Py_XDECREF(error);
     Py_XDECREF(traceback);
@@ -589,7 +620,7 @@ static PyObject *run(struct operation *op, int answer)
     }
     PyObject *received = recv->lane && recv->state == DONE ? recv->object : Py_None, *result = NULL;
     bool is_done = answer >= 0 && (send->lane || recv->lane) && send->state == DONE && recv->state == DONE;
-    if (is_done)
+    if (is_done && op->kind != OBJECT)
         result = Py_NewRef(received);
     else if (answer >= 0 || received != Py_None)
         result = unfinished(op, received);
@@ -600,6 +631,7 @@ static PyObject *run(struct operation *op, int answer)
     }
     release(send);
     release(recv);
+    Py_XDECREF(op->pickled);
     return result;
 }
 
@@ -642,9 +674,9 @@ static PyObject *port_subscript(PyObject *self, PyObject *key)
 static PyObject *port_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
     Port fields, *port;
-    if (!PyArg_ParseTuple(args, "SO!O!O!O!OOOOLLp", &fields.group, &PyDict_Type, &fields.ranks, &PyList_Type,
+    if (!PyArg_ParseTuple(args, "SO!O!O!O!OOOOOLLp", &fields.group, &PyDict_Type, &fields.ranks, &PyList_Type,
                           &fields.lanes, &PyDict_Type, &fields.queues, &PySet_Type, &fields.closed, &fields.may_send,
-                          &fields.may_receive, &fields.nudge, &fields.unfinished, &fields.max_bytes,
+                          &fields.may_receive, &fields.nudge, &fields.pickle, &fields.unfinished, &fields.max_bytes,
                           &fields.report_bytes, &fields.may_spin))
         return NULL;
     if (PyBytes_Size(fields.group) != GROUP_ID_BYTES)

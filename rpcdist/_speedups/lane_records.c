@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 #define CHUNK_BYTES (256 << 10)
-#define DIRECT_READ_BYTES (1 << 20)
+#define DIRECT_READ_BYTES (4 << 20)
 #define COLLECT_BYTES (1 << 20) /* in one turn of the I/O loop */
 #define HEADER_BYTES ((int64_t)sizeof(struct header))
 
@@ -98,11 +98,11 @@ bool withdraw_record(Lane *lane)
 
 static bool is_valid(Lane *lane, const struct header *header)
 {
-    if (header->form > DIRECT || header->kind > TENSOR || header->form == (lane->in ? CONFIRMED : DIRECT))
+    if (header->form > DIRECT || header->kind > OBJECT || header->form == (lane->in ? CONFIRMED : DIRECT))
         return false;
     if (header->nbytes < 0 || (header->form == EAGER) != (header->nbytes < LANE_EAGER_BYTES))
         return false;
-    if (header->kind == PICKLE)
+    if (is_pickled(header))
         return header->form == EAGER && !header->ndim;
     return array_bytes(header->dtype, header->ndim, header->shape) == header->nbytes;
 }

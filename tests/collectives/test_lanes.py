@@ -80,14 +80,14 @@ def number_of(array):
     return int(array[0])
 
 
-def test_usual_messages_need_no_python(both):
+def test_usual_messages_take_the_lane(both):
     def check(g, peer):
         def round_is_quick():  # a rank that is late by 50 ms leaves the message to Python
             with (
                 mock.patch.object(PointToPoint, "send", autospec=True, side_effect=PointToPoint.send) as send,
                 mock.patch.object(PointToPoint, "recv", autospec=True, side_effect=PointToPoint.recv) as recv,
             ):
-                for x in {"a": [1, 2.0]}, data(0, SMALL), data(1, MEDIUM), data(2, LARGE):
+                for x in {"a": [1, 2.0]}, {"b": data(0, 2000)}, data(0, SMALL), data(1, MEDIUM), data(2, LARGE):
                     assert_same(g.sendrecv(x, peer, peer), x)
                     for sender in 0, 1:
                         g.send(x, peer, timeout=60) if g.rank == sender else assert_same(g.recv(peer), x)
@@ -147,6 +147,37 @@ def test_tensors_stay_tensors_whoever_receives_them(both):
     both(check)
 
 
+class Counted:
+    """It counts how often it is pickled, and is loaded as `load(*arguments)`."""
+
+    def __init__(self, load, *arguments):
+        self.count, self._reduced = 0, (load, arguments)
+
+    def __reduce__(self):
+        self.count += 1
+        return self._reduced
+
+
+def test_an_object_is_pickled_once_and_one_that_cannot_be_loaded_is_gone(both):
+    def check(g, peer):
+        for n in SMALL, 65_400, 65_500, MEDIUM:
+            x = Counted(len, bytes(n))
+            assert g.sendrecv(x, peer, peer) == n
+            for sender in 0, 1:
+                assert g.send(x, peer) is None if g.rank == sender else g.recv(peer) == n
+            assert x.count == 2
+        with pytest.raises(TypeError, match="pickle"):
+            g.sendrecv(threading.Lock(), peer, peer)
+        g.send(Counted(int, "text"), peer)
+        for call in lambda: g.recv(peer), lambda: g.sendrecv(Counted(int, "text"), peer, peer):
+            with pytest.raises(ValueError, match="text"):
+                call()
+        assert g.sendrecv(rpcdist.RRef(g.rank), peer, peer).to_here() == peer
+        g.barrier()
+
+    both(check)
+
+
 @pytest.mark.parametrize("n", [SMALL, LARGE])
 def test_an_out_that_does_not_fit_raises_and_leaves_the_message(both, n):
     def check(g, peer):
@@ -171,7 +202,8 @@ def test_an_out_that_does_not_fit_raises_and_leaves_the_message(both, n):
 def test_order_holds_for_each_group_and_tag_whatever_way_each_message_takes(both, seed):
     makers = (
         lambda index: index,
-        lambda index: Fraction(index),  # only Python pickles it
+        lambda index: [Fraction(index), numbered(index, 2000)],  # only Python pickles it
+        lambda index: numbered(index, 80)[::2],  # it takes the control channel
         lambda index: numbered(index, SMALL),
         lambda index: numbered(index, 60_000),
         lambda index: numbered(index, MEDIUM),
@@ -192,7 +224,7 @@ def test_order_holds_for_each_group_and_tag_whatever_way_each_message_takes(both
                 time.sleep(0.07)
             if g.rank == plan.randrange(2):
                 for (group, tag), kind, x in zip(addresses, kinds, messages, strict=True):
-                    if own.random() < 0.2 or (kind >= 4 and turns is not addresses):
+                    if own.random() < 0.2 or (kind >= 5 and turns is not addresses):
                         waits.append(group.aio.send(x, peer, tag))
                     else:
                         group.send(x, peer, tag)
@@ -330,19 +362,20 @@ def test_a_real_ctrl_c_loses_no_message_and_repeats_none(both, operation, n):
 
 
 @pytest.mark.parametrize("n", [SMALL, pytest.param(LARGE, marks=slow)])
+@pytest.mark.parametrize("is_pickled", [False, True])
 @pytest.mark.parametrize("operation", ["recv", "sendrecv"])
-def test_ctrl_c_at_any_step_of_a_receive_leaves_its_message(both, operation, n):
+def test_ctrl_c_at_any_step_of_a_receive_leaves_its_message(both, operation, is_pickled, n):
     def check(g, peer):
         for step in itertools.count():
             got, interrupted = [], False
             if g.rank:
                 for index in range(2):
-                    g.send(numbered(index, n), peer)
+                    g.send([numbered(index, n)] if is_pickled else numbered(index, n), peer)
             else:
                 args = (peer,) if operation == "recv" else (step, peer, peer)
                 interrupted = is_interrupted(step, lambda: got.append(getattr(g, operation)(*args)))
                 got += [g.recv(peer) for _ in range(2 - len(got))]
-                assert list(map(number_of, got)) == [0, 1]
+                assert [number_of(x[0] if is_pickled else x) for x in got] == [0, 1]
                 g.send("next", peer)
             assert not g.rank or list(iter(lambda: g.recv(peer), "next")) in ([], [step])
             if not any(g.all_gather(interrupted)):

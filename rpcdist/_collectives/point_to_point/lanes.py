@@ -31,7 +31,7 @@ _RETRY_SECONDS = 0.002
 class _Route:
     """What concerns one peer, with or without a lane."""
 
-    __slots__ = ("sends", "stamped", "seen_epoch", "backlog", "wanted", "awaited", "is_watched", "is_due")
+    __slots__ = ("sends", "stamped", "seen_epoch", "backlog", "wanted", "awaited", "is_watched", "is_quiet", "is_due")
 
     def __init__(self) -> None:
         self.sends = 0  # that would have taken a lane
@@ -41,6 +41,9 @@ class _Route:
         self.wanted = 0  # up to where the peer has asked for the lane to be read
         self.awaited: set[Address] = set()  # where a `Receive` has no message
         self.is_watched = False  # whether the I/O loop has the lane's socket
+        self.is_quiet = (
+            False  # whether all of the lane is in the queues, and the I/O loop will be the first to see more
+        )
         self.is_due = False  # whether a timer will pump
 
 
@@ -102,13 +105,13 @@ class Lanes:
 
     def note(self, address: Address, is_awaited: bool) -> None:
         """Call this whenever a queue may have begun or ceased to have a receive without a message."""
-        awaited = self._routes[address.peer].awaited
+        route = self._routes[address.peer]
         if not is_awaited:
-            awaited.discard(address)
-        elif address not in awaited:
-            if self.by_rank[address.peer]:
+            route.awaited.discard(address)
+        elif address not in route.awaited:
+            if self.by_rank[address.peer] and not route.is_quiet:
                 call_on(self._loop, self._pump, address.peer)
-            awaited.add(address)
+            route.awaited.add(address)
 
     def release(self, peer: int) -> "Lane | None":
         """Let blocking receives read the lane again and return it, unless the I/O thread still needs it."""
@@ -117,7 +120,7 @@ class Lanes:
             return None
         if route.is_watched and lane.tail >= route.wanted:
             call_on(self._loop, self._pump, peer)
-        lane.is_diverted = False
+        route.is_quiet = lane.is_diverted = False
         return lane
 
     def kick(self, peer: int) -> None:
@@ -144,8 +147,12 @@ class Lanes:
         """Call `action` with the lock held, once all earlier messages from the peer are in their queues."""
         epoch, position = stamp or (0, 0)
         with self._lock:
-            self._routes[peer].backlog.append((epoch, position, action))
-            self._pump(peer)
+            route, lane = self._routes[peer], self.by_rank[peer]
+            route.backlog.append((epoch, position, action))
+            if lane and route.is_quiet and position <= lane.tail:
+                self._pass_first(route, lane)
+            else:
+                self._pump(peer)
 
     def flushing(self, on_flush: Callable[[int, Any], None]) -> Callable[[int, Any], None]:
         """Return a handler of FLUSH whose echo shows that the lane is empty too."""
@@ -194,11 +201,12 @@ class Lanes:
             route, lane = self._routes[peer], self.by_rank[peer]
             if not lane:
                 while route.backlog:
-                    self._pass_first(route)
+                    self._pass_first(route, None)
                 return
             status = self._advance(peer, route, lane)
             is_needed = bool(route.awaited or route.backlog or lane.tail < route.wanted)
             self._watch(peer, route, lane, status == "empty" and is_needed and not lane.is_broken)
+            route.is_quiet = route.is_watched and bool(route.awaited) and not route.backlog
             if status == "more":
                 self._loop.call_soon(self._pump, peer)
             elif status == "later" and not route.is_due:
@@ -214,6 +222,7 @@ class Lanes:
 
     def _advance(self, peer: int, route: _Route, lane: "Lane") -> str:
         """Return the status of `Lane.collect`."""
+        route.is_quiet = False
         lane.is_diverted = True  # messages are in neither the stash nor a queue for a moment
         lane.kick()
         is_kept = lane.keeps_until > monotonic()
@@ -224,19 +233,18 @@ class Lanes:
                 break
             if action:
                 self.deliver(peer, lane)
-            try:
-                self._pass_first(route)
-            finally:
-                lane.seen_epoch = route.seen_epoch
+            self._pass_first(route, lane)
         else:
             status = lane.collect(_END if route.awaited else route.wanted)
         if route.awaited and not is_kept:
             self.deliver(peer, lane)
         return "later" if is_kept else status
 
-    def _pass_first(self, route: _Route) -> None:
+    def _pass_first(self, route: _Route, lane: "Lane | None") -> None:
         epoch, _, action = route.backlog.popleft()
         route.seen_epoch = max(route.seen_epoch, epoch)
+        if lane:
+            lane.seen_epoch = route.seen_epoch
         if action:
             action()
 

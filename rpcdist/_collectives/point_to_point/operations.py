@@ -21,7 +21,7 @@ from rpcdist._collectives.buffers import objects
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
 from rpcdist._collectives.comm.argument_check import some
 from rpcdist._collectives.comm.dependencies import Dependencies
-from rpcdist._collectives.point_to_point.lane_messages import Unfinished
+from rpcdist._collectives.point_to_point.lane_messages import Pickled, Unfinished, pickle_for_lane
 from rpcdist._collectives.point_to_point.lanes import Lanes
 from rpcdist._collectives.point_to_point.match_queue import Address
 from rpcdist._collectives.point_to_point.message_futures import MessageFuture, Pending, SendRecv
@@ -94,6 +94,7 @@ class PointToPoint:
             self.sender.lend,
             self.receiver.release,
             self.lanes.nudge,
+            partial(pickle_for_lane, peers.same_script),
             Unfinished,
             min(peers.members[peers.rank].max_message_bytes, sys.maxsize),
             budget_for(len(peers.infos)) // 8,
@@ -111,7 +112,8 @@ class PointToPoint:
         progress: Progress | None,
         may_block: bool = True,
     ) -> Future[None]:
-        meta, payload, _ = objects.send_buffer(x, self._peers.same_script[address.peer])
+        same_script = self._peers.same_script[address.peer]
+        meta, payload, _ = x.buffer if type(x) is Pickled else objects.send_buffer(x, same_script)
         self._deps.large_messages.check(address.peer, payload)
         if payload.handles:  # Ctrl-C must not come between making their forks and posting them
             send = shield(partial(self._start_send, started, group, address, meta, payload, limit, progress))
@@ -194,7 +196,7 @@ class PointToPoint:
         return _join(started, sending, receive)
 
     def put_back(self, address: Address, unfinished: Unfinished) -> None:
-        """After such a `sendrecv` has failed, whether or not it came as far as `adopt`."""
+        """After a call that has its message from a lane has failed, whether or not it came as far as `adopt`."""
         if unfinished[Unfinished.RECEIVED] is not None:
             receive = Receive(self.receiver, address, None, None)
             self.receiver.adopt(receive, unfinished)

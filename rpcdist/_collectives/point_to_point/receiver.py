@@ -12,7 +12,7 @@ from rpcdist._collectives.buffers import objects
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
 from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.point_to_point.delivery import Delivery, move_out_of_out, value_of
-from rpcdist._collectives.point_to_point.lane_messages import Unfinished, eager_message, large_message
+from rpcdist._collectives.point_to_point.lane_messages import Unfinished, eager_message, received_message
 from rpcdist._collectives.point_to_point.lanes import Lanes
 from rpcdist._collectives.point_to_point.match_queue import Address, MatchQueue, Message
 from rpcdist._collectives.point_to_point.message_futures import Pending
@@ -172,9 +172,9 @@ class Receiver:
             return True
 
     def adopt(self, receive: Receive, unfinished: Unfinished) -> None:
-        """Give `receive` the message that a `sendrecv` has taken from a lane."""
+        """Give `receive` the message that a blocking call has taken from a lane."""
         address, value = receive._address, unfinished[Unfinished.RECEIVED]
-        message = large_message(next(self._keys), unfinished, self._limit)
+        message = received_message(next(self._keys), unfinished, self._limit)
         with self.lock:
             queue = receive._queue = self._queues.get(address) or self._new_queue(address)
             receive._message, unfinished[Unfinished.RECEIVED] = message, None
