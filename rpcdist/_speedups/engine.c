@@ -177,22 +177,27 @@ static void count_traffic(const struct call *call)
         }
 }
 
-PyObject *call_result(struct call *call)
+int end_call(struct call *call)
 {
     struct engine *engine = call->engine;
     if (call->verdict == EAGER && allocate_result(call))
-        return NULL;
-    if (call->verdict < EAGER || engine->user != call || !is_usable(engine) || engine->link.progress != DONE)
-        return fail(engine, engine->link.me, 0);
+        return -1;
+    if (call->verdict < EAGER || engine->user != call || !is_usable(engine) || engine->link.progress != DONE) {
+        fail(engine, engine->link.me, 0);
+        return -1;
+    }
     if (call->verdict == EAGER)
         deliver_eager(call);
     engine->user = NULL;
     call->verdict = UNDECIDED;
     count_traffic(call);
-    return finish_result(call);
+    return 0;
 }
 
-static PyObject *call_get_result(PyObject *self, PyObject *Py_UNUSED(none)) { return call_result((struct call *)self); }
+static PyObject *call_result(PyObject *self, PyObject *Py_UNUSED(none))
+{
+    return end_call((struct call *)self) ? NULL : finish_result((struct call *)self);
+}
 
 static void call_free(PyObject *self)
 {
@@ -201,6 +206,7 @@ static void call_free(PyObject *self)
         Py_DECREF(call->held[--call->held_count]);
     release_array(&call->out);
     Py_XDECREF(call->result);
+    Py_XDECREF(call->counts);
     Py_DECREF(call->engine);
     PyObject_Free(self);
     Py_DECREF(call_type);
@@ -349,7 +355,7 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *k
 
 static PyMethodDef call_methods[] = {
     {"run", call_run, METH_O, NULL},
-    {"result", call_get_result, METH_NOARGS, NULL},
+    {"result", call_result, METH_NOARGS, NULL},
     {0},
 };
 

@@ -121,7 +121,9 @@ struct call {
     union { double real; int64_t whole; } number, folded;
     struct array out; /* the result's memory, if it is one array and that is known yet */
     PyObject *result;
-    uint64_t pickles; /* a bit for each member whose part must be unpickled */
+    PyObject *counts; /* what a v-form returns beside it */
+    /* What `finish_result` must convert: a bit for each item of a list, or the root's bit for any other result. */
+    uint64_t pickles, tensors, bfloat16_tensors;
     int held_count;
     struct header header;
     struct part outgoing[MAX_MEMBERS];
@@ -187,13 +189,17 @@ enum verdict check_headers(struct call *call);
 
 /* engine_results.c */
 
+/* Does what `new_array` does, for the item of the result at `index`. In place of a tensor it makes an array, which
+   `finish_result` converts: under torch's tracing modes and transforms, a new tensor has no memory to write to. */
+PyObject *new_result_array(struct call *call, int index, struct array *array);
+
 /* Whether `allocate_result` may run Python code. */
 bool result_needs_python(const struct call *call);
 
 /* Makes the result, and points `incoming` into it. Returns -1 with an exception. */
 int allocate_result(struct call *call);
 
-/* Returns the result, once its parts have arrived. */
+/* Returns the result, after `end_call`. It may run Python code, and does not use the link's rounds. */
 PyObject *finish_result(struct call *call);
 
 /* engine_algorithms.c: no GIL needed. */
@@ -220,7 +226,7 @@ bool is_idle(const struct engine *engine);
 /* A `condition` on a link: advances its round, and returns whether that has ended. */
 bool has_ended(void *link);
 
-/* Returns the result of a call whose verdict is EAGER, or that has been streamed. */
-PyObject *call_result(struct call *call);
+/* Writes the result of a call whose verdict is EAGER, or that has been streamed. Returns -1 with an exception. */
+int end_call(struct call *call);
 
 #endif

@@ -280,7 +280,7 @@ static int take_fold(struct call *call, PyObject *x, PyObject *counts, PyObject 
     if (own.nbytes > call->engine->max_result_bytes)
         return 0;
     call->out = array;
-    if ((call->result = new_array(&call->out)))
+    if ((call->result = new_result_array(call, header->root, &call->out)))
         return 1;
     if (!PyErr_ExceptionMatches(PyExc_MemoryError))
         return -1;

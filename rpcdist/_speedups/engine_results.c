@@ -8,12 +8,24 @@ static struct array format_of(const struct header *header)
     return array;
 }
 
+PyObject *new_result_array(struct call *call, int index, struct array *array)
+{
+    if (array->is_tensor) {
+        call->tensors |= UINT64_C(1) << index;
+        if (array->dtype == BFLOAT16) { /* torch takes no array of that dtype */
+            call->bfloat16_tensors |= UINT64_C(1) << index;
+            array->dtype = INT16;
+        }
+        array->is_tensor = false;
+    }
+    return new_array(array);
+}
+
 bool result_needs_python(const struct call *call)
 {
     const struct link *link = &call->engine->link;
     for (int from = 0; from < link->size && !call->result; from++)
-        if (sends_to(call, from, link->me)
-            && (link->headers[from].content == TENSOR || link->headers[from].dtype == BFLOAT16))
+        if (sends_to(call, from, link->me) && link->headers[from].dtype == BFLOAT16)
             return true;
     return false;
 }
@@ -30,7 +42,7 @@ static PyObject *allocate_object(struct call *call, int from)
         return made;
     }
     struct array array = format_of(header);
-    PyObject *made = new_array(&array);
+    PyObject *made = new_result_array(call, from, &array);
     part->data = array.data;
     release_array(&array); /* nobody else has the result, so nobody can take its memory away */
     return made;
@@ -75,7 +87,7 @@ static int allocate_rows(struct call *call)
         call->out.shape[0] = 0;
         for (int from = 0; from < link->size; from++)
             call->out.shape[0] += rows_from(call, from);
-        if (!(call->result = new_array(&call->out)))
+        if (!(call->result = new_result_array(call, call->header.root, &call->out)))
             return -1;
     }
     char *next = call->out.data;
@@ -89,11 +101,7 @@ static int allocate_rows(struct call *call)
         if (!count || PyList_SetItem(counts, from, count) < 0)
             Py_CLEAR(counts);
     }
-    PyObject *array = call->result;
-    call->result = counts ? PyTuple_Pack(2, array, counts) : NULL;
-    Py_DECREF(array);
-    Py_XDECREF(counts);
-    return call->result ? 0 : -1;
+    return (call->counts = counts) ? 0 : -1;
 }
 
 int allocate_result(struct call *call)
@@ -103,9 +111,26 @@ int allocate_result(struct call *call)
     return call->traits->family == OBJECTS ? allocate_objects(call) : allocate_rows(call);
 }
 
-static PyObject *unpickle(const struct call *call, int from)
+static PyObject *tensor_of(PyObject *array, bool is_bfloat16)
 {
-    return load_plain(call->incoming[from].data, call->incoming[from].nbytes);
+    static PyObject *from_numpy, *bfloat16;
+    if ((!from_numpy && !(from_numpy = import_from("torch", "from_numpy")))
+        || (!bfloat16 && !(bfloat16 = import_from("torch", "bfloat16"))))
+        return NULL;
+    PyObject *tensor = PyObject_CallFunctionObjArgs(from_numpy, array, NULL);
+    if (!tensor || !is_bfloat16)
+        return tensor;
+    PyObject *view = PyObject_CallMethod(tensor, "view", "O", bfloat16);
+    Py_DECREF(tensor);
+    return view;
+}
+
+/* Returns a new reference to what the user gets for `item`. */
+static PyObject *convert(const struct call *call, int index, PyObject *item)
+{
+    if (call->pickles >> index & 1)
+        return load_plain(call->incoming[index].data, call->incoming[index].nbytes);
+    return call->tensors >> index & 1 ? tensor_of(item, call->bfloat16_tensors >> index & 1) : Py_NewRef(item);
 }
 
 PyObject *finish_result(struct call *call)
@@ -117,12 +142,18 @@ PyObject *finish_result(struct call *call)
         return PyFloat_FromDouble(call->folded.real);
     if (call->header.content == INT)
         return PyLong_FromLongLong(call->folded.whole);
-    if (call->pickles && call->traits->reach == FROM_ROOT)
-        return unpickle(call, call->header.root);
-    for (int from = 0; from < link->size; from++) {
-        PyObject *item = NULL;
-        if (call->pickles >> from & 1 && (!(item = unpickle(call, from)) || PyList_SetItem(call->result, from, item)))
-            return NULL;
+    if (call->traits->family == OBJECTS && call->traits->reach != FROM_ROOT) {
+        for (int from = 0; from < link->size; from++) {
+            PyObject *item = convert(call, from, PyList_GetItem(call->result, from));
+            if (!item || PyList_SetItem(call->result, from, item))
+                return NULL;
+        }
+        return Py_NewRef(call->result);
     }
-    return Py_NewRef(call->result);
+    PyObject *result = convert(call, call->header.root, call->result);
+    if (!result || !call->counts)
+        return result;
+    PyObject *pair = PyTuple_Pack(2, result, call->counts);
+    Py_DECREF(result);
+    return pair;
 }

@@ -1,8 +1,8 @@
 /* Takes the place of a group's `_run`, so that a small collective on an idle group runs no more Python code.
 
-   It holds the GIL from its look at the communicator to the end, so no other thread, signal handler or finalizer can
-   tell that a collective was running: all that changes is `next_seq`. If the others are late or more is needed, it
-   takes the communicator's turn as `Communicator.call` would have, and Python goes on from there. */
+   It holds the GIL from its look at the communicator until the result is written, so no other thread, signal handler
+   or finalizer can tell that a collective was running: all that changes is `next_seq`. If the others are late or more
+   is needed, it takes the communicator's turn as `Communicator.call` would have, and Python goes on from there. */
 #include "engine.h"
 
 #define HOLD_GIL_NS 100000
@@ -99,10 +99,11 @@ static PyObject *run_small(PyObject *bound, PyObject *comm, struct call *call, P
         bool has_turn = !is_over && !PyObject_SetAttr(comm, names.running, seq) && runner
                         && !PyObject_SetAttr(comm, names.runner, runner);
         Py_XDECREF(runner);
-        if (is_over)
-            result = call_result(call);
+        bool has_result = is_over && !end_call(call);
         if (collects)
             PyGC_Enable();
+        if (has_result)
+            result = finish_result(call);
         if (has_turn) {
             PyObject *first[] = {PyTuple_GetItem(bound, STATE), comm, seq, (PyObject *)call};
             result = call_with(PyTuple_GetItem(bound, RESUME), first, 4, arguments, count);

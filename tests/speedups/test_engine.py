@@ -116,6 +116,40 @@ def test_members_agree_whichever_of_them_the_engine_takes(ranks):
     ranks.run(calls_in_any_form, 300)
 
 
+def tensors_under_a_transform():
+    import torch
+
+    def compare(got, expected, dtype):
+        if isinstance(expected, np.ndarray):
+            assert got.dtype == dtype
+            torch.testing.assert_close(got, torch.from_numpy(expected).to(dtype), rtol=0, atol=0)
+        elif isinstance(expected, list | tuple):
+            assert type(got) is type(expected)
+            for pair in zip(got, expected, strict=True):
+                compare(*pair, dtype)
+        else:
+            assert got == expected
+
+    def transformed(run, x):
+        results = []
+        torch.func.grad(lambda weight: results.append(run(x, None)) or weight.sum())(torch.ones(1))
+        return results[0]
+
+    with with_engine() as g, python_checks() as check:
+        for length, dtype in itertools.product((5, 200_001), (torch.float32, torch.bfloat16)):
+            inputs = [np.arange(length, dtype=np.float32) % 7 + 2 * rank for rank in range(g.size)]
+            x = torch.from_numpy(inputs[g.rank]).to(dtype)
+            for run, expected in cases(g, inputs).values():
+                compare(run(x, None) if g.rank else transformed(run, x), expected, dtype)
+        assert not check.called
+
+
+@pytest.mark.slow
+@requires("torch")
+def test_members_stay_in_step_where_torch_makes_tensors_without_memory(ranks):
+    ranks.run(tensors_under_a_transform)
+
+
 def inputs_inside_out():
     with with_engine() as g, python_checks() as check:
         for length in (3, 100_001):
