@@ -177,7 +177,8 @@ int add_arguments(void);
 
 /* engine_check.c: no GIL needed. */
 
-/* The bytes that a member with this checked header sends to `to`, and the most that it sends to any other member. */
+/* The bytes that a member with this checked header sends to `to`, and the most that it sends to any member. Its part
+   for itself counts too, since an eager call copies that with the GIL held. */
 int64_t part_bytes(const struct call *call, const struct header *header, int to);
 int64_t longest_part(const struct call *call, const struct header *header, int from);
 

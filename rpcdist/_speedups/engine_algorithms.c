@@ -91,9 +91,9 @@ static int stream_direct(struct call *call, await_function await_round, void *ar
 {
     struct link *link = &call->engine->link;
     bool is_shared = !call->traits->is_split, is_fold = call->traits->family == FOLDS;
-    int64_t step = Py_MAX(part_capacity(link, is_shared), is_fold ? 0 : link->placed_bytes), offset = 0;
+    int64_t step = Py_MAX(part_capacity(link, is_shared), is_fold ? 0 : link->placed_bytes);
     struct part own = call->outgoing[link->me], own_place = is_fold ? EMPTY : call->incoming[link->me];
-    for (; offset < call->longest; offset += step) {
+    for (int64_t offset = 0; offset < call->longest; offset += step) {
         send_slices(call, offset, step);
         for (int from = 0; from < link->size; from++)
             link->round.from[from] = slice(call->incoming[from], offset, step);
@@ -103,11 +103,6 @@ static int stream_direct(struct call *call, await_function await_round, void *ar
             return -1;
         if (is_fold)
             fold_round(call, slice(folded(call), offset, step), slice(own, offset, step).data);
-    }
-    for (; offset < own_place.nbytes; offset += step) { /* a member's part for itself may be the longest */
-        copy_part(link, slice(own_place, offset, step), own.data + offset);
-        if (await_round(call, argument))
-            return -1;
     }
     return 0;
 }

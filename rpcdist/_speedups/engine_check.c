@@ -26,7 +26,7 @@ int64_t longest_part(const struct call *call, const struct header *header, int f
         return part_bytes(call, header, 0);
     int64_t rows = 0;
     for (int to = 0; to < call->engine->link.size; to++)
-        rows = to == from ? rows : Py_MAX(rows, header->counts[to]);
+        rows = Py_MAX(rows, header->counts[to]);
     return rows * row_bytes(header);
 }
 

@@ -3,16 +3,18 @@
 import itertools
 import os
 import random
+import resource
 import signal
 import threading
 import time
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
 import rpcdist
-from rpcdist import CollectiveMismatchError, GroupBrokenError, WorkerLostError
+from rpcdist import CollectiveMismatchError, GroupBrokenError, PayloadTooLargeError, WorkerLostError
 from rpcdist._collectives.comm.rounds import Rounds
 from rpcdist.testing import requires
 from tests.collectives.support import assert_same, assert_works, data, fold, ranks_over
@@ -167,6 +169,25 @@ def inputs_inside_out():
 
 def test_an_input_may_lie_inside_out(ranks):
     ranks.run(inputs_inside_out)
+
+
+def root_keeps_most_rows():
+    with with_engine() as g:
+        x, others = data(0, 1_000_000), [1] * (g.size - 1)
+        parts = np.split(x, range(len(x) - len(others), len(x)))
+        assert_same(g.scatterv(x, [len(part) for part in parts]), parts[g.rank])
+        x, limits = np.empty(2**30, np.uint8), resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + len(x) // 2, limits[1]))
+        try:
+            with pytest.raises(PayloadTooLargeError):
+                g.scatterv(x, [len(x) - len(others), *others])
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, limits)
+        assert_works(g)
+
+
+def test_a_large_part_for_oneself_is_streamed_after_a_ready_round(ranks):
+    ranks.run(root_keeps_most_rows)
 
 
 def copies_at_any_offset():
