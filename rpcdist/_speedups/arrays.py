@@ -19,7 +19,7 @@ _TENSOR_CODES: dict[Any, int] = {}
 
 def code_of(dtype: np.dtype[Any]) -> int:
     """Return the code of a dtype that is not itself in DTYPES, as that of an unpickled array is not, or else -1."""
-    if dtype.isnative and dtype.metadata is None and dtype.name in NAMES:
+    if dtype.isnative and dtype.metadata is None and dtype.fields is None and dtype.name in NAMES:
         return NAMES.index(dtype.name)
     return -1
 

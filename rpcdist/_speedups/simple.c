@@ -1,8 +1,7 @@
 /* Writes the pickle of a small object straight out, with no memo. _wire/serialize/simple.py says what it is for. */
 #include "speedups.h"
 
-#define MOST_BYTES 8192
-#define MOST_MUTABLE 64
+#define MOST_SEEN 64
 #define MAX_DEPTH 8
 #define OUT_OF_BAND_BYTES 1024 /* as in _wire/serialize/pickler.py */
 
@@ -11,7 +10,8 @@ static const char *const numpy_names[DTYPE_COUNT] = {
     "|b1", "|i1", "<i2", "<i4", "<i8", "|u1", "<u2", "<u4", "<u8", "<f2", NULL, "<f4", "<f8", "<c8", "<c16",
 };
 
-static PyObject *registered_reducers, *torch_names, *function_type, *module_attribute, *name_attribute, *main_name;
+static PyObject *registered_reducers, *torch_names, *function_type, *main_name;
+static PyObject *module_attribute, *name_attribute, *qualname_attribute;
 static PyTypeObject *memory_type;
 
 /* Exports an array's memory as flat bytes, and keeps it alive. */
@@ -36,15 +36,15 @@ static void memory_dealloc(Memory *memory)
 struct writer {
     PyObject *is_local, *parts;
     bool shares_script;
-    PyObject *seen[MOST_MUTABLE]; /* owned. Only a memo could keep the identity of one that comes twice. */
+    PyObject *seen[MOST_SEEN]; /* owned. Only a memo could keep the identity of one that comes twice. */
     int seen_count;
     Py_ssize_t length;
-    char stream[MOST_BYTES];
+    char stream[MOST_SIMPLE_BYTES];
 };
 
 static bool put(struct writer *writer, const char *data, Py_ssize_t nbytes)
 {
-    if (nbytes > MOST_BYTES - writer->length)
+    if (nbytes > MOST_SIMPLE_BYTES - writer->length)
         return false;
     memcpy(writer->stream + writer->length, data, nbytes);
     writer->length += nbytes;
@@ -87,7 +87,7 @@ static bool put_float(struct writer *writer, PyObject *x)
 static bool put_text(struct writer *writer, PyObject *x)
 {
     Py_ssize_t nbytes;
-    const char *text = PyUnicode_GetLength(x) < MOST_BYTES ? PyUnicode_AsUTF8AndSize(x, &nbytes) : NULL;
+    const char *text = PyUnicode_GetLength(x) < MOST_SIMPLE_BYTES ? PyUnicode_AsUTF8AndSize(x, &nbytes) : NULL;
     if (!text) {
         PyErr_Clear(); /* it has a lone surrogate */
         return false;
@@ -100,7 +100,7 @@ static bool is_new(struct writer *writer, PyObject *x)
     for (int i = 0; i < writer->seen_count; i++)
         if (writer->seen[i] == x)
             return false;
-    if (writer->seen_count == MOST_MUTABLE)
+    if (writer->seen_count == MOST_SEEN)
         return false;
     writer->seen[writer->seen_count++] = Py_NewRef(x);
     return true;
@@ -121,7 +121,8 @@ static bool put_held(struct writer *writer, PyObject *x, int depth)
 static bool put_sequence(struct writer *writer, PyObject *x, int depth)
 {
     bool is_tuple = PyTuple_CheckExact(x);
-    if (Py_SIZE(x) > MOST_BYTES / 8 || !(is_tuple || is_new(writer, x)) || !put(writer, "(", 1)) /* MARK */
+    bool is_singleton = is_tuple && !Py_SIZE(x);
+    if (Py_SIZE(x) > MOST_SIMPLE_BYTES / 8 || !(is_singleton || is_new(writer, x)) || !put(writer, "(", 1)) /* MARK */
         return false;
     for (Py_ssize_t i = 0; i < Py_SIZE(x); i++)
         if (!put_held(writer, is_tuple ? PyTuple_GetItem(x, i) : PyList_GetItem(x, i), depth))
@@ -132,7 +133,7 @@ static bool put_sequence(struct writer *writer, PyObject *x, int depth)
 static bool put_dict(struct writer *writer, PyObject *x, int depth)
 {
     Py_ssize_t size = PyDict_Size(x), position = 0;
-    bool is_done = size <= MOST_BYTES / 16 && is_new(writer, x) && put(writer, "(", 1);
+    bool is_done = size <= MOST_SIMPLE_BYTES / 16 && is_new(writer, x) && put(writer, "(", 1);
     for (PyObject *key, *value; is_done && PyDict_Next(x, &position, &key, &value);) {
         Py_INCREF(value);
         is_done = put_held(writer, key, depth) && put_object(writer, value, depth);
@@ -198,11 +199,14 @@ static bool put_member(struct writer *writer, PyObject *module, PyObject *home, 
     return is_importable && put_text(writer, home) && put_text(writer, name) && put(writer, "\x93", 1);
 }
 
-/* Writes a function or class by its name, if its module has it under that name. */
+/* Writes a function or class by its name, if it was defined at the top of its module, which still has it. One that a
+   function made has a dot in its qualified name, and may differ from what the callee's module has. */
 static bool put_definition(struct writer *writer, PyObject *x)
 {
-    PyObject *home = PyObject_GetAttr(x, module_attribute), *name = home ? PyObject_GetAttr(x, name_attribute) : NULL;
-    bool has_names = name && PyUnicode_CheckExact(name) && PyUnicode_CheckExact(home);
+    PyObject *home = PyObject_GetAttr(x, module_attribute);
+    PyObject *name = home ? PyObject_GetAttr(x, PyCFunction_Check(x) ? name_attribute : qualname_attribute) : NULL;
+    bool has_names = name && PyUnicode_CheckExact(name) && PyUnicode_CheckExact(home)
+                     && PyUnicode_FindChar(name, '.', 0, PY_SSIZE_T_MAX, 1) == -1;
     PyObject *module = has_names ? Py_XNewRef(PyDict_GetItemWithError(PyImport_GetModuleDict(), home)) : NULL;
     PyObject *found = module ? PyObject_GetAttr(module, name) : NULL;
     if (!found && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_AttributeError))
@@ -284,6 +288,7 @@ int add_simple(PyObject *module)
         || !(function_type = import_from("types", "FunctionType"))
         || !(module_attribute = PyUnicode_InternFromString("__module__"))
         || !(name_attribute = PyUnicode_InternFromString("__name__"))
+        || !(qualname_attribute = PyUnicode_InternFromString("__qualname__"))
         || !(main_name = PyUnicode_InternFromString("__main__"))
         || !(memory_type = (PyTypeObject *)PyType_FromSpec(&memory_spec)))
         return -1;

@@ -154,6 +154,8 @@ static PyObject *make_item(struct reader *reader, int opcode)
 static PyObject *load(struct reader *reader)
 {
     uint64_t opcode;
+    if (reader->end - reader->next > MOST_SIMPLE_BYTES) /* a large string would be copied before its MEMOIZE is seen */
+        return NULL;
     if (!take_number(reader, 2, &opcode) || opcode != 0x0580) /* PROTO 5 */
         return NULL;
     while (take_number(reader, 1, &opcode) && reader->height < MOST_ITEMS && reader->mark_count < MOST_MARKS) {
@@ -186,6 +188,8 @@ static PyObject *load_simple(PyObject *Py_UNUSED(module), PyObject *const *args,
     PyObject *loaded = load(&reader);
     drop_above(&reader, 0);
     PyBuffer_Release(&view);
+    if (!loaded && !reader.may_call) /* on the I/O thread, where nobody would get the error */
+        PyErr_Clear();
     return loaded || PyErr_Occurred() ? loaded : Py_NewRef(Py_NotImplemented);
 }
 

@@ -108,6 +108,8 @@ int add_ring(PyObject *module);
 
 /* simple.c, simple_load.c */
 
+#define MOST_SIMPLE_BYTES 8192 /* in a pickle's stream */
+
 int add_simple(PyObject *module);
 int add_simple_load(PyObject *module);
 

@@ -7,6 +7,7 @@ import pickle
 import random
 import struct
 import sys
+import tracemalloc
 import weakref
 from collections import OrderedDict
 from unittest import mock
@@ -33,6 +34,23 @@ def function():
 class Class:
     def method(self):
         pass
+
+
+def make_adder(amount):
+    def adder(x):
+        return x + amount
+
+    return adder
+
+
+def make_class(amount):
+    class Made:
+        value = amount
+
+    return Made
+
+
+adder, Made = make_adder(0), make_class(0)
 
 
 def copy_of(obj, same_script=True):
@@ -102,6 +120,44 @@ def test_only_plain_data_loads_where_no_code_may_run(obj):
     assert speedups.load_simple(stream_of([obj]), False) is NotImplemented
 
 
+@pytest.mark.parametrize("kind", [bytes, bytearray, str])
+def test_a_large_string_is_not_copied_only_to_be_left_to_pickle(kind):
+    stream = stream_of("x" * 2**20 if kind is str else kind(2**20))
+    tracemalloc.start()
+    try:
+        assert speedups.load_simple(stream, True) is NotImplemented
+        assert tracemalloc.get_traced_memory()[1] < 2**19
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_error_is_left_to_pickle_where_no_code_may_run():
+    unhashable_key = b"\x80\x05((lNd."
+    assert speedups.load_simple(unhashable_key, False) is NotImplemented
+    with pytest.raises(TypeError, match="unhashable"):
+        speedups.load_simple(unhashable_key, True)
+
+
+def test_damage_around_arrays_and_buffers_leaks_no_reference():
+    rng, outcomes = random.Random(2), set()
+    stream, buffer = stream_of([abs, np.arange(3), {"large": np.arange(200)}])
+    buffer = np.frombuffer(buffer, np.uint8)
+    references = sys.getrefcount(buffer)
+    for _ in range(5000):
+        damaged = bytearray(stream)
+        for _ in range(rng.randrange(3)):
+            at = rng.randrange(len(damaged))
+            damaged[at : at + rng.randrange(3)] = rng.choices(b"NK()tldR.\x00\x01\x93\x97", k=rng.randrange(3))
+        received = (bytes(damaged), *rng.choice([[], [None], [b""], [buffer], [buffer, buffer]]))
+        try:
+            outcomes.add(type(speedups.load_simple(received, True)))
+        except (TypeError, ValueError):
+            outcomes.add(Exception)
+    del received
+    assert outcomes >= {list, type(NotImplemented), Exception}
+    assert sys.getrefcount(buffer) == references
+
+
 def test_a_missing_module_or_name_is_left_to_pickle():
     stream = stream_of(function)
     for missing in mock.patch.dict(sys.modules, {__name__: None}), mock.patch.dict(globals()):
@@ -139,7 +195,9 @@ def test_other_objects_go_to_the_general_pickler(obj):
     assert not is_simple and exactly(copy) == exactly([obj])
 
 
-@pytest.mark.parametrize("shared", [[], {}, np.zeros(2), np.zeros(2000)], ids=["list", "dict", "array", "large array"])
+@pytest.mark.parametrize(
+    "shared", [[], {}, (math.nan,), np.zeros(2), np.zeros(2000)], ids=["list", "dict", "tuple", "array", "large array"]
+)
 def test_what_comes_twice_stays_one_object(shared):
     first, (second,) = copy_of([shared, (shared,)])[0]
     assert first is second
@@ -165,6 +223,13 @@ def test_definitions_go_by_name_only_while_the_name_is_theirs():
         cloudpickle.unregister_pickle_by_value(module)
 
 
+def test_what_a_function_made_keeps_its_state_though_the_module_has_it_under_its_name():
+    with mock.patch.dict(globals(), adder=make_adder(5), Made=make_class(5)):
+        streams = stream_of(adder), stream_of(Made)
+    sent_adder, sent_class = map(loads, streams)  # the callee's module has others under those names
+    assert (sent_adder(1), sent_class.value) == (6, 5)
+
+
 def test_a_scripts_function_goes_by_name_only_to_the_same_script():
     with (
         mock.patch.object(function, "__module__", "__main__"),
@@ -187,6 +252,11 @@ def test_arrays(shape):
             copy, is_simple = copy_of(sent)
             assert is_simple == (sent.flags.c_contiguous and dtype not in ("g", ">f4", "M8[s]", "U2", "O"))
             assert copy.dtype == sent.dtype and copy.flags.writeable and np.array_equal(copy, sent)
+
+
+def test_a_number_type_keeps_its_fields():
+    dtype = np.dtype((np.int32, {"low": (np.int16, 0), "high": (np.int16, 2)}))
+    assert copy_of(np.zeros(2, dtype))[0].dtype.fields == dtype.fields
 
 
 def test_a_container_that_changes_meanwhile():

@@ -2,7 +2,8 @@
 
 *Simple* objects are numbers, strings, bytes, contiguous arrays and tensors, a module's own functions and classes, and
 small tuples, lists and dicts of simple objects. The result is an ordinary pickle, so a worker without the module loads
-it too. Anything else, anywhere in the object, leaves all of it to the general pickler.
+it too. Anything else, anywhere in the object, leaves all of it to the general pickler. So does an object that
+comes twice, other than a number, a string or bytes: those arrive as equal copies.
 """
 
 from collections.abc import Callable, Sequence
