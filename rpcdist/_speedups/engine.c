@@ -73,7 +73,7 @@ static int await_round(struct call *call, void *argument)
         if ((now >= wait->signals_due || (has_slept && link->progress == PENDING)) && run_signal_handlers(call, wait))
             return -1;
         if (link->progress == DONE)
-            return 0;
+            return link->is_aborted ? -1 : 0; /* a cancellation does not outwait the handlers, or a wait for the GIL */
         link->medium->sleep(link, Py_MIN(wait->deadline - now, SIGNALS_EVERY_NS));
     }
 }
@@ -108,7 +108,8 @@ static int stream_collective(struct call *call, struct wait *wait)
         if (!all_are_ready(call))
             return 0;
     }
-    return stream(call, await_round, wait) ? -1 : 1;
+    /* An opening may have finished in spite of an abort, after which the user may reuse `out`. */
+    return call->engine->link.is_aborted || stream(call, await_round, wait) ? -1 : 1;
 }
 
 static int without_gil(int (*step)(struct call *, struct wait *), struct call *call, struct wait *wait)
