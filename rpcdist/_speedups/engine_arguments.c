@@ -80,9 +80,22 @@ static bool overlaps(struct part part, const struct array *array)
     return part.nbytes && array->nbytes && first < second + array->nbytes && second < first + part.nbytes;
 }
 
+/* Python refuses to compute on a bfloat16 tensor without ml_dtypes, and imports that if it can. */
+static int take_supported(PyObject *x, bool to_write, struct array *array)
+{
+    int taken = take_array(x, to_write, array);
+    if (taken != 1 || array->dtype != BFLOAT16)
+        return taken;
+    PyObject *module = PyDict_GetItemString(PyImport_GetModuleDict(), "ml_dtypes");
+    if (module && module != Py_None)
+        return 1;
+    release_array(array);
+    return 0;
+}
+
 static int hold_array(struct call *call, PyObject *x, struct array *array)
 {
-    int taken = take_array(x, false, array);
+    int taken = take_supported(x, false, array);
     if (taken == 1)
         call->held[call->held_count++] = array->owner;
     return taken;
@@ -306,7 +319,7 @@ int take_arguments(struct call *call, PyObject *const *arguments, Py_ssize_t cou
     header->own_row = -1;
 
     if (out != Py_None && is_receiver(call, link->me)) {
-        int taken = take_array(out, true, &call->out);
+        int taken = take_supported(out, true, &call->out);
         if (taken != 1)
             return taken;
         header->has_out = true;

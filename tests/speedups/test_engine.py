@@ -5,8 +5,10 @@ import os
 import random
 import resource
 import signal
+import sys
 import threading
 import time
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -119,6 +121,7 @@ def test_members_agree_whichever_of_them_the_engine_takes(ranks):
 
 
 def tensors_under_a_transform():
+    import ml_dtypes  # noqa: F401  # until then, the engine leaves bfloat16 to Python
     import torch
 
     def compare(got, expected, dtype):
@@ -147,9 +150,39 @@ def tensors_under_a_transform():
 
 
 @pytest.mark.slow
-@requires("torch")
+@requires("torch", "bf16")
 def test_members_stay_in_step_where_torch_makes_tensors_without_memory(ranks):
     ranks.run(tensors_under_a_transform)
+
+
+def bfloat16_without_ml_dtypes():
+    import torch
+
+    sys.modules["ml_dtypes"] = None
+    x = torch.ones(4, dtype=torch.bfloat16)
+    with with_engine() as g:
+        for run in (g.all_reduce, g.all_gatherv, partial(g.broadcast, out=x.clone())):
+            with pytest.raises(CollectiveMismatchError, match="pip install ml_dtypes"):
+                run(x)
+        assert all(torch.equal(item, x) for item in g.all_gather(x))
+
+
+@pytest.mark.slow
+@requires("torch")
+def test_bfloat16_needs_ml_dtypes_as_it_does_in_python():
+    with ranks_over("shm", 2) as ranks:
+        ranks.run(bfloat16_without_ml_dtypes)
+
+
+def integers_with_fields():
+    x = np.arange(4, dtype=np.int32).view((np.int32, [("low", np.int16), ("high", np.int16)]))
+    with with_engine() as g:
+        for got in (*g.all_gather(x), g.scatterv(x), rpcdist.rpc_sync((g.rank + 1) % g.size, np.copy, (x,))):
+            assert got.dtype.names == ("low", "high")
+
+
+def test_a_usual_dtype_with_fields_keeps_them(ranks):
+    ranks.run(integers_with_fields)
 
 
 def inputs_inside_out():
