@@ -69,7 +69,8 @@ def handler_table(
         },
         group_channel=on_group_channel,
         peer_listeners=(
-            large_messages.on_unreachable,  # first: users may reuse their arrays as soon as a wait fails
+            point_to_point.sender.on_unreachable,  # before any wait fails, since its thread may go on to send
+            large_messages.on_unreachable,  # next: users may reuse their arrays as soon as a wait fails
             rrefs.on_unreachable,
             client.pending_calls.on_unreachable,
             server.on_unreachable,

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -19,6 +20,9 @@ import trustme
 
 import rpcdist
 from rpcdist._api import current
+from rpcdist._collectives.point_to_point import lane_messages
+from rpcdist._collectives.point_to_point.lanes import Lanes
+from rpcdist._collectives.point_to_point.match_queue import Address
 from rpcdist._collectives.point_to_point.operations import PointToPoint
 from rpcdist._speedups.arrays import DTYPES
 from rpcdist.testing import requires
@@ -178,6 +182,28 @@ def test_an_object_is_pickled_once_and_one_that_cannot_be_loaded_is_gone(both):
     both(check)
 
 
+@pytest.mark.parametrize("damaged", [b"\xc1", b"\x05"], ids=["no msgpack", "no payload"])
+def test_a_damaged_object_fails_only_its_own_receive(both, damaged):
+    def check(g, peer):
+        def is_damaged():  # only a message that takes the lane is
+            with mock.patch.object(lane_messages, "pack", return_value=damaged):
+                for x in 1, Fraction(2), 3:
+                    g.send(x, peer)
+            g.barrier()
+            first, second, third = (g.aio.recv(peer, timeout=10) for _ in range(3))
+            assert (first.wait(), third.wait()) == (1, 3)
+            try:
+                assert second.wait() == 2
+            except ValueError:
+                return all(g.all_gather(True))
+            return all(g.all_gather(False))
+
+        if lane_to(peer):
+            eventually(is_damaged)
+
+    both(check)
+
+
 @pytest.mark.parametrize("n", [SMALL, LARGE])
 def test_an_out_that_does_not_fit_raises_and_leaves_the_message(both, n):
     def check(g, peer):
@@ -255,6 +281,56 @@ def test_threads_that_share_a_peer_each_get_their_own_messages(both):
             list(pool.map(talk, range(3)))
 
     both(check)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["shm", "tcp"])
+def test_threads_with_short_timeouts_in_a_ring_receive_exactly_what_was_sent(kind):
+    def check():
+        g, end = rpcdist.world(), time.monotonic() + 4
+        to, source = (g.rank + 1) % 3, (g.rank - 1) % 3
+
+        def send(tag):
+            rng, sent = random.Random(f"{g.rank} {tag}"), []
+            for index in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
+                x = numbered(index, rng.choice([SMALL, SMALL, 60_000, MEDIUM, LARGE]))
+                with contextlib.suppress(rpcdist.RpcTimeoutError):
+                    g.send([x] if rng.random() < 0.2 else x, to, tag, timeout=rng.choice([None, 0, 1e-3, 0.1]))
+                    sent.append(index)
+                x[:] = -2
+                time.sleep(rng.choice([0, 0, 0, 5e-3 * tag]))
+            g.send(None, to, tag)
+            g.send(sent, to, tag + 2)
+
+        def receive(tag):
+            rng, found = random.Random(tag), []
+            while True:
+                with contextlib.suppress(rpcdist.RpcTimeoutError):
+                    if (x := g.recv(source, tag, timeout=rng.choice([None, 0, 1e-3]))) is None:
+                        break
+                    found.append(number_of(x[0] if isinstance(x, list) else x))
+            assert found and found == g.recv(source, tag + 2)
+
+        with (
+            mock.patch("rpcdist._collectives.point_to_point.sender._LOAN_SECONDS", 0.01),
+            mock.patch("rpcdist._collectives.point_to_point.lanes._CATCH_UP_SECONDS", 0),
+            ThreadPoolExecutor(4) as pool,
+        ):
+            for future in [pool.submit(work, tag) for work in (send, receive) for tag in (0, 1)]:
+                future.result()
+
+    with ranks_over(kind, 3) as ranks:
+        ranks.run(check)
+
+
+def test_a_first_send_at_any_step_forgets_no_receive_that_another_thread_posts():
+    for step in itertools.count():
+        lanes = Lanes(mock.Mock(**{"peers.infos": [0, 1]}), threading.RLock())
+        lanes.by_rank[1] = mock.Mock()
+        if not at_step(step, partial(lanes.note, Address(b"", 1, 0), True), lanes.is_open, 1):
+            assert step
+            break
+        assert lanes.release(1) is None, step  # the I/O thread still has to read the lane
 
 
 def test_small_messages_do_not_wait_for_a_receiver_that_reads_none(both):
@@ -500,6 +576,71 @@ def test_a_death_in_the_middle_of_a_message_ends_the_wait(kind, victim):
         eventually(lambda: not lane_to(1))
 
     with ranks_over(kind, 2, RPCDIST_PEER_TIMEOUT=600) as ranks:
+        ranks.run(check, dying=[1])
+
+
+@slow
+@pytest.mark.parametrize("kind", ["shm", "tcp"])
+def test_a_loss_during_a_sendrecv_leaves_the_messages_behind_the_one_that_it_took(kind):
+    def lose():  # sooner than the news of a death could come on a busy machine
+        transport = current.get()._transport
+        transport.loop.call_soon_threadsafe(transport.lose, {1: "it is about to die"})
+
+    def check():
+        open_lane()
+        g = rpcdist.world()
+        if g.rank:
+            rpcdist.rpc_sync(0, len, args=([lose],))
+            g.sendrecv(None, 0, 0)
+            g.send(numbered(1, MEDIUM), 0)
+            g.send("last words", 0)
+            rpcdist.rpc_async(0, lose)
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        g.sendrecv(None, 1, 1)
+        with pytest.raises(rpcdist.WorkerLostError):
+            g.sendrecv(numbered(0, MEDIUM), 1, 1)
+        assert (number_of(g.recv(1)), g.recv(1)) == (1, "last words")
+
+    with ranks_over(kind, 2) as ranks:
+        ranks.run(check, dying=[1])
+
+
+@slow
+@pytest.mark.parametrize("kind", ["shm", "tcp"])
+def test_a_send_raises_once_a_call_has_shown_that_its_peer_is_lost(kind):
+    def check():
+        open_lane()
+        g, original = rpcdist.world(), Lanes.on_unreachable
+        if g.rank:
+            time.sleep(30)
+        with mock.patch.object(Lanes, "on_unreachable", lambda *args: time.sleep(0.3) or original(*args)):
+            with pytest.raises(rpcdist.WorkerLostError):
+                rpcdist.rpc_sync(1, signal.raise_signal, args=(signal.SIGKILL,))
+            with pytest.raises(rpcdist.WorkerLostError):
+                g.send(1, 1)
+
+    with ranks_over(kind, 2) as ranks:
+        ranks.run(check, dying=[1])
+
+
+@slow
+@pytest.mark.parametrize("kind", ["shm", "tcp"])
+def test_small_messages_outlast_a_sender_that_dies_long_after_it_sent_them(kind):
+    def check():
+        open_lane()
+        g = rpcdist.world()
+        if g.rank:
+            time.sleep(0.1)
+            for index in range(40):  # the sender's socket holds these, but the receiver's does not
+                g.send(numbered(index, 60_000), 0)
+            time.sleep(2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        g.send("never read, so that the death resets the connection", 1)
+        eventually(lambda: current.get().peers.lost)
+        assert [number_of(g.recv(1)) for _ in range(40)] == list(range(40))
+
+    with ranks_over(kind, 2) as ranks:
         ranks.run(check, dying=[1])
 
 

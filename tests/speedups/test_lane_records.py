@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 from rpcdist import _speedups
-from rpcdist._collectives.point_to_point.lane_messages import Unfinished
+from rpcdist._collectives.point_to_point.lane_messages import OBJECT, Unfinished, eager_message
+from rpcdist._runtime.promise import Failure
 from rpcdist._speedups.arrays import NAMES
+from rpcdist._wire.frames import pack
 
 speedups = _speedups.load()
 pytestmark = pytest.mark.skipif(speedups is None, reason="the compiled module is missing")
@@ -134,6 +136,30 @@ def test_spoiled_records_write_only_to_out_and_give_only_whole_arrays(is_shared)
             broken += peer.lane.is_broken
         assert (fenced[:100] == 7).all() and (fenced[-100:] == 7).all()
     assert broken > 50
+
+
+@MEDIA
+def test_spoiled_objects_each_become_one_message(is_shared):
+    rng, failed = random.Random(0), 0
+    for _ in range(200):
+        payload = bytearray(pack((b"stream", b"buffer")))
+        payload[rng.randrange(len(payload))] = rng.randrange(256)
+        stream = bytearray(record(np.frombuffer(payload, np.uint8)[: rng.choice([0, 1, 5, 99])]))
+        stream[1:4] = OBJECT, rng.randrange(256), 0  # the kind, the dtype and the number of axes
+        with contextlib.ExitStack() as stack:
+            peer = Peer(stack, is_shared)
+            peer.write(stream * 2)
+            taken = peer.port[0, 0, None, 0.0][Unfinished.RECEIVED]
+            peer.lane.collect(2**63)
+            [(_, _, kind, dtype, axes, shape, stashed)] = peer.lane.take_stash()
+        assert taken == stashed and payload.startswith(taken)
+        message = eager_message(-1, kind, dtype, shape[:axes], stashed)
+        assert isinstance(message.body, bytes | tuple)
+        if isinstance(message.outcome, Failure):
+            failed += 1
+            with pytest.raises(ValueError):
+                message.outcome.get()
+    assert 0 < failed < 200
 
 
 @MEDIA

@@ -9,10 +9,11 @@ from rpcdist._collectives.buffers.objects import ArrayMeta, RecvBuffer, SendBuff
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
 from rpcdist._collectives.point_to_point.match_queue import Message
 from rpcdist._collectives.point_to_point.sender import MESSAGE_BYTES, may_block
+from rpcdist._runtime.promise import failure
 from rpcdist._speedups.arrays import DTYPES
 from rpcdist._wire.buffers.torch_views import is_tensor
 from rpcdist._wire.frames import pack, unpack
-from rpcdist._wire.payload import EAGER_BYTES, loads
+from rpcdist._wire.payload import EAGER_BYTES, Received, loads
 
 PICKLE, NDARRAY, TENSOR, OBJECT = range(4)  # `enum kind` in lane.h
 _BFLOAT16 = b"cml_dtypes\nbfloat16\n."  # a pickle, so that the receiving thread does the import and not the I/O thread
@@ -43,13 +44,18 @@ def pickle_for_lane(same_script: list[bool], x: Any, peer: int) -> Pickled | Non
 
 
 def load_object(unfinished: Unfinished) -> Any:
-    return loads(unpack(unfinished[Unfinished.RECEIVED]), ())
+    return loads(_unpack_object(unfinished[Unfinished.RECEIVED]), ())
 
 
 def eager_message(key: int, kind: int, code: int, shape: tuple[int, ...], payload: bytes) -> Message:
     cost = len(payload) + MESSAGE_BYTES
     if kind in (PICKLE, OBJECT):
-        return Message(key, None, payload if kind == PICKLE else unpack(payload), [], cost)
+        message = Message(key, None, payload, [], cost)
+        try:
+            message.body = payload if kind == PICKLE else _unpack_object(payload)
+        except Exception as error:  # it is for this message's receive, and must not cost those behind it
+            message.outcome = failure(error)
+        return message
     dtype = DTYPES[code]
     meta = ArrayMeta(_BFLOAT16 if dtype is None else dtype.str, shape, False, _array_kind(kind))
     return Message(key, meta, (b"", payload), [], cost)
@@ -59,13 +65,22 @@ def received_message(key: int, unfinished: Unfinished, limit: int) -> Message:
     """Return it as if a receive had taken it; an array, as if that had fetched it into its `out`."""
     value, kind, number = unfinished[Unfinished.RECEIVED], unfinished[Unfinished.KIND], _FIRST_LARGE_KEY - key
     if kind == OBJECT:
-        return Message(key, None, unpack(value), [], 0)
+        message = eager_message(key, kind, 0, (), value)
+        message.cost = 0  # the lane has counted it
+        return message
     meta = objects.send_buffer(value, True).meta
     assert meta
     meta = meta._replace(kind=_array_kind(kind))
     message = Message(number, meta, number, [], 0)
     message.buffer, message.is_in_out = RecvBuffer(meta, None, None, OutBuffer(value), limit), True
     return message
+
+
+def _unpack_object(payload: bytes) -> Received:
+    body = unpack(payload)
+    if not isinstance(body, bytes | tuple):  # a number would pass for the id of a large message
+        raise ValueError(f"A message is damaged: its payload is of type {type(body).__name__}.")
+    return body
 
 
 def _array_kind(kind: int) -> int:

@@ -4,14 +4,14 @@ A frame that must keep its place ends with a *stamp*: an epoch, and a position i
 has been read up to that position, and the records that were written after it name its epoch and wait for it.
 
 Nothing reads a lane until somebody wants what is in it. A blocking `recv` reads it itself. The I/O thread *pumps* it
-for a stamp, for a sender that has no room, and while a `Receive` waits for that peer.
+for a stamp, for a sender that *nudges* it, and while a `Receive` waits for that peer.
 """
 
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from time import monotonic
+from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any
 
 from rpcdist._collectives.point_to_point.lane_setup import LaneSetup
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _SENDS_FOR_A_LANE = 4  # two workers that only greet each other are not worth one
 _END = 2**63  # a position that no lane reaches
 _RETRY_SECONDS = 0.002
+_CATCH_UP_SECONDS = 0.1  # a receiver that keeps up has read a message by then, and so is not disturbed by a nudge
 
 
 class _Route:
@@ -41,9 +42,7 @@ class _Route:
         self.wanted = 0  # up to where the peer has asked for the lane to be read
         self.awaited: set[Address] = set()  # where a `Receive` has no message
         self.is_watched = False  # whether the I/O loop has the lane's socket
-        self.is_quiet = (
-            False  # whether all of the lane is in the queues, and the I/O loop will be the first to see more
-        )
+        self.is_quiet = False  # whether all of the lane is in the queues, and the I/O loop will see what comes next
         self.is_due = False  # whether a timer will pump
 
 
@@ -58,7 +57,7 @@ class Lanes:
         self._lock = lock
         self.by_rank: list[Lane | None] = [None] * len(transport.peers.infos)
         self.setup = LaneSetup(transport, self._install)
-        self._routes: defaultdict[int, _Route] = defaultdict(_Route)
+        self._routes = [_Route() for _ in self.by_rank]
         self._past_traffic = 0, 0
 
     # Sending
@@ -129,7 +128,7 @@ class Lanes:
             lane.kick()
 
     def kick_all(self) -> None:
-        for peer in list(self._routes):
+        for peer in range(len(self.by_rank)):
             self.kick(peer)
 
     def stop_keeping(self, peer: int) -> None:
@@ -164,12 +163,19 @@ class Lanes:
 
         return handle
 
+    def nudge_later(self, peer: int) -> None:
+        """Have what is in the lane now read soon. Over TCP, what is still in this worker's socket would die with it."""
+        if lane := self.by_rank[peer]:
+            self._loop.call_later(_CATCH_UP_SECONDS, self._transport.post, peer, (frame_types.LANE_NUDGE, lane.head))
+
     def on_stamp(self, peer: int, frame: Any) -> None:
         self.in_order(peer, frame[1:], None)
 
     def on_nudge(self, peer: int, frame: Any) -> None:
-        self._routes[peer].wanted = frame[1]
-        self._pump(peer)
+        route, lane = self._routes[peer], self.by_rank[peer]
+        route.wanted = max(route.wanted, frame[1])
+        if lane and lane.tail < route.wanted:
+            self._pump(peer)
 
     def on_unreachable(self, peer: int) -> None:
         """Deliver what has arrived, up to the first gap."""
@@ -177,11 +183,14 @@ class Lanes:
         with self._lock:
             if lane := self.by_rank[peer]:
                 route = self._routes[peer]
-                route.wanted, lane.keeps_until = _END, 0
+                route.wanted = _END
                 try:
                     self._watch(peer, route, lane, False)
                     for _ in range(128):  # a worker that was dropped may still be sending
-                        if self._advance(peer, route, lane) != "more":
+                        lane.keeps_until = 0
+                        if (status := self._advance(peer, route, lane)) == "later":
+                            sleep(_RETRY_SECONDS)  # a blocking receive has the lane, and lets go of it within 50 ms
+                        elif status != "more":
                             break
                     self.deliver(peer, lane)
                 finally:

@@ -22,6 +22,7 @@ from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import handler_loops
 from rpcdist._runtime.future import Future
 from rpcdist._runtime.interrupts import is_interrupting
+from rpcdist._runtime.loop_thread import call_on
 from rpcdist._wire import frame_types
 
 logger = logging.getLogger("rpcdist")
@@ -30,6 +31,7 @@ BUDGET_BYTES = 64 << 20  # at one receiver, which its peers share evenly
 MESSAGE_BYTES = 1024  # what a message costs beside its payload
 _MIN_BUDGET_BYTES = 256 << 10
 _PACE_SECONDS = 0.1  # between two looks at whether the receiver has stalled
+_LOAN_SECONDS = 0.5  # for so long a lane may send without asking
 
 # These count the watchdog's ticks in which a receiver has made no room.
 _ASK_TICKS = 2  # then the sender asks who waits for whom
@@ -65,7 +67,7 @@ class Send(Pending):
 class _Window:
     """The account with one receiver. Its totals only grow."""
 
-    __slots__ = ("sent", "consumed", "limit", "held", "lowest", "stalled_ticks", "logged_at")
+    __slots__ = ("sent", "consumed", "limit", "held", "lowest", "stalled_ticks", "logged_at", "is_lent")
 
     def __init__(self, budget: int) -> None:
         self.sent = self.consumed = 0
@@ -74,6 +76,7 @@ class _Window:
         self.lowest = math.inf  # the least that was unreceived since the limit last let a message go
         self.stalled_ticks = 0
         self.logged_at = -math.inf
+        self.is_lent = False  # whether a timer will end the lane's credit
 
 
 class Sender:
@@ -106,8 +109,11 @@ class Sender:
             return False
         with self.lock:
             window, lane = self._settled(peer), self._lanes.by_rank[peer]
-            if not lane or window.held or window.sent >= window.limit:
+            if not lane or window.held or window.sent >= window.limit or self._peers.unreachable(peer):
                 return False
+            if not window.is_lent:
+                loop = self._transport.loop
+                window.is_lent = call_on(loop, loop.call_later, _LOAN_SECONDS, self._end_loan, peer)
             lane.credit, window.sent = window.limit - window.sent, window.limit
             return True
 
@@ -157,6 +163,16 @@ class Sender:
                     self._release(send)
 
     # On the I/O thread
+
+    def _end_loan(self, peer: int) -> None:
+        with self.lock:
+            self._settled(peer).is_lent = False
+        self._lanes.nudge_later(peer)
+
+    def on_unreachable(self, peer: int) -> None:
+        """Make the next send raise, even before the lane is closed."""
+        with self.lock:
+            self._settled(peer)
 
     def on_credit(self, peer: int, frame: Any) -> None:
         with self.lock:
