@@ -6,6 +6,7 @@ import pytest
 
 from rpcdist import RpcTimeoutError, remote, rpc_async, rpc_sync
 from rpcdist._api import current
+from rpcdist._rpc.interceptors import Interceptor
 from rpcdist._wire import frame_types
 from tests.rpc import kit
 
@@ -57,6 +58,24 @@ def test_a_fetch_ends_when_the_creation_times_out():
 def test_a_dropped_reference_does_not_stop_its_call():
     direct(kit.note, ("ran",)).release()
     kit.await_note(1, "ran")
+
+
+class Padder(Interceptor):
+    def intercept_client(self, call, proceed, blocking):
+        call.metadata["padding"] = bytes(2**20)
+        return proceed()
+
+
+def test_a_frame_that_would_wait_for_the_ring_takes_the_control_channel(monkeypatch):
+    client = current.get().client
+    assert direct(int).to_here() == 0
+    kit.eventually(lambda: not client.pending_calls.pending)
+    channel = client._channels._idle[1][-1][0]
+    channel.deadline, sent = 0.0, channel.bytes_sent  # an idle channel has the deadline of its last call
+    with monkeypatch.context() as patch:
+        patch.setattr(client, "interceptors", [Padder()])
+        rref = remote(1, abs, (-1,))
+    assert channel.bytes_sent == sent and rref.to_here() == 1
 
 
 def delay_next_direct_call():

@@ -36,6 +36,10 @@ from rpcdist._wire.payload import EAGER_BYTES, Payload, Received
 from rpcdist._wire.serialize.exceptions import RemoteTraceback
 from rpcdist._wire.serialize.simple import choose_loads
 
+# An idle ring takes this much in one step, without waiting or dropping the GIL. So no REPLY can release the channel
+# to another thread while the sender is still in it.
+_MOST_DIRECT_BYTES = 32 * 1024
+
 
 class _Unsent(NamedTuple):
     """What the I/O thread will send for a call that waits for credit, or that was started by interrupting code."""
@@ -201,7 +205,9 @@ class PendingCalls:
     def _send_directly(
         self, call: ClientCall, window: CreditWindow[ClientCall], created: RRefHandle, frame: bytes
     ) -> bool:
-        """Call it with the lock held. An idle ring has room for the frame."""
+        """Call it with the lock held."""
+        if len(frame) > _MOST_DIRECT_BYTES:
+            return False
         direct = _Direct(created)
         call._direct, window.direct = direct, call
         self._channels.acquire_ring(call._peer, direct.held)
