@@ -200,6 +200,21 @@ def _resume_collective(
     return comm.use_turn(coll.run, seq)
 
 
+def _refuse_collective(
+    state: GroupState, function: CollectiveFunction, timeout: Duration, errors: list[Exception]
+) -> Any:
+    """Tell all the members of the error that the engine's shortcut met in the arguments.
+
+    It comes in a list, so that no frame of its traceback keeps it alive.
+    """
+
+    def refuse(coll: Collective) -> None:
+        raise errors.pop()
+
+    refuse.__name__ = function.__name__
+    return _run_collective(state, refuse, timeout, None)
+
+
 def _start_whole(start: Callable[[], Future[Any]]) -> Future[Any]:
     """Call `start` whole or not at all, since an id that it takes must be used or given up on every member."""
     started: list[Future[Any]] = []
@@ -240,7 +255,8 @@ class Group(_Blocking, GroupOperations[Any]):
     def __init__(self, state: GroupState) -> None:
         super().__init__(state)
         if speedups := state.comm.deps.worker_transport.speedups:
-            self._run = speedups.collective_shortcut(state, _run_collective, _resume_collective)  # type: ignore[method-assign]
+            shortcut = speedups.collective_shortcut(state, _run_collective, _resume_collective, _refuse_collective)
+            self._run = shortcut  # type: ignore[method-assign]
 
     @property  # a cached one would close a cycle, and a dropped group would keep its sockets until that is collected
     def aio(self) -> _AwaitableGroup:

@@ -8,7 +8,7 @@
 #define HOLD_GIL_NS 100000
 
 /* The items of the tuple that the shortcut is bound to. */
-enum { STATE, RUN, RESUME };
+enum { STATE, RUN, RESUME, REFUSE };
 
 /* The arguments of `_run`. Those of the collective follow. */
 enum { FUNCTION, TIMEOUT, PROGRESS, FIRST_ARGUMENT };
@@ -116,6 +116,22 @@ static PyObject *run_small(PyObject *bound, PyObject *comm, struct call *call, P
     return result;
 }
 
+/* Hands Python the error from reading the arguments. The collective must still take its number, and fail everywhere. */
+static PyObject *refuse(PyObject *bound, PyObject *const *arguments)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback)
+        PyException_SetTraceback(error, traceback);
+    PyObject *result = PyObject_CallFunction(PyTuple_GetItem(bound, REFUSE), "OOO[O]", PyTuple_GetItem(bound, STATE),
+                                             arguments[FUNCTION], arguments[TIMEOUT], error);
+    Py_DECREF(type);
+    Py_DECREF(error);
+    Py_XDECREF(traceback);
+    return result;
+}
+
 static PyObject *run(PyObject *bound, PyObject *const *arguments, Py_ssize_t count)
 {
     PyObject *state = PyTuple_GetItem(bound, STATE), *comm = PyObject_GetAttr(state, names.comm), *result = NULL;
@@ -126,6 +142,8 @@ static PyObject *run(PyObject *bound, PyObject *const *arguments, Py_ssize_t cou
         result = run_small(bound, comm, call, arguments, count);
     else if (!PyErr_Occurred())
         result = call_with(PyTuple_GetItem(bound, RUN), &state, 1, arguments, count);
+    else if (PyErr_ExceptionMatches(PyExc_Exception))
+        result = refuse(bound, arguments);
     Py_XDECREF((PyObject *)call);
     Py_DECREF(comm);
     return result;
@@ -134,8 +152,8 @@ static PyObject *run(PyObject *bound, PyObject *const *arguments, Py_ssize_t cou
 static PyObject *shortcut(PyObject *Py_UNUSED(module), PyObject *bound)
 {
     static PyMethodDef method = {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL};
-    PyObject *state, *run_function, *resume;
-    return PyArg_ParseTuple(bound, "OOO", &state, &run_function, &resume) ? PyCFunction_New(&method, bound) : NULL;
+    PyObject *item;
+    return PyArg_ParseTuple(bound, "OOOO", &item, &item, &item, &item) ? PyCFunction_New(&method, bound) : NULL;
 }
 
 int add_shortcut(PyObject *module)

@@ -1,5 +1,6 @@
 """The engine in real jobs. The contract in `tests/collectives` runs on it too, but cannot tell if it stood aside."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -153,6 +154,29 @@ def tensors_under_a_transform():
 @requires("torch", "bf16")
 def test_members_stay_in_step_where_torch_makes_tensors_without_memory(ranks):
     ranks.run(tensors_under_a_transform)
+
+
+def tensors_that_raise():
+    import torch
+
+    class NoAddresses(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.data_ptr:
+                raise ValueError("no addresses")
+            return function(*args, **kwargs or {})
+
+    x = torch.ones(4)
+    with with_engine() as g:
+        mode = contextlib.nullcontext() if g.rank else NoAddresses()
+        with pytest.raises(CollectiveMismatchError, match=r"worker0.*all_reduce failed: ValueError: no addr"), mode:
+            g.all_reduce(x)
+        assert_works(g)
+
+
+@pytest.mark.slow
+@requires("torch")
+def test_an_error_in_reading_one_members_tensor_is_raised_on_all(ranks):
+    ranks.run(tensors_that_raise)
 
 
 def bfloat16_without_ml_dtypes():
