@@ -102,7 +102,7 @@ PyObject *new_array(struct array *array)
     }
     if (!shape)
         return NULL;
-    PyObject *made = array->is_tensor || dtypes[array->dtype] == Py_None
+    PyObject *made = array->is_tensor || array->dtype == BFLOAT16
                          ? PyObject_CallFunction(new_other, "Oii", shape, (int)array->dtype, (int)array->is_tensor)
                          : PyObject_CallFunctionObjArgs(empty, shape, dtypes[array->dtype], NULL);
     Py_DECREF(shape);
