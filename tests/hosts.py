@@ -53,6 +53,11 @@ class Hosts:
     def on_switch(self, *steps):
         run("ip", "-n", self.switch, "-batch", "-", stdin="\n".join(steps) + "\n")
 
+    def limit_rate(self, rate):
+        """Slow what each host sends to `rate`, such as "1gbit"."""
+        for name in self.names:
+            run("tc", "-n", name, *f"qdisc add dev eth0 root tbf rate {rate} burst 1mb latency 200ms".split())
+
     def cut_off(self, host):
         """Drop the host's packets without a word, as a failed switch does."""
         rules = """table inet cut {

@@ -26,7 +26,9 @@ _FUNCTIONS = (
 )  # fmt: skip
 
 _MAX_BOARD_MEMBERS = 64
-_MAX_MESH_MEMBERS = 8  # each sends to every other in each round, so past this Bruck's steps cost less
+# Each member of a mesh sends to every other in each round. Past this, or half of it where members can share their
+# host's messages, the steps of `schedules/check.py` cost less.
+_MAX_MESH_MEMBERS = 8
 _ROUND_BYTES = 256 << 10  # what a member sends in a round stays in its core's cache
 _MIN_SPLIT_BYTES = 32 << 10
 _CACHE_LINE = 64
@@ -53,7 +55,9 @@ class Engines:
             return
         kinds = {kind for _, kind in offers}
         is_board = kinds == {"unix"}
-        if not is_board and ("tls" in kinds or len(members) > _MAX_MESH_MEMBERS):
+        shares_hosts = 1 < len(comm.topology.hosts) < len(members)
+        most = _MAX_MESH_MEMBERS // 2 if shares_hosts else _MAX_MESH_MEMBERS
+        if not is_board and ("tls" in kinds or len(members) > most):
             return
         engine = (self._open_board if is_board else self._open_mesh)(rounds, sockets)
         if not all(rounds.all_gather(engine is not None).values()):
@@ -62,7 +66,6 @@ class Engines:
         if not is_board:
             for channel in sockets.give_up_channels():
                 engine.feed(members.index(channel.peer), channel.unread)
-            comm.forget_accepted()
         comm.engine = engine
         rounds.raise_if_revoked()  # an abort may have come before there was an engine to tell
 
@@ -76,7 +79,7 @@ class Engines:
                 with _unless_short():
                     held.extend(map(os.memfd_create, ["rpcdist-board"], [os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING]))
                     engine = self._board(rounds, split_bytes, held[0], is_first)
-            for to, source, _ in rounds.comm.steps:
+            for to, source, _ in rounds.comm.check.steps:
                 sockets.pass_descriptor(to, source, held)
             if held and not is_first:
                 with _unless_short():

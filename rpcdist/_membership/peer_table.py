@@ -63,6 +63,11 @@ class PeerTable:
         mine, theirs = self.members[self.rank].endpoint, self.members[rank].endpoint
         return bool(mine.unix_name and theirs.unix_name) and mine.machine == theirs.machine
 
+    def host_of(self, rank: int) -> str:
+        """Return a name that is equal for workers whose traffic to each other needs no network."""
+        member = self.members[rank]
+        return member.endpoint.machine or member.hostname
+
     def allow_zero_copy(self, ranks: tuple[int, ...]) -> bool:
         """Whether all these workers have direct copies on."""
         return all(self.members[rank].direct_copy for rank in ranks)

@@ -15,7 +15,9 @@ UPDATE_FORKS = 5  # (value id, fork id) pairs: added by whoever forwards an RRef
 RECONCILE = 6  # the lost workers, as (rank, reason) pairs
 RECONCILE_REPLY = 7  # the lost workers; the (value id, fork id) pairs that the sender received from them
 PEER_NOTE = 8  # a PeerNote of coordinator.proto, sent during a failover
-REVOKE = 9  # communicator id, the first sequence number that cannot finish, reason, whether all members are told
+# communicator id, the first sequence number that cannot finish, reason, whether all members are told, and the
+# members if the receiver must pass it on
+REVOKE = 9
 GROUP_FORKS = 10  # communicator id, sequence number, forks
 GROUP_ADDRESS = 11  # communicator id, what a backend needs to reach the sender in it
 GROUP_MESSAGE = 12  # group id, tag, array metadata or None, body, forks, the credit that it costs

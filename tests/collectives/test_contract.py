@@ -1,4 +1,4 @@
-"""Runs the checks in `contract/` on 1, 2, 3 and 5 ranks, with tiny chunks, over each transport."""
+"""Runs the checks in `contract/` on 1, 2, 3 and 5 ranks, with tiny chunks, over each transport and algorithm."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import pytest
 import rpcdist
 from rpcdist.testing import requires
 from tests.collectives.contract import groups, intergroups, layouts, mistakes, objects, reductions, v_collectives
+from tests.collectives.on_hosts import FORCED, OnHosts
 from tests.collectives.support import CHUNK, ThroughAio, assert_same, ranks_over
 
 SIZES = (1, 2, 3, 5)
@@ -30,12 +31,19 @@ class Shared:
 
     def run(self, fn, *args):
         __tracebackhide__ = True
-        self.ranks = self.ranks or ranks_over(self.transport, self.size, RPCDIST_CHUNK_BYTES=CHUNK).__enter__()
+        self.ranks = self.ranks or self._new().__enter__()
         try:
             return self.ranks.run(fn, *args, timeout=100)
         except BaseException as error:
             self.close(error)
             raise
+
+    def _new(self):
+        algorithm = self.transport.removesuffix(" on mpi")
+        if algorithm in FORCED:
+            backend = "native" if algorithm == self.transport else "mpi"
+            return OnHosts(*FORCED[algorithm], backend=backend, RPCDIST_CHUNK_BYTES=CHUNK)
+        return ranks_over(self.transport, self.size, RPCDIST_CHUNK_BYTES=CHUNK)
 
     def close(self, error=None):
         ranks, self.ranks = self.ranks, None
@@ -49,13 +57,14 @@ def leaves_nothing():
 
 
 def configuration(transport, size):
-    marks = [] if transport == "tcp" else [requires("mpi" if transport == "mpi" else "shm")]
+    marks = [] if transport == "tcp" else [requires("mpi" if transport.endswith("mpi") else "shm")]
     if (transport, size) not in QUICK:
         marks.append(pytest.mark.slow)
     return pytest.param((transport, size), id=f"{transport}-{size}", marks=marks)
 
 
 CONFIGURATIONS = [*itertools.product(("shm", "tcp", "mpi"), SIZES), ("shm without cma", 3)]
+CONFIGURATIONS += [(algorithm, 5) for algorithm in (*FORCED, "host chain on mpi")]
 
 
 @pytest.fixture(scope="module", params=list(itertools.starmap(configuration, CONFIGURATIONS)))

@@ -1,4 +1,4 @@
-"""Counts and offsets up to 2**63, with nothing allocated, and the argument check, with no socket."""
+"""Counts and offsets up to 2**63, with nothing allocated."""
 
 from itertools import pairwise
 from types import SimpleNamespace
@@ -17,7 +17,6 @@ from rpcdist._collectives.algorithms.partition import (
     even_shards,
     slice_elements,
 )
-from rpcdist._collectives.comm import argument_check
 from rpcdist._wire.buffers.view import chunk_batches
 from rpcdist._wire.frames import pack, unpack
 
@@ -88,15 +87,3 @@ def test_chunk_batches_cover_a_view_in_whole_elements(nbytes, itemsize, chunks, 
 def test_a_slice_fits_a_chunk_and_a_round_fits_4_mib(chunk, itemsize, size):
     nbytes = slice_elements(chunk, itemsize, size) * itemsize
     assert itemsize <= nbytes <= max(chunk, itemsize) and nbytes * size <= 4 << 20
-
-
-@given(st.lists(st.integers(0, 999), min_size=1, max_size=70, unique=True))
-def test_the_argument_check_tells_everyone_everything_in_log_steps(ranks):
-    steps = {rank: argument_check.steps(ranks, rank) for rank in ranks}
-    known = {rank: [rank] for rank in ranks}
-    for turn in zip(*steps.values(), strict=True):
-        sent = {(rank, step.to): known[rank][: step.items] for rank, step in zip(ranks, turn, strict=True)}
-        for rank, step in zip(ranks, turn, strict=True):
-            known[rank] += sent.pop((step.source, rank))
-    assert known == {rank: ranks[i:] + ranks[:i] for i, rank in enumerate(ranks)}
-    assert 2 ** len(steps[ranks[0]]) < 2 * len(ranks)

@@ -1,6 +1,7 @@
 """The collectives that move any object. Small objects go inside the argument check, and large ones are streamed."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 from rpcdist._collectives.algorithms import select
@@ -23,12 +24,12 @@ def broadcast(coll: Collective, x: Any, root: Any, out: Any) -> Any:
     arguments = {"root": int(root)}
     if coll.rank != origin:
         sources, buffer = ([origin], OutBuffer.of(out)) if coll.rank in receivers else ([], None)
-        return next(iter(_move(coll, arguments, [], [], sources, buffer, origin)), None)
+        return next(iter(_move(coll, arguments, [], [], sources, buffer, select.for_spreading)), None)
     x, buffer = out if x is None else x, OutBuffer.of(out)
     sent = send_buffer(objects.as_plain(x) if buffer else x, coll.comm.same_script)
     if buffer:
         _check_own_out(sent, [], buffer)
-    _move(coll, arguments, [sent], receivers, [], None, origin)
+    _move(coll, arguments, [sent], receivers, [], None, select.for_spreading)
     if buffer is None or x is out:
         return x
     assert sent.array is not None
@@ -46,7 +47,8 @@ def gather(coll: Collective, x: Any, root: Any) -> list[Any] | None:
 
 
 def all_gather(coll: Collective, x: Any) -> list[Any]:
-    return _move(coll, {}, [send_buffer(x, coll.comm.same_script)], coll.ranks.remote, coll.ranks.remote)
+    peers = coll.ranks.remote
+    return _move(coll, {}, [send_buffer(x, coll.comm.same_script)], peers, peers, None, select.for_spreading)
 
 
 def scatter(coll: Collective, parts: Any, root: Any, out: Any) -> Any:
@@ -95,7 +97,7 @@ def _move(
     targets: Sequence[int],
     sources: Sequence[int],
     out: OutBuffer | None = None,
-    broadcast_root: int | None = None,
+    choose: select.Chooser = select.for_exchange,
 ) -> list[Any]:
     """Send one buffer to all `targets`, or one to each. Returns the objects from `sources`."""
     comm = coll.comm
@@ -123,10 +125,11 @@ def _move(
             head = frame_types.GROUP_FORKS, comm.id, coll.seq
             comm.deps.rrefs.add_forks(payload.handles, target, lambda forks: (*head, forks))  # noqa: B023
     if is_ready:
-        sends = {} if is_eager else {target: list(payload.views()) for target, payload in payloads.items()}
+        views = [] if is_eager else [list(buffer.payload.views()) for buffer in sent]
+        sends = dict(zip(targets, cycle(views), strict=False))
         receives = {source: received[source].views for source in sources if incoming[source][1] is None}
-        sizes = (_streamed_bytes(coll.header(rank)) for rank in comm.members)
-        select.for_data_movement(coll, sizes, broadcast_root)(sends, receives)
+        sizes = {rank: _streamed_bytes(theirs) for rank in comm.members if (theirs := coll.header(rank))}
+        choose(coll, sizes)(sends, receives)
         comm.transport.flush()
     handles = {source: comm.await_handles(coll.seq, source, coll.deadline) for source in sources if incoming[source][3]}
     coll.finish()

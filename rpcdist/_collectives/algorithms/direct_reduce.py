@@ -20,7 +20,8 @@ class DirectReduce:
     """Only the thread that runs the collective may touch it."""
 
     def __init__(self, coll: Collective, plan: ReducePlan) -> None:
-        reducer, _, source, target, self._offset, _, self._shards = plan
+        reducer, source, target = plan.reducer, plan.source, plan.target
+        self._offset, self._shards = plan.offset, plan.shards
         self._error: Exception | None = None  # from a user's op; the streams go on, so that the members stay in step
         self._coll = coll
         self._transport = coll.comm.transport

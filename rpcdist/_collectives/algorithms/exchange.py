@@ -1,4 +1,4 @@
-"""The algorithms that stream large buffers. Each step moves a chunk batch for each peer, to keep all channels busy."""
+"""Streams large buffers with no relay. Each step moves a chunk batch for each peer, to keep all channels busy."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -10,22 +10,8 @@ Views = Mapping[int, Sequence[BufferView]]  # by peer; a receiver lists views of
 _Batches = dict[int, Iterator[tuple[BufferView, int, int]]]
 
 
-def chain(coll: Collective, root: int, sends: Views, receives: Views) -> None:
-    """Broadcast along a pipeline of the members. It fills in p steps, and each sends and receives n bytes once."""
-    order = [root, *(rank for rank in coll.ranks.peers_of(root) if rank != root)]
-    if receives:
-        index = order.index(coll.rank)
-        following = order[index + 1] if index + 1 < len(order) else None
-        direct(coll, {}, {order[index - 1]: receives[root]}, following, relayed=len(order) > 2)
-    elif sends:
-        direct(coll, {order[1]: sends[order[1]]}, {}, relayed=len(order) > 2)
-
-
-def direct(coll: Collective, sends: Views, receives: Views, relay_to: int | None = None, relayed: bool = False) -> None:
-    """Send each buffer straight to its receiver. What arrives also goes on to `relay_to`.
-
-    Every member passes `relayed` if any relays. A batch is then one chunk, so that the pipeline fills quickly. It is
-    also one chunk if a member shows its progress.
+def direct(coll: Collective, sends: Views, receives: Views) -> None:
+    """Send each buffer straight to its receiver. A batch is one chunk if any member shows its progress.
 
     This cannot deadlock: the member in the earliest step finds its chunks already sent, and its own received up to
     the window.
@@ -35,11 +21,9 @@ def direct(coll: Collective, sends: Views, receives: Views, relay_to: int | None
     transport, progress, me = coll.comm.transport, coll.progress, coll.rank
     chunk_bytes = coll.comm.deps.worker_transport.chunk_bytes
     targets, sources = _peers(sends, me), _peers(receives, me)
-    if not sources:
-        relay_to = None
-    peers = {*targets, *sources, *(() if relay_to is None else (relay_to,))}
+    peers = {*targets, *sources}
     transport.begin(peers, coll.deadline)
-    chunks = {peer: 1 if relayed or coll.any_progress else transport.chunks_per_batch(peer) for peer in peers}
+    chunks = {peer: 1 if coll.any_progress else transport.chunks_per_batch(peer) for peer in peers}
     outgoing = {peer: chunk_batches(sends[peer], chunk_bytes, chunks[peer]) for peer in targets}
     incoming = {peer: chunk_batches(receives[peer], chunk_bytes, chunks[peer]) for peer in sources}
     copies = zip(
@@ -64,8 +48,6 @@ def direct(coll: Collective, sends: Views, receives: Views, relay_to: int | None
                 moved += stop - start
             for peer, view, start, stop in _next_of_each(incoming):
                 transport.receive(peer, view, start, stop)
-                if relay_to is not None:
-                    transport.send(relay_to, view, start, stop, coll.zero_copy)
                 moved += stop - start
             if not moved:
                 return

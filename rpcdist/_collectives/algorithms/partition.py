@@ -64,7 +64,9 @@ class ReducePlan(NamedTuple):
     target: Array | None  # the memory for its result, if it gets one
     offset: int  # the index in the inputs of the result's first element
     senders: Sequence[int]  # the ranks whose inputs make up that result
-    shards: Callable[[], list[Shard]]  # returns the work of all members, which a small reduction does not need
+    folds: Sequence[Fold]  # the work of all members: one fold, or one for each side of an intergroup
+    shards: Callable[[], list[Shard]]  # returns that work divided among owners, which only the direct algorithm needs
+    is_scattered: bool  # whether each receiver needs only some rows of the result
 
 
 def even_shards(elements: int, owners: Sequence[int], folds: Sequence[Fold]) -> list[Shard]:

@@ -13,13 +13,13 @@ from rpcdist._collectives.algorithms.reduce_ops import reducer_for
 from rpcdist._collectives.buffers import arrays
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
 from rpcdist._collectives.comm.collective import Collective
+from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._wire.buffers.view import Array
 
 
 def all_reduce(coll: Collective, x: Any, op: Any, out: Any) -> Any:
     ranks = coll.ranks
-    folds = [Fold(side, {len(side): ranks.peers_of(side[0])}) for side in ranks.sides]
-    return _Reduction(coll, op, *_buffers(x, out, op)).of_whole({}, coll.comm.members, folds, ranks.remote)
+    return _Reduction(coll, op, *_buffers(x, out, op)).of_whole({}, coll.comm.members, _across(ranks), ranks.remote)
 
 
 def reduce(coll: Collective, x: Any, op: Any, root: Any, out: Any) -> Any:
@@ -47,6 +47,11 @@ def exscan(coll: Collective, x: Any, op: Any, out: Any) -> Any:
 
 def reduce_scatter(coll: Collective, x: Any, op: Any, counts: Any, out: Any) -> Any:
     return _Reduction(coll, op, *_buffers(x, out)).of_rows(counts)
+
+
+def _across(ranks: GroupRanks) -> list[Fold]:
+    """Each side's inputs are reduced for all of its peers."""
+    return [Fold(side, {len(side): ranks.peers_of(side[0])}) for side in ranks.sides]
 
 
 def _buffers(x: Any, out: Any, op: Any = None) -> tuple[Array, int, OutBuffer | None]:
@@ -92,7 +97,7 @@ class _Reduction:
             if not coll.has_ready_round:  # all inputs are here, so a dtype that this member lacks concerns no other
                 coll.finish()
         size = math.prod(shape)
-        return self._run(size, senders, shape, 0, partial(even_shards, size, contributors, folds))
+        return self._run(size, senders, shape, folds, partial(even_shards, size, contributors, folds))
 
     def of_rows(self, counts: Any) -> Any:
         """Return this member's rows of the reduction."""
@@ -100,18 +105,23 @@ class _Reduction:
         assert self._source is not None
         source = self._source = self._source if self._source.ndim else self._source.reshape(1)
         counts = tuple(check_counts(counts, len(source), len(ranks.local)))
-        start, stop = bounds(counts)[ranks.local.index(coll.rank)]
-        shape = (stop - start, *source.shape[1:])
+        index = ranks.local.index(coll.rank)
+        shape = (counts[index], *source.shape[1:])
         if self._out and arrays.overlap(source, self._out.check(self._reducer.result, shape)):
             self._source = source.copy()  # results would overwrite rows that have yet to leave
         self._check_arguments({}, coll.comm.members, counts)
         row = math.prod(source.shape[1:])
-        shards = []
-        for side in ranks.sides:
-            senders = ranks.peers_of(side[0])
-            for rank, (first, last) in zip(side, bounds(coll.data_format(side[0])["counts"]), strict=True):
-                shards.append(Shard(rank, first * row, last * row, [Fold(senders, {len(senders): [rank]})]))
-        return self._run(source.size, ranks.remote, shape, start * row, lambda: shards)
+        folds = _across(ranks)
+
+        def shards() -> list[Shard]:
+            return [
+                Shard(rank, first * row, last * row, [Fold(senders, {len(senders): [rank]})])
+                for senders, receivers in folds
+                for side in receivers.values()
+                for rank, (first, last) in zip(side, bounds(coll.data_format(side[0])["counts"]), strict=True)
+            ]
+
+        return self._run(source.size, ranks.remote, shape, folds, shards, sum(counts[:index]) * row)
 
     def _check_arguments(self, arguments: dict[str, Any], contributors: Sequence[int], counts: Any) -> None:
         coll, source, reducer = self._coll, self._source, self._reducer
@@ -133,14 +143,30 @@ class _Reduction:
         coll.check_arguments(arguments, data_format, same_format, header, eager is None and self._out is None)
 
     def _run(
-        self, size: int, senders: Sequence[int], shape: tuple[int, ...], offset: int, shards: Callable[[], list[Shard]]
+        self,
+        size: int,
+        senders: Sequence[int],
+        shape: tuple[int, ...],
+        folds: Sequence[Fold],
+        shards: Callable[[], list[Shard]],
+        offset: int | None = None,  # if the result is only some rows: the index in the inputs of its first element
     ) -> Any:
         coll = self._coll
         target = coll.allocate(lambda: self._target(shape) if senders else None)
         reducer = self._reducer
         if reducer.is_custom:  # it may outlast the wait of a cancellation
             reducer.after_op = coll.raise_if_revoked
-        plan = ReducePlan(reducer, size * self._itemsize, self._source, target, offset, senders, shards)
+        plan = ReducePlan(
+            reducer=reducer,
+            nbytes=size * self._itemsize,
+            source=self._source,
+            target=target,
+            offset=offset or 0,
+            senders=senders,
+            folds=folds,
+            shards=shards,
+            is_scattered=offset is not None,
+        )
         error = select.for_reduction(coll, plan)()
         if reducer.is_custom:
             coll.ready_round(error)

@@ -44,7 +44,7 @@ class Reducer:
     """An op on one dtype. Any thread may use that of a named op. That of a user's op serves one collective."""
 
     def __init__(self, op: str | Callable[[Array, Array], Any], dtype: np.dtype[Any]) -> None:
-        self.dtype = self.result = self._wide = native(dtype)
+        self.dtype = self.result = self.wide = native(dtype)
         is_bfloat16 = dtype.name == "bfloat16"
         kind = "f" if is_bfloat16 else dtype.kind
         self.is_custom = not isinstance(op, str)
@@ -62,14 +62,15 @@ class Reducer:
             self._combine = op
             self.after_op: Callable[[], object] = bool  # may raise, to keep a result from being written
         if self._is_mean and kind in "biu":
-            self.result = self._wide = np.dtype(np.float64)
+            self.result = self.wide = np.dtype(np.float64)
         elif is_bfloat16 or self.dtype == np.float16:
-            self._wide = np.dtype(np.float32)
-        self._has_nans = self._wide.kind in "fc" and not self.is_custom
-        self._is_direct = self._wide == self.dtype and not self.is_custom
+            self.wide = np.dtype(np.float32)
+        self._has_nans = self.wide.kind in "fc" and not self.is_custom
+        self._is_direct = self.wide == self.dtype and not self.is_custom
+        self.is_exact = self.wide.kind in "biu" and not self.is_custom  # whether any order gives the same bits
         self.code = -1 if self.is_custom else list(_OPS).index(self.name)
         self._may_fold = not self.is_custom and self.result == self.dtype
-        self._is_slow = self._wide != self.dtype or self._combine is _multiply_complex  # in numpy
+        self._is_slow = self.wide != self.dtype or self._combine is _multiply_complex  # in numpy
 
     def reduce(self, chunks: Iterable[Array], results: Mapping[int, Array], speedups: Any = None) -> None:
         """Write the reduction of the first k chunks to `results[k]`. The last result may be one of the chunks.
@@ -88,14 +89,14 @@ class Reducer:
         with np.errstate(all="ignore"):  # else only the member that owns the slice would warn or raise
             for count, chunk in enumerate(chunks, 1):
                 if count == 1:
-                    total = chunk if self._is_direct else chunk.astype(self._wide)
+                    total = chunk if self._is_direct else chunk.astype(self.wide)
                     if count in results and self._may_fold:  # one input is its own result, to the last bit of a NaN
                         results[count][...] = chunk
                         continue
                 elif self.is_custom:
-                    total = self._apply(total, chunk.astype(self._wide))
+                    total = self._apply(total, chunk.astype(self.wide))
                 elif not self._is_direct:
-                    self._combine(total, chunk.astype(self._wide, copy=False), out=total)
+                    self._combine(total, chunk.astype(self.wide, copy=False), out=total)
                 elif count == last:
                     total = self._combine(total, chunk, out=results[last])
                     if self._is_mean:
@@ -111,12 +112,28 @@ class Reducer:
                         _unify_nans(result)
                     results[count][...] = result
 
+    def accumulate(self, chunks: list[Array], totals: Mapping[int, Array], speedups: Any) -> None:
+        """As `reduce`, but the first chunk may be a running total, and `totals` are running totals too.
+
+        A running total has the dtype `wide`, and is neither rounded nor divided until `finish`.
+        """
+        wide = self if self.is_custom else _builtin("sum" if self._is_mean else self.name, self.wide)
+        wide.reduce([chunk.astype(self.wide, copy=False) for chunk in chunks], totals, speedups)
+
+    def finish(self, total: Array, count: int) -> Array:
+        """Return the result for a running total of `count` inputs, or for the one input. It may be `total` itself."""
+        with np.errstate(all="ignore"):
+            if self._is_mean and count > 1:
+                total = total / count
+                _unify_nans(total)
+            return total.astype(self.result, copy=False)
+
     def _apply(self, left: Array, right: Array) -> Array:
         result = np.asarray(self._combine(left, right))
         self.after_op()
         if result.shape != right.shape:
             raise ValueError(f"op must work element by element, but gave shape {result.shape} for {right.shape}")
-        return result.astype(self._wide, casting="same_kind")
+        return result.astype(self.wide, casting="same_kind")
 
 
 _builtin = lru_cache(maxsize=256)(Reducer)

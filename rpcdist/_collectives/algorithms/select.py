@@ -1,17 +1,23 @@
 """Chooses how the data of a collective travels. Add a new algorithm here.
 
 `is_eager` is a sender's own choice, which it makes before the argument check. The other choices come after it, and
-may depend only on what every member knows, since all must choose alike.
+may depend only on what every member knows, since all must choose alike. `schedules/costs.py` compares the algorithms.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from rpcdist._collectives.algorithms import exchange
 from rpcdist._collectives.algorithms.direct_reduce import DirectReduce
 from rpcdist._collectives.algorithms.eager_reduce import eager_reduce
-from rpcdist._collectives.algorithms.partition import ReducePlan
+from rpcdist._collectives.algorithms.partition import ReducePlan, slice_elements
+from rpcdist._collectives.algorithms.pipelined_reduce import PipelinedReduce
+from rpcdist._collectives.algorithms.relay import relay
 from rpcdist._collectives.comm.collective import Collective
+from rpcdist._collectives.schedules import costs, folds, relays
+
+Mover = Callable[[exchange.Views, exchange.Views], None]
+Chooser = Callable[[Collective, Mapping[int, int]], Mover]
 
 
 def is_eager(coll: Collective, nbytes: int) -> bool:
@@ -24,15 +30,50 @@ def for_reduction(coll: Collective, plan: ReducePlan) -> Callable[[], Exception 
     if is_eager(coll, plan.nbytes):
         return partial(eager_reduce, coll, plan)
     _choose_zero_copy(coll, [plan.nbytes])
-    return DirectReduce(coll, plan).run
+    if len(coll.comm.members) <= 2:
+        return DirectReduce(coll, plan).run
+    topology, chunk_bytes = coll.comm.topology, coll.comm.deps.worker_transport.chunk_bytes
+    larger = max(plan.folds, key=lambda fold: len(fold.senders))
+    choices = costs.of_reduction(topology, *larger, plan.nbytes, plan.reducer.is_exact, plan.is_scattered)
+    algorithm = costs.cheapest(choices, chunk_bytes)
+    if algorithm == (costs.DIRECT,):
+        return DirectReduce(coll, plan).run
+    folding, relaying = algorithm
+    stages = [
+        stage
+        for senders, receivers in plan.folds
+        for stage in folds.stages(folding, relaying, topology, senders, receivers, coll.rank, len(plan.senders))
+    ]
+    return PipelinedReduce(coll, plan, stages, min(chunk_bytes, choices[algorithm].slice_bytes())).run
 
 
-def for_data_movement(
-    coll: Collective, streamed_bytes: Iterable[int], broadcast_root: int | None = None
-) -> Callable[[exchange.Views, exchange.Views], None]:
-    """Return the algorithm for what is not eager, of which each member sends its item of `streamed_bytes`."""
-    _choose_zero_copy(coll, streamed_bytes)
-    return partial(exchange.direct, coll) if broadcast_root is None else partial(exchange.chain, coll, broadcast_root)
+def for_exchange(coll: Collective, streamed_bytes: Mapping[int, int]) -> Mover:
+    """Return the algorithm for parts that each have one receiver. `streamed_bytes` is by sender, without eager data."""
+    _choose_zero_copy(coll, streamed_bytes.values())
+    return partial(exchange.direct, coll)
+
+
+def for_spreading(coll: Collective, streamed_bytes: Mapping[int, int]) -> Mover:
+    """The same for a broadcast or an all-gather, in which each part goes to all of its sender's peers."""
+    direct, sides = for_exchange(coll, streamed_bytes), coll.ranks.sides
+    if len(coll.comm.members) <= 2:
+        return direct
+    topology, chunk_bytes = coll.comm.topology, coll.comm.deps.worker_transport.chunk_bytes
+    flows = [
+        (topology.part(receivers), parts)
+        for senders, receivers in zip(sides, reversed(sides), strict=True)
+        if (parts := {rank: nbytes for rank in senders if (nbytes := streamed_bytes.get(rank))})
+    ]
+    if not flows:
+        return direct
+    receivers, parts = max(flows, key=lambda flow: len(flow[0].ranks))
+    choices = costs.of_spreading(receivers, sum(parts.values()), max(parts.values()))
+    (pattern,) = algorithm = costs.cheapest(choices, chunk_bytes)
+    if pattern == costs.DIRECT:
+        return direct
+    hops = [hop for each, origins in flows for hop in relays.hops(relays.PATTERNS[pattern], each, coll.rank, origins)]
+    longest = min(chunk_bytes, choices[algorithm].slice_bytes())
+    return partial(relay, coll, hops, slice_elements(longest, 1, sum(len(origins) for _, origins in flows)))
 
 
 def _choose_zero_copy(coll: Collective, sizes: Iterable[int]) -> None:

@@ -5,6 +5,7 @@ sender's array to their place in the receiver's.
 """
 
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 from rpcdist._collectives.algorithms import select
@@ -24,8 +25,8 @@ def gatherv(coll: Collective, x: Any, root: Any, out: Any) -> tuple[Any, list[in
 
 
 def all_gatherv(coll: Collective, x: Any, out: Any) -> tuple[Any, list[int]] | None:
-    buffer = OutBuffer.of(out)
-    return _move(coll, {}, coll.ranks.sides, _Rows(x, buffer), coll.ranks.remote, coll.ranks.remote, buffer)
+    buffer, peers = OutBuffer.of(out), coll.ranks.remote
+    return _move(coll, {}, coll.ranks.sides, _Rows(x, buffer), peers, peers, buffer, select.for_spreading)
 
 
 def scatterv(coll: Collective, x: Any, counts: Any, root: Any, out: Any) -> Any:
@@ -66,6 +67,7 @@ def _move(
     targets: Sequence[int],
     sources: Sequence[int],
     out: OutBuffer | None,
+    choose: select.Chooser = select.for_exchange,
 ) -> tuple[Any, list[int]] | None:
     me = coll.rank
     data_format, header, sends = None, None, {}
@@ -75,7 +77,8 @@ def _move(
         data_format = {"dtype": arrays.label(array.dtype), "row shape": array.shape[1:]}
         header = arrays.encode_dtype(array.dtype), rows.kind, ranges, array.nbytes, eager
         if eager is None:
-            sends = {to: [BufferView(array[slice(*ranges[i % len(ranges)])])] for i, to in enumerate(targets)}
+            views = [[BufferView(array[start:stop])] for start, stop in ranges]
+            sends = dict(zip(targets, cycle(views), strict=False))
     coll.check_arguments(arguments, data_format, same_format, header, out is not None or bool(sends))
     incoming = [coll.ranks.part_for(me, source, coll.header(source)[2]) for source in sources]
     counts = [stop - start for start, stop in incoming]
@@ -98,8 +101,8 @@ def _move(
         elif view.nbytes:
             first = first_row * (view.nbytes // (stop - start))
             view.write(0, eager[first : first + view.nbytes])
-    sizes = (each[3] for each in map(coll.header, coll.comm.members) if each and each[-1] is None)
-    select.for_data_movement(coll, sizes)(sends, receives)
+    sizes = {rank: each[3] for rank in coll.comm.members if (each := coll.header(rank)) and each[-1] is None}
+    choose(coll, sizes)(sends, receives)
     coll.finish()
     if result is None:
         return None

@@ -24,21 +24,6 @@ class CallSignature(NamedTuple):
         return f"{self.name}({', '.join(f'{key}={value}' for key, value in passed.items())})"
 
 
-class Step(NamedTuple):
-    """A member sends the first `items` items that it has to `to`, and appends as many from `source`."""
-
-    to: int
-    source: int
-    items: int
-
-
-def steps(members: Sequence[int], rank: int) -> list[Step]:
-    """Return the ceil(log2 p) steps of Bruck's all-gather, which gives `rank` the items from its own on, wrapping."""
-    size, index = len(members), members.index(rank)
-    distances = (1 << power for power in range((size - 1).bit_length()))
-    return [Step(members[index - d], members[(index + d) % size], min(d, size - d)) for d in distances]
-
-
 class BadArgumentError(CollectiveMismatchError, ValueError, TypeError):
     """Every member raises this when one passed a bad argument, so that they all take the same path."""
 

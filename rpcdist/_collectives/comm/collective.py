@@ -74,6 +74,7 @@ class Collective(Rounds):
 
     def _call_function(self) -> Any:
         comm = self.comm
+        comm.transport.close_unused(self.seq)
         if self.seq == 1:  # a group that is used only once would gain nothing
             self.stage = MOVING
             comm.deps.start_engine(self)

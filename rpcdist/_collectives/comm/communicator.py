@@ -2,14 +2,15 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from threading import get_ident
 from time import monotonic
 from typing import Any, TypeVar
 
 from rpcdist._base.errors import CollectiveMismatchError, GroupBrokenError, RpcdistError
-from rpcdist._collectives.comm import argument_check
 from rpcdist._collectives.comm.dependencies import Dependencies
+from rpcdist._collectives.schedules import check
+from rpcdist._collectives.schedules.topology import Topology
 from rpcdist._collectives.transports.base import CollectiveTransport
 from rpcdist._collectives.watchdog import CollectiveStatus
 from rpcdist._runtime import promise
@@ -28,6 +29,8 @@ T = TypeVar("T")
 # A closed channel may precede the REVOKE that explains it by this long. After that, its peer is reported as a suspect.
 _EXPLANATION_SECONDS = 5.0
 
+_MOST_TOLD_DIRECTLY = 16  # of a revocation, since each needs a control channel
+
 
 class Communicator:
     """Any thread may touch it. It exists from the first message that names it, which may precede `open`.
@@ -39,7 +42,7 @@ class Communicator:
     __slots__ = (
         "id", "deps", "_watchdog", "peers", "max_message_bytes", "members", "next_seq", "running", "latest",
         "broken_from", "reason", "_all_know", "closed", "is_cancelled", "is_proposed", "is_deadlocked", "futures",
-        "runner", "_jobs", "_turn_lock", "_lock", "_changed", "_accepted", "_handles", "steps", "partners", "rotated",
+        "runner", "_jobs", "_turn_lock", "_lock", "_changed", "_accepted", "_handles", "topology", "check", "partners",
         "same_script", "eager_bytes", "transport", "engine", "_after_release",
     )  # fmt: skip
 
@@ -52,6 +55,7 @@ class Communicator:
         self.peers = deps.worker_transport.peers
         self.max_message_bytes = self.peers.members[self.peers.rank].max_message_bytes
         self.members: tuple[int, ...] = ()
+        self.partners: set[int] = set()  # in the argument check
         self.next_seq = 0  # also how many collectives have been called
         self.running: int | None = None  # the sequence number of the collective whose turn it is
         self.latest = (-1, "", 0.0)  # the sequence number, name and call time of the last collective to start
@@ -69,14 +73,13 @@ class Communicator:
         self._turn_lock = threading.RLock()  # only around assignments, so that interrupting code may take it
         self._lock = threading.Lock()
         self._changed = new_latch()  # the running job waits on it
-        self._accepted: dict[int, Any] = {}  # by peer: the channel that it dialed, or its MPI address
+        self._accepted: dict[int, Any] = {}  # by peer: the channel that it dialed, or its MPI address, until taken
         self._handles: dict[tuple[int, int], list[Any]] = {}  # RRefs that have arrived, by sequence number and sender
 
     def open(self, members: tuple[int, ...]) -> None:
-        self.steps = argument_check.steps(members, self.peers.rank)
-        self.partners = {rank for step in self.steps for rank in (step.to, step.source)}
-        index = members.index(self.peers.rank)
-        self.rotated = members[index:] + members[:index]
+        self.topology = Topology(members, {rank: self.peers.host_of(rank) for rank in members})
+        self.check = check.schedule(self.topology, self.peers.rank)
+        self.partners = self.check.partners(self.peers.rank)
         self.same_script = all(self.peers.same_script[rank] for rank in members)
         # The argument check gives every member all eager data, so the limit shrinks as the group grows. Eager data
         # gets no ready round, so it must fit every member's limit, even as the float64 mean of bytes.
@@ -239,14 +242,15 @@ class Communicator:
             if self.running is None and self.broken_from <= self.next_seq:
                 self._release()
 
-    def await_accepted(self, peer: int, deadline: float) -> Any:
-        """The communicator keeps a channel that it returns, and closes it."""
-        return self._await(lambda: self._accepted.get(peer), peer, deadline)
+    def await_accepted(self, peer: int, deadline: float, held: list[Any]) -> Any:
+        """What is returned is first added to `held`, whose owner must close it if it is a channel."""
 
-    def forget_accepted(self) -> None:
-        """The transport has taken over the closing of the channels so far, and will wait for new ones."""
-        with self._lock:
-            self._accepted.clear()
+        def take() -> Any:
+            if peer in self._accepted:
+                held.append(self._accepted[peer])
+            return self._accepted.pop(peer, None)
+
+        return self._await(take, peer, deadline)
 
     def receive_handles(self, seq: int, origin: int, handles: list[Any]) -> None:
         with self._lock:
@@ -287,12 +291,21 @@ class Communicator:
                 self._release()
 
     @restartable
-    def revoke(self, seq: int, reason: str) -> None:
-        """Fail the collectives from `seq` on, and tell the other members unless they know."""
+    def revoke(self, seq: int, reason: str, members: tuple[int, ...] = ()) -> None:
+        """Fail the collectives from `seq` on, and tell the other members unless they know.
+
+        In a large group each member tells only a few, who pass the news on. That needs `members`, if it is not open.
+        """
         if seq >= self.broken_from:
             reason = self.reason
+        members = self.members or members
         if not self._all_know or seq < self.broken_from:
-            self._post_revoke(self.members, seq, reason)
+            if len(members) <= _MOST_TOLD_DIRECTLY:
+                self._post_revoke(members, seq, reason, True, ())
+            else:
+                self._post_revoke(
+                    check.neighbours(members, self.peers.rank) | self.partners, seq, reason, True, members
+                )
         self.mark_broken(seq, reason)
 
     def await_explanation(self, peer: int, deadline: float) -> None:
@@ -319,13 +332,13 @@ class Communicator:
             self._after_release = then
         reason = f"{self.peers.infos[self.peers.rank]} closed the group"
         # The others need to know only if they go on, and then these partners tell them.
-        self._post_revoke(tuple(self.partners), seq, reason, to_all=False)
+        self._post_revoke(self.partners, seq, reason, False, ())
         self.mark_broken(seq, reason, all_know=False)
 
-    def _post_revoke(self, ranks: tuple[int, ...], seq: int, reason: str, to_all: bool = True) -> None:
+    def _post_revoke(self, ranks: Iterable[int], *fields: Any) -> None:
         for rank in ranks:
             if rank != self.peers.rank:
-                self.deps.worker_transport.post(rank, (frame_types.REVOKE, self.id, seq, reason, to_all))
+                self.deps.worker_transport.post(rank, (frame_types.REVOKE, self.id, *fields))
 
     def _running_is_broken(self) -> bool:
         return (seq := self.running) is not None and seq >= self.broken_from

@@ -148,8 +148,11 @@ class CommunicatorRegistry:
             comm.on_accepted(peer, frame[2])
 
     def on_revoke(self, peer: int, frame: Any) -> None:
-        if comm := self._find(frame[1]):
-            comm.mark_broken(*frame[2:])
+        _, comm_id, seq, reason, to_all, members = frame
+        if (comm := self._find(comm_id)) and members:
+            comm.revoke(seq, reason, tuple(members))
+        elif comm:
+            comm.mark_broken(seq, reason, to_all)
 
     def on_forks(self, peer: int, frame: Any) -> None:
         _, comm_id, seq, forks = frame

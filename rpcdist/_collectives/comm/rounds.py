@@ -5,6 +5,7 @@ failed since then, for example to allocate. *Completion barriers* follow zero-co
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -117,7 +118,12 @@ class Rounds:
 
     def all_gather(self, mine: Any) -> dict[int, Any]:
         packed = self._all_gather_bytes(pack(mine))  # an argument that cannot be packed is just a bad argument
-        return {rank: mine if rank == self.rank else unpack(data) for rank, data in packed.items()}
+        gathered, last = {}, None
+        for rank, data in packed.items():
+            if data is not last and rank != self.rank:
+                last, item = data, unpack(data)
+            gathered[rank] = mine if rank == self.rank else item
+        return gathered
 
     def _all_gather_bytes(self, mine: bytes) -> dict[int, Any]:
         comm = self.comm
@@ -129,16 +135,30 @@ class Rounds:
             sleep_on_engine(call, self.deadline)
             return dict(zip(self.ranks.members, call.result(), strict=True))
         transport.begin(comm.partners, self.deadline)
-        known: dict[int, Any] = {self.rank: mine}
-        for to, source, count in comm.steps:
-            if count == 1:
-                transport.send_frame(to, mine)
-                known[source] = transport.receive_frame(source)
-            else:
-                transport.send_frame(to, pack(list(known.values())[:count]))
-                known.update(zip(comm.rotated[len(known) :], unpack(transport.receive_frame(source)), strict=False))
+        leader, followers, steps, order = comm.check
+        if leader != self.rank:
+            transport.send_frame(leader, mine)
+            items = _split(transport.receive_frame(leader))
+        else:
+            items = [mine, *(bytes(transport.receive_frame(follower)) for follower in followers)]
+            for to, source, count in steps:
+                transport.send_frame(to, _join(items[:count]))
+                items += _split(transport.receive_frame(source))
+            if followers:
+                joined = _join(items)
+                for follower in followers:
+                    transport.send_frame(follower, joined)
         transport.flush()
-        return known
+        return dict(zip(order, items, strict=True))
+
+
+def _join(items: list[bytes]) -> bytes:
+    """Equal items in a row travel once. Members often have the same signature, which may name every rank."""
+    return pack([(item, len(list(equals))) for item, equals in groupby(items)])
+
+
+def _split(frame: bytes | memoryview) -> list[bytes]:
+    return [item for item, count in unpack(frame) for _ in range(count)]
 
 
 def sleep_on_engine(call: Any, deadline: float) -> bool:

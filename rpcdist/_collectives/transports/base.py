@@ -21,6 +21,9 @@ class CollectiveTransport(Protocol):
     def begin(self, peers: Collection[int], deadline: float) -> None:
         """Get ready to talk to `peers`, each of whom names this worker in its own call."""
 
+    def close_unused(self, seq: int) -> None:
+        """A collective calls this before any `begin`, so that both ends give up the same connections."""
+
     def chunks_per_batch(self, peer: int) -> int:
         """Return the best batch size for `peer`. Both ends get the same answer, if they ask before they send."""
 
@@ -51,8 +54,9 @@ class CollectiveTransport(Protocol):
     def close(self) -> None: ...
 
 
-# Waits, until the deadline, for what a peer's end of the transport sent ahead: its data channel, or its address.
-AwaitArrival = Callable[[int, float], Any]
+# Waits, until the deadline, for what a peer's end of the transport sent ahead: its data channel, or its address. It
+# also adds that to a list, so that no interruption can lose a channel.
+AwaitArrival = Callable[[int, float, list[Any]], Any]
 
 # Takes the communicator's id and its members.
 OpenTransport = Callable[[bytes, tuple[int, ...], AwaitArrival], CollectiveTransport]

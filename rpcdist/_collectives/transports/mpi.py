@@ -57,7 +57,10 @@ class MpiTransport:
         for peer in new:
             self._transport.post(peer, (frame_types.GROUP_ADDRESS, self._comm_id, self._tag))
         for peer in new:
-            self._their_tags[peer] = self._await_arrival(peer, deadline)
+            self._their_tags[peer] = self._await_arrival(peer, deadline, [])
+
+    def close_unused(self, seq: int) -> None:
+        """The connections are the MPI library's own."""
 
     def chunks_per_batch(self, peer: int) -> int:
         return 1

@@ -17,6 +17,10 @@ from rpcdist._wire.frames import LENGTH
 
 _ZERO_COPY_FROM_CHUNKS = 32  # from here on, saving a copy is worth the completion barriers
 
+# In a group of more members, one gather must not leave its root with a channel to each for good.
+_MOST_MEMBERS_KEPT = 16
+_PERIOD_COLLECTIVES = 256
+
 
 class SocketTransport:
     """See `CollectiveTransport`. Of each pair, the lower rank dials."""
@@ -31,7 +35,10 @@ class SocketTransport:
         self._comm_id = comm_id
         self._await_arrival = await_arrival
         self._channels: dict[int, DataChannel] = {}
-        self._owned: list[DataChannel] = []  # those that it accepted belong to the communicator
+        self._owned: list[DataChannel] = []  # those, and any that an engine has taken over
+        self._closes_unused = len(members) > _MOST_MEMBERS_KEPT
+        self._period = 0
+        self._used: set[int] = set()  # the peers of this period
         self.engine: Any = None  # it is aborted and closed along with the channels
         self._busy: set[DataChannel] = set()
         self._unreleased: list[DataChannel] = []
@@ -45,6 +52,7 @@ class SocketTransport:
 
     def begin(self, peers: Collection[int], deadline: float) -> None:
         channels = self._channels
+        self._used.update(peers)
         for peer in peers:
             if peer not in channels:
                 self._connect(peers, deadline)
@@ -56,11 +64,21 @@ class SocketTransport:
             if peer > self._rank:
                 channel = self._pool.dial(peer, self._comm_id, deadline, self._owned)
             else:
-                channel = self._await_arrival(peer, deadline)
+                channel = self._await_arrival(peer, deadline, self._owned)
             channel.busy, channel.resources = self._busy, self._resources
             self._channels[peer] = channel
             if self._aborted:
                 raise ChannelClosed(peer)
+
+    def close_unused(self, seq: int) -> None:
+        """Close the channels that a whole period did not use. Both ends count collectives, and so need no message."""
+        if not self._closes_unused or (period := seq // _PERIOD_COLLECTIVES) == self._period:
+            return
+        for peer in self._channels.keys() - (self._used if period == self._period + 1 else ()):
+            channel = self._channels.pop(peer)
+            self._pool.discard(channel)
+            self._owned.remove(channel)
+        self._period, self._used = period, set()
 
     def chunks_per_batch(self, peer: int) -> int:
         # A network must not sit idle while a long batch is prepared.
@@ -128,7 +146,6 @@ class SocketTransport:
     def give_up_channels(self) -> list[DataChannel]:
         """Leave the channels to the engine, and close them only after it. `begin` makes new ones if it needs any."""
         channels = list(self._channels.values())
-        self._owned += [channel for channel in channels if channel not in self._owned]
         self._channels.clear()
         return channels
 

@@ -55,9 +55,6 @@ def bad_arguments(g):
     def pick(bad, good=None):
         return bad if g.rank == last else good
 
-    def add(a, b):
-        return pick(lambda: 1 // 0, lambda: a + b)()
-
     for n in (g.size, g.size * CHUNK):
         x = data(g.rank, n, np.float32)
         longer = np.zeros(n + 1, np.float32)
@@ -94,14 +91,28 @@ def bad_arguments(g):
                 (lambda: g.all_to_allv(x, pick([n + 1, -1] + [0] * (g.size - 2))), "0 or more"),
                 (lambda: g.all_reduce(pick(2**63, np.int64(1))), "OverflowError"),
                 (lambda: g.scan(pick(-(2**63) - 1, 1), out=pick(None, np.array(0))), "OverflowError"),
-                (lambda: g.all_reduce(x, add), "ZeroDivisionError"),
-                (lambda: g.all_reduce(x, lambda a, b: pick(np.zeros(len(a) + 1, a.dtype), a)), "element by element"),
             ]
         for call, text in cases:
             with pytest.raises(CollectiveMismatchError, match=f"worker{last}.*{text}"):
                 call()
             assert g.all_gather(g.rank) == list(range(g.size))
+        if g.size > 1:
+            an_op_that_fails_on_one_member(g, x)
     assert_works(g)
+
+
+def an_op_that_fails_on_one_member(g, x):
+    """The algorithm decides which members run an op, so it fails on the last of those."""
+    calls = []
+    g.all_reduce(x, lambda a, b: calls.append(1) or a)
+    odd = max(rank for rank, count in enumerate(g.all_gather(len(calls))) if count)
+    for op, text in [
+        (lambda a, b: 1 // 0 if g.rank == odd else a + b, "ZeroDivisionError"),
+        (lambda a, b: np.zeros(len(a) + 1, a.dtype) if g.rank == odd else a, "element by element"),
+    ]:
+        with pytest.raises(CollectiveMismatchError, match=f"worker{odd}.*{text}"):
+            g.all_reduce(x, op)
+        assert g.all_gather(g.rank) == list(range(g.size))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,63 @@
+"""A group too large for each member to talk to every other."""
+
+import numpy as np
+import pytest
+
+import rpcdist
+from rpcdist import GroupBrokenError
+from rpcdist._collectives.transports import sockets
+from tests.collectives.on_hosts import OnHosts
+from tests.collectives.support import assert_works
+
+pytestmark = pytest.mark.slow
+
+SIZE = 20
+
+
+@pytest.fixture
+def leaves_nothing():
+    """The ranks outlive the test that starts them. The module's check still applies."""
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with OnHosts([rank // 5 for rank in range(SIZE)]) as ranks:
+        yield ranks
+
+
+def gather_once():
+    with rpcdist.world().split(0) as g:
+        channels, x = g._state.comm.transport._channels, np.full(100_000, g.rank)
+        for _ in range(2):
+            parts = g.gather(x, 7)
+            assert g.rank != 7 or (len(channels) == SIZE - 1 and [part[-1] for part in parts] == list(range(SIZE)))
+            for _ in range(2 * sockets._PERIOD_COLLECTIVES):
+                g.barrier()
+            assert channels.keys() == g._state.comm.partners
+        assert_works(g)
+
+
+def test_channels_that_are_no_longer_used_close_and_come_back_when_needed(ranks):
+    ranks.run(gather_once, timeout=100)
+
+
+def time_out_alone(impatient, absent):
+    world = rpcdist.world()
+    with world.split(0) as g:
+        if g.rank == impatient:
+            with pytest.raises(TimeoutError):
+                g.barrier(timeout=1)
+        elif g.rank != absent:
+            with pytest.raises(GroupBrokenError, match=f"worker{impatient}"):
+                g.barrier()
+        world.barrier()
+        with pytest.raises(GroupBrokenError, match=f"worker{impatient}"):
+            g.barrier()
+        with g.shrink() as again:
+            assert again.size == SIZE
+            assert_works(again)
+
+
+@pytest.mark.parametrize(("impatient", "absent"), [(3, 10), (15, 16)])
+def test_the_news_of_a_timeout_reaches_every_member(ranks, impatient, absent):
+    ranks.run(time_out_alone, impatient, absent)
