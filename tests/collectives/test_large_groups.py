@@ -61,3 +61,33 @@ def time_out_alone(impatient, absent):
 @pytest.mark.parametrize(("impatient", "absent"), [(3, 10), (15, 16)])
 def test_the_news_of_a_timeout_reaches_every_member(ranks, impatient, absent):
     ranks.run(time_out_alone, impatient, absent)
+
+
+def cancel_after_most_have_left(root, slow):
+    world = rpcdist.world()
+    held_up = []
+
+    def hold_up(*_):
+        if not held_up:
+            held_up.append(world.barrier())
+
+    with world.split(0) as g:
+        x = np.zeros(8 << 20 if g.rank == slow else 20_000, np.uint8)  # the small ones fit in a socket
+        if g.rank == slow:
+            with pytest.raises(GroupBrokenError, match=f"worker{root}.* cancelled"):
+                g.gather(x, root, progress=hold_up)
+            return
+        if g.rank == root:
+            gathering = g.aio.gather(x, root)
+            for rank in set(range(SIZE)) - {root, slow}:
+                world.recv(rank)
+            gathering.cancel()
+            world.barrier()
+            return
+        g.gather(x, root)
+    world.send(None, root)
+    world.barrier()
+
+
+def test_members_that_have_closed_the_group_still_pass_the_news_on(ranks):
+    ranks.run(cancel_after_most_have_left, 0, 7)

@@ -291,21 +291,20 @@ class Communicator:
                 self._release()
 
     @restartable
-    def revoke(self, seq: int, reason: str, members: tuple[int, ...] = ()) -> None:
+    def revoke(self, seq: int, reason: str) -> None:
         """Fail the collectives from `seq` on, and tell the other members unless they know.
 
-        In a large group each member tells only a few, who pass the news on. That needs `members`, if it is not open.
+        In a large group each member tells only a few, whose registries pass the news on.
         """
         if seq >= self.broken_from:
             reason = self.reason
-        members = self.members or members
+        members = self.members
         if not self._all_know or seq < self.broken_from:
             if len(members) <= _MOST_TOLD_DIRECTLY:
                 self._post_revoke(members, seq, reason, True, ())
             else:
-                self._post_revoke(
-                    check.neighbours(members, self.peers.rank) | self.partners, seq, reason, True, members
-                )
+                told = check.neighbours(members, self.peers.rank) | self.partners
+                self._post_revoke(told, seq, reason, True, members)
         self.mark_broken(seq, reason)
 
     def await_explanation(self, peer: int, deadline: float) -> None:

@@ -1,6 +1,7 @@
 """Keeps a worker's communicators by id, and routes their frames to them."""
 
 import hashlib
+import math
 import os
 import threading
 import weakref
@@ -12,6 +13,7 @@ from typing import Any
 from rpcdist._collectives.comm.argument_check import some
 from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.dependencies import Dependencies
+from rpcdist._collectives.schedules import check
 from rpcdist._collectives.wait_graph import WaitGraph
 from rpcdist._collectives.watchdog import Awaited, CollectiveStatus, Key, Wait, is_awaited
 from rpcdist._transport.data.channel import DataChannel
@@ -38,6 +40,7 @@ class CommunicatorRegistry:
         self._lock = threading.Lock()
         self._ticks: dict[Key, int] = {}  # for the I/O thread: how long each constructor has been awaited
         self._cycles: dict[Key, dict[Key, list[int]]] = {}  # and what the last look found for it
+        self._passed_on: dict[bytes, int] = {}  # and by id, the earliest sequence number of a REVOKE that it relayed
         deps.watchdog.checks.append(self)
         os.register_at_fork(after_in_child=self._owners.clear)  # a child must leave the parent's loop alone
 
@@ -149,9 +152,13 @@ class CommunicatorRegistry:
 
     def on_revoke(self, peer: int, frame: Any) -> None:
         _, comm_id, seq, reason, to_all, members = frame
-        if (comm := self._find(comm_id)) and members:
-            comm.revoke(seq, reason, tuple(members))
-        elif comm:
+        # Members that have closed the group, or not yet opened it, may be the only way to one that waits.
+        if members and seq < self._passed_on.get(comm_id, math.inf):
+            self._passed_on[comm_id] = seq
+            transport = self.deps.worker_transport
+            for rank in check.neighbours(members, transport.peers.rank) - {peer}:
+                transport.post(rank, frame)
+        if comm := self._find(comm_id):
             comm.mark_broken(seq, reason, to_all)
 
     def on_forks(self, peer: int, frame: Any) -> None:
