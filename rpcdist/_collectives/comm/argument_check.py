@@ -42,14 +42,16 @@ BadArgumentError.__name__ = BadArgumentError.__qualname__ = CollectiveMismatchEr
 
 def agree(signatures: Mapping[int, CallSignature], same_format: Iterable[Sequence[int]]) -> bool:
     """Return whether all made the same valid call, and each set of ranks in `same_format` has one data format."""
-    first = next(iter(signatures.values()))
+    # A signature may name every rank. Those that arrived together share that list, so comparing neighbours is quick.
+    last = next(iter(signatures.values()))
     for signature in signatures.values():
-        if signature.error is not None or signature.name != first.name or signature.arguments != first.arguments:
+        if signature.error is not None or signature.name != last.name or signature.arguments != last.arguments:
             return False
-    for ranks in same_format:
-        for rank in ranks:
-            if signatures[rank].data_format != signatures[ranks[0]].data_format:
-                return False
+        last = signature
+    for ranks in map(set, same_format):
+        formats = [signature.data_format for rank, signature in signatures.items() if rank in ranks]
+        if formats[1:] != formats[:-1]:
+            return False
     return True
 
 
