@@ -10,6 +10,7 @@ import pytest
 import rpcdist
 from rpcdist import WorkerLostError
 from rpcdist._collectives.transports.sockets import SocketTransport
+from rpcdist.testing import requires
 from tests.bigdata import extra_memory_at_most
 from tests.collectives.on_hosts import FORCED, OnHosts
 from tests.collectives.support import CHUNK, assert_same, data, fold
@@ -108,3 +109,19 @@ def move_much(dtype):
 def test_extra_memory_stays_small(name):
     with OnHosts(*FORCED[name]) as ranks:
         ranks.run(move_much, np.int16 if name.startswith("unordered") else np.float16, timeout=100)
+
+
+def gather_into_strided_rows():
+    g, n = rpcdist.world(), 2 << 20
+    x, out = np.full(n, g.rank, np.int64), np.full(2 * n * g.size, -1, np.int64)[::2]
+    g.all_gatherv(x[:100_000])  # MPI sets up its own buffers
+    with extra_memory_at_most(64 << 20):
+        g.all_gatherv(x, out=out)
+    assert (out.reshape(g.size, n) == np.arange(g.size)[:, None]).all()
+
+
+@requires("mpi")
+@pytest.mark.big(gib=4)
+def test_a_relay_on_mpi_holds_few_copies():
+    with OnHosts([0, 0, 0, 0, 0, 1, 2, 3], "host chain", "tree", backend="mpi") as ranks:
+        ranks.run(gather_into_strided_rows, timeout=100)

@@ -47,6 +47,8 @@ class MpiTransport:
         self._tag = world.new_tag()
         self._their_tags: dict[int, int] = {}
         self._sending: defaultdict[int, deque[Any]] = defaultdict(deque)  # a request keeps its buffer alive
+        self._last_place: tuple[BufferView, int, int, bool] | None = None  # of the last `send` since a `flush`
+        self._last_chunk: bytes | memoryview = b""
         self._deadline = 0.0
         self._aborted = False
         self.zero_copy_from = _ZERO_COPY_FROM_BYTES if transport.peers.allow_zero_copy(members) else None
@@ -74,9 +76,11 @@ class MpiTransport:
         return self.receive_view(peer, memoryview(bytearray(status.Get_count())))
 
     def send(self, peer: int, view: BufferView, start: int, stop: int, zero_copy: bool = False) -> None:
-        chunk = view.read(start, stop)
-        # MPI cannot take a send back, and reads it late. A chunk that is not direct is a copy already.
-        self.send_frame(peer, chunk if zero_copy or view.direct is None else bytes(chunk))
+        if (place := (view, start, stop, zero_copy)) != self._last_place:  # one copy serves all who get it in a row
+            chunk = view.read(start, stop)
+            # MPI cannot take a send back, and reads it late. A chunk that is not direct is a copy already.
+            self._last_place, self._last_chunk = place, chunk if zero_copy or view.direct is None else bytes(chunk)
+        self.send_frame(peer, self._last_chunk)
 
     def receive(self, peer: int, view: BufferView, start: int, stop: int) -> None:
         if view.direct is not None:
@@ -97,9 +101,12 @@ class MpiTransport:
         """There is nothing to release, since chunks are read into the scratch memory."""
 
     def flush(self, keep: int = 0) -> None:
+        self._last_place, self._last_chunk = None, b""
         for peer, requests in self._sending.items():
             while len(requests) > keep:
                 self._poll(peer, requests[0].Test)
+                requests.popleft()
+            while requests and requests[0].Test():  # `keep` may be generous, and a finished send still holds its copy
                 requests.popleft()
 
     def abort(self) -> None:
@@ -109,6 +116,7 @@ class MpiTransport:
         if self._aborted or any(self._sending.values()):
             self._world.abandon([request for requests in self._sending.values() for request in requests])
         self._sending.clear()
+        self._last_place, self._last_chunk = None, b""
 
     def _poll(self, peer: int, ready: Callable[[], object]) -> None:
         began = now = time.monotonic()
