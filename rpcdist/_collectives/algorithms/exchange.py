@@ -10,8 +10,10 @@ Views = Mapping[int, Sequence[BufferView]]  # by peer; a receiver lists views of
 _Batches = dict[int, Iterator[tuple[BufferView, int, int]]]
 
 
-def direct(coll: Collective, sends: Views, receives: Views) -> None:
+def direct(coll: Collective, sends: Views, receives: Views, is_shared: bool = False) -> None:
     """Send each buffer straight to its receiver. A batch is one chunk if any member shows its progress.
+
+    `is_shared` says that all of `sends` are the same buffers. Progress then counts them once, as it does in a relay.
 
     This cannot deadlock: the member in the earliest step finds its chunks already sent, and its own received up to
     the window.
@@ -30,16 +32,19 @@ def direct(coll: Collective, sends: Views, receives: Views) -> None:
         chunk_batches(sends.get(me, ()), chunk_bytes), chunk_batches(receives.get(me, ()), chunk_bytes), strict=True
     )
     copies_a_step = min(chunks.values(), default=1)
+    repeats = set(targets[1:] if is_shared else ())
     if progress:
-        counted = [*(sends[peer] for peer in outgoing), *receives.values()]
+        counted = [*(sends[peer] for peer in outgoing if peer not in repeats), *receives.values()]
         progress.start(sum(view.nbytes for views in counted for view in views))
     ahead = transport.window
     while True:
         coll.raise_if_revoked()
-        moved = 0
+        moved = repeated = 0
         for peer, view, start, stop in _next_of_each(outgoing):
             transport.send(peer, view, start, stop, coll.zero_copy)
             moved += stop - start
+            if peer in repeats:
+                repeated += stop - start
         if ahead:
             ahead -= 1
         else:
@@ -53,7 +58,7 @@ def direct(coll: Collective, sends: Views, receives: Views) -> None:
                 return
             transport.flush(transport.window + 1)
         if progress and moved:
-            progress.advance(moved)
+            progress.advance(moved - repeated)
 
 
 def _peers(views: Views, me: int) -> list[int]:

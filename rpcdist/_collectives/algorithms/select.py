@@ -55,7 +55,8 @@ def for_exchange(coll: Collective, streamed_bytes: Mapping[int, int]) -> Mover:
 
 def for_spreading(coll: Collective, streamed_bytes: Mapping[int, int]) -> Mover:
     """The same for a broadcast or an all-gather, in which each part goes to all of its sender's peers."""
-    direct, sides = for_exchange(coll, streamed_bytes), coll.ranks.sides
+    _choose_zero_copy(coll, streamed_bytes.values())
+    direct, sides = partial(exchange.direct, coll, is_shared=True), coll.ranks.sides
     if len(coll.comm.members) <= 2:
         return direct
     topology, chunk_bytes = coll.comm.topology, coll.comm.deps.worker_transport.chunk_bytes
