@@ -250,6 +250,19 @@ def test_a_sendrecv_whose_send_times_out_leaves_what_it_received(ranks, n, with_
     ranks.run(check)
 
 
+def test_a_sendrecv_may_receive_into_an_array_inside_the_object_that_it_sends(ranks):
+    def check():
+        g, x = rpcdist.world(), data(0, LARGE)
+        if g.rank == 0:
+            assert_same(g.sendrecv([x], 1, 1, out=x), data(1, LARGE))
+        elif g.rank == 1:
+            g.send(data(1, LARGE), 0)
+            assert_same(g.recv(0), [x])
+        g.barrier()
+
+    ranks.run(check)
+
+
 @pytest.mark.parametrize("n", [SMALL, LARGE])
 def test_a_sendrecv_that_is_cancelled_gives_its_message_to_a_recv_behind_it(ranks, n):
     def check():

@@ -109,7 +109,7 @@ class GroupState:
         if buffer := OutBuffer.of(out):
             x = arrays.apart_from(x, buffer.array)
         messages = self._point_to_point
-        sending = messages.send(started, self, self.address(to, "to", tag), x, limit, None, may_block=False)
+        sending = messages.send(started, self, self.address(to, "to", tag), x, limit, None, may_block=False, out=buffer)
         return messages.recv(started, self, address, buffer, limit, shown, sending)
 
     def finish_sendrecv(

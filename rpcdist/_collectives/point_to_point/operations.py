@@ -111,10 +111,13 @@ class PointToPoint:
         limit: TimeLimit,
         progress: Progress | None,
         may_block: bool = True,
+        out: OutBuffer | None = None,  # of a `sendrecv`, which may be written before `x` has left
     ) -> Future[None]:
         same_script = self._peers.same_script[address.peer]
         meta, payload, _ = x.buffer if type(x) is Pickled else objects.send_buffer(x, same_script)
         self._deps.large_messages.check(address.peer, payload)
+        if out is not None and meta is None:
+            objects.keep_apart(payload, out.array)
         if payload.handles:  # Ctrl-C must not come between making their forks and posting them
             send = shield(partial(self._start_send, started, group, address, meta, payload, limit, progress))
         else:
