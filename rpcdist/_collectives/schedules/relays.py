@@ -40,8 +40,11 @@ class Hop(NamedTuple):
 def hops(pattern: Pattern, receivers: Topology, me: int, origins: Iterable[int]) -> list[Hop]:
     """An origin need not be a receiver. Depths count from the first leader that has the data."""
     by_host: dict[int, list[int]] = {}
-    for origin in origins:
-        by_host.setdefault(receivers.host_near(origin), []).append(origin)
+    if (origins := tuple(origins)) == receivers.ranks:  # as in most all-gathers
+        by_host.update(enumerate(receivers.hosts))
+    else:
+        for origin in origins:
+            by_host.setdefault(receivers.host_near(origin), []).append(origin)
     if (place := receivers.locate(me)) is None:
         host = receivers.host_near(me)
         return [Hop(-1, None, receivers.hosts[host][:1], [me])] if me in by_host.get(host, ()) else []
@@ -62,7 +65,8 @@ def hops(pattern: Pattern, receivers: Topology, me: int, origins: Iterable[int])
     for first, its_origins in by_host.items():
         host_depth, host_parent, host_children = pattern(len(hosts), (host - first) % len(hosts))
         source = local[parent] if index else hosts[(first + host_parent) % len(hosts)][0]
-        found.append(Hop(host_depth + depth, source, leaders(first, host_children) + below, its_origins))
+        targets = below if index else leaders(first, host_children) + below
+        found.append(Hop(host_depth + depth, source, targets, its_origins))
     return found
 
 
