@@ -89,8 +89,8 @@ test-slurm: $(VENV)/has-tests ## Run jobs under a real Slurm, on network namespa
 	    { [ ! -d /run/systemd/system ] || systemctl disable --now munge slurmd slurmctld; }; }
 	$(RUN) python -m pytest tests/launchers/under_slurm.py $(PYTEST_ARGS)
 
-chaos: $(VENV)/has-tests ## Kill, freeze, stall and starve the ranks of a busy job, 200 times
-	CHAOS_ROUNDS=200 $(RUN) python -m pytest tests/faults/test_chaos.py $(PYTEST_ARGS)
+chaos: $(VENV)/has-tests ## Kill, freeze, starve, add and retire the workers of a busy job, 200 times
+	CHAOS_ROUNDS=200 $(RUN) python -m pytest tests/faults/test_chaos*.py $(PYTEST_ARGS)
 
 test-3.13: ## Run the quick tests on Python 3.13
 	$(MAKE) test VENV=.venv-3.13 PYTHON=$(PYTHON_313)

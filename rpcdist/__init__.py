@@ -4,7 +4,7 @@ from rpcdist import aio, functions
 from rpcdist._api.calls import remote, rpc_async, rpc_sync, run_on_all
 from rpcdist._api.cluster import LocalCluster
 from rpcdist._api.group import Group, InterGroup
-from rpcdist._api.lifecycle import Agent, init_rpc, is_initialized, serve, shutdown
+from rpcdist._api.lifecycle import Agent, connect, init_rpc, is_initialized, leave, serve, shutdown
 from rpcdist._api.queries import (
     capabilities,
     get_worker_info,
@@ -15,6 +15,7 @@ from rpcdist._api.queries import (
     workers,
     world,
 )
+from rpcdist._api.regroup import regroup
 from rpcdist._api.rref import RRef
 from rpcdist._api.store import Store, store
 from rpcdist._base.errors import (
@@ -25,6 +26,7 @@ from rpcdist._base.errors import (
     GroupBrokenError,
     OverloadedError,
     PayloadTooLargeError,
+    QuorumLostError,
     RemoteError,
     RendezvousError,
     RpcdistError,
@@ -47,6 +49,7 @@ __all__ = [
     "LocalCluster",
     "OverloadedError",
     "PayloadTooLargeError",
+    "QuorumLostError",
     "RRef",
     "RemoteError",
     "RendezvousError",
@@ -58,6 +61,7 @@ __all__ = [
     "aio",
     "capabilities",
     "collect_all",
+    "connect",
     "functions",
     "get_worker_info",
     "init_rpc",
@@ -65,6 +69,8 @@ __all__ = [
     "is_fp16_supported",
     "is_initialized",
     "is_mpi_available",
+    "leave",
+    "regroup",
     "remote",
     "rpc_async",
     "rpc_sync",

@@ -8,11 +8,14 @@ from typing import Any
 
 from rpcdist._api import current as _current
 from rpcdist._api import lifecycle as _lifecycle
+from rpcdist._api import regroup as _regroup
+from rpcdist._api.group import Group as _Group
 from rpcdist._api.lifecycle import Agent
+from rpcdist._base.config import Config as _Config
 from rpcdist._base.config import load_config as _load_config
 from rpcdist._base.durations import Duration
 
-__all__ = ["init_rpc", "serve", "shutdown"]
+__all__ = ["connect", "init_rpc", "leave", "regroup", "serve", "shutdown"]
 
 
 class _Joining(Coroutine[Any, Any, Agent]):
@@ -54,6 +57,7 @@ def init_rpc(
     rpc_timeout: Duration = 60.0,
     join_timeout: Duration = 300.0,
     token: str | bytes | None = None,
+    elastic: bool = False,
 ) -> _Joining:
     """`rpcdist.init_rpc`, for `await` or `async with`. Coroutine handlers then run on the awaiting loop.
 
@@ -71,16 +75,48 @@ def init_rpc(
             rpc_timeout=rpc_timeout,
             join_timeout=join_timeout,
             token=token,
+            elastic=elastic,
         )
-        cancelled = threading.Event()
-        work = partial(_current.join, config, asyncio.get_running_loop(), cancelled)
-        try:
-            return Agent(await _lifecycle.on_thread(work, cancelled.set))
-        except asyncio.CancelledError:
-            _current.undo_join(config, "its init_rpc was cancelled")
-            raise
+        return await _join(config)
 
     return _Joining(join())
+
+
+def connect(
+    address: str | None = None,
+    *,
+    job: str | None = None,
+    name: str | None = None,
+    rpc_timeout: Duration = 60.0,
+    join_timeout: Duration = 300.0,
+    token: str | bytes | None = None,
+) -> _Joining:
+    """`rpcdist.connect`, for `await` or `async with`."""
+
+    async def join() -> Agent:
+        return await _join(_lifecycle.client_config(address, job, name, rpc_timeout, join_timeout, token))
+
+    return _Joining(join())
+
+
+async def _join(config: _Config) -> Agent:
+    cancelled = threading.Event()
+    work = partial(_current.join, config, asyncio.get_running_loop(), cancelled)
+    try:
+        return Agent(await _lifecycle.on_thread(work, cancelled.set))
+    except asyncio.CancelledError:
+        _current.undo_join(config, "its init_rpc was cancelled")
+        raise
+
+
+async def regroup(name: str = "default", *, min_size: int = 1, timeout: Duration = None) -> _Group:
+    """`rpcdist.regroup`, awaitable. If the task is cancelled, that counts as a timeout."""
+    return await _regroup.regroup_async(name, min_size, timeout)
+
+
+async def leave(timeout: Duration = None) -> None:
+    """`rpcdist.leave`, awaitable. If the task is cancelled, the worker leaves at once."""
+    await _lifecycle.leave_async(timeout)
 
 
 async def shutdown(graceful: bool = True, timeout: Duration = None) -> None:

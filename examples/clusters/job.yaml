@@ -26,7 +26,7 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  # A failed pod is not started again, since it could not come back into a job that runs, and the others go on.
+  # A failed pod is not started again, and the others go on. For workers that come and go, see pool.yaml.
   # This needs Kubernetes 1.29. To end them all when one fails, use `backoffLimit: 0` instead.
   backoffLimitPerIndex: 0
   template:

@@ -87,7 +87,7 @@ def run_on_all(func: Function, args: Args = None, kwargs: Kwargs = None, timeout
     try:
         peers = current.get().peers
         ranks = peers.live()
-        if peers.rank not in ranks:  # this worker was dropped from the job
+        if peers.rank in peers.lost:  # this worker was dropped from the job
             raise peers.error(peers.rank)
         for rank in ranks:
             calls[rank] = rpc_async(rank, func, args, kwargs, timeout)

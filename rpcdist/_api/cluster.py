@@ -3,6 +3,8 @@
 import atexit
 import codecs
 import contextlib
+import itertools
+import math
 import os
 import subprocess
 import sys
@@ -13,14 +15,17 @@ from types import TracebackType
 from typing import Self
 
 from rpcdist._api import current
-from rpcdist._api.lifecycle import init_rpc, serve, shutdown
+from rpcdist._api.calls import rpc_async
+from rpcdist._api.lifecycle import init_rpc, leave, serve, shutdown
 from rpcdist._base.config import MAX_WORLD_SIZE, load_config, token_for_local_job
 from rpcdist._base.durations import Duration, to_seconds
-from rpcdist._base.errors import ConfigError, RendezvousError, RpcdistError
+from rpcdist._base.errors import ConfigError, RendezvousError, RpcdistError, WorkerLostError
+from rpcdist._base.members import LEFT
 from rpcdist._launch.environment import LOOPBACK, hold_port, inherited, overridden, placement
 from rpcdist._launch.log_forwarding import STDERR, STDOUT, LogForwarder
 from rpcdist._launch.processes import Processes, describe_exit, python_calling
 
+_POLL_SECONDS = 0.005
 _EXIT_SECONDS = 5.0  # for workers to run their exit handlers, once the job is over
 
 
@@ -48,8 +53,7 @@ class LocalCluster:
         rpc_timeout: Duration = 60.0,
         join_timeout: Duration = 300.0,
     ) -> None:
-        if isinstance(n, bool) or not isinstance(n, int) or not 1 <= n <= MAX_WORLD_SIZE:
-            raise ConfigError(f"n must be a number of ranks from 1 to {MAX_WORLD_SIZE}, not {n!r}.", variables=["n"])
+        _check_size(n)
         if current.find() is not None:
             raise RpcdistError(
                 "This process is already in a job: close the earlier LocalCluster, or call rpcdist.shutdown(), first."
@@ -69,8 +73,24 @@ class LocalCluster:
 
     @property
     def pids(self) -> list[int]:
-        """The process ids, by rank."""
-        return [os.getpid(), *(child.pid for child in self._children)]
+        """The process ids, by rank, of the lost and the retired too."""
+        return [os.getpid(), *(child.pid for _, child in sorted(self._children.items()))]
+
+    def scale(self, n: int) -> None:
+        """Start or retire workers until `n` are live, this process included. Those that came last leave first.
+
+        A new worker is a newcomer: it has a rank that was never used, and is not in `world()`.
+        """
+        _check_size(n)
+        if current.find() is not self._worker:
+            raise RpcdistError("This LocalCluster is closed.")
+        while (count := len(live := self._worker.peers.live())) != n:
+            if count < n:
+                self._grow(n - count)
+            elif own := [rank for rank in live if rank in self._children]:
+                self._retire(own[-(count - n) :])
+            else:
+                raise RpcdistError(f"The cluster cannot shrink to {n}: it did not start the other {count - 1} workers.")
 
     def close(self, graceful: bool = True, timeout: Duration = None) -> None:
         """Shut down as `rpcdist.shutdown` does, and end the workers, even if that fails or is interrupted.
@@ -93,13 +113,14 @@ class LocalCluster:
         self.close(graceful=error is None or (isinstance(error, SystemExit) and not error.code))
 
     def __repr__(self) -> str:
-        ranks = f"{len(self.pids)} rank{'s' * (len(self.pids) > 1)}"
+        kept = {rank: child for rank, child in self._children.items() if self._worker.peers.lost.get(rank) != LEFT}
+        ranks = f"{len(kept) + 1} rank{'s' * bool(kept)}"
         if current.find() is not self._worker:
             return f"<rpcdist.LocalCluster of {ranks}, closed>"
         live = self._worker.peers.live()
         lost = [
             f"worker{rank} {'is lost' if child.poll() is None else describe_exit(child.returncode)}"
-            for rank, child in enumerate(self._children, 1)
+            for rank, child in kept.items()
             if rank not in live or child.poll() is not None
         ]
         return f"<rpcdist.LocalCluster of {ranks} at {self.address}: {', '.join(lost) or 'all live'}>"
@@ -111,19 +132,17 @@ class LocalCluster:
         config = load_config(
             rpc_timeout=rpc_timeout, join_timeout=join_timeout, environ=environ | placement(self._port, 0, n)
         )
-        processes = self._cleanup.enter_context(contextlib.closing(Processes()))
-        self._children = processes.children
+        self._environ = environ
+        self._processes = self._cleanup.enter_context(contextlib.closing(Processes()))
+        self._children: dict[int, subprocess.Popen[bytes]] = {}  # by rank
         one_ended = threading.Event()
         self._forwarder = LogForwarder(_Console().show, lambda rank: one_ended.set())
         # Stop forwarding before rank 0 leaves, to hide the warnings about that from workers about to be killed.
         self._cleanup.callback(self._leave)
         self._cleanup.callback(self._forwarder.close)
-        command = python_calling(__name__, "_serve", str(config.rpc_timeout), str(config.join_timeout))
+        self._command = python_calling(__name__, "_serve", str(config.rpc_timeout), str(config.join_timeout))
         for rank in range(1, n):
-            child = processes.start(
-                command, environ | placement(self._port, rank, n), stdout=subprocess.PIPE, stderr=subprocess.PIPE
-            )
-            self._forwarder.add(rank, child.stdout, child.stderr)
+            self._children[rank] = self._spawn(rank, placement(self._port, rank, n))
         self._forwarder.start()
         try:
             self._worker = current.join(config, None, one_ended)
@@ -135,10 +154,51 @@ class LocalCluster:
         _open.append(self)
         self._drain_after_each_cell()
 
+    def _spawn(self, rank: int, place: dict[str, str]) -> "subprocess.Popen[bytes]":
+        pipe = subprocess.PIPE
+        child = self._processes.start(self._command, self._environ | place, stdout=pipe, stderr=pipe)
+        self._forwarder.add(rank, child.stdout, child.stderr)
+        return child
+
+    def _grow(self, count: int) -> None:
+        peers, config = self._worker.peers, self._worker.config
+        unused = (rank for rank in itertools.count() if rank not in peers.members)
+        starting = []
+        try:
+            for wish in list(itertools.islice(unused, count)):
+                place = placement(self._port, wish, config.world_size) | {"RPCDIST_ELASTIC": "1"}
+                starting.append(self._spawn(wish, place))
+            for child in starting[:]:  # each gives up by itself, after the join timeout
+                while (rank := self._rank_of(child)) is None:
+                    if (status := child.poll()) is not None:
+                        raise RendezvousError(f"A new worker {describe_exit(status)}. See its output above.")
+                    time.sleep(_POLL_SECONDS)
+                self._children[rank] = child
+                starting.remove(child)
+                peers.ping(rank, math.inf)  # it answers once every worker knows of it
+        finally:
+            for child in starting:
+                child.kill()
+
+    def _rank_of(self, child: "subprocess.Popen[bytes]") -> int | None:
+        """It is the rank that the child asked for, unless a worker from elsewhere took that first."""
+        peers = self._worker.peers
+        return next((r for r in peers.live() if peers.members[r].pid == child.pid and r not in self._children), None)
+
+    def _retire(self, ranks: list[int]) -> None:
+        for call in [rpc_async(rank, leave, timeout=math.inf) for rank in ranks]:
+            with contextlib.suppress(WorkerLostError):
+                call.wait()
+        for rank in ranks:
+            while not self._worker.peers.unreachable(rank):  # it may have refused the call, since it was leaving
+                time.sleep(_POLL_SECONDS)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._children[rank].wait(_EXIT_SECONDS)
+
     def _start_failure(self) -> RendezvousError:
         deadline = time.monotonic() + _EXIT_SECONDS
         while time.monotonic() < deadline:  # a process closes its pipes a moment before it has a status
-            for rank, child in enumerate(self._children, 1):
+            for rank, child in self._children.items():
                 if (status := child.poll()) is not None:
                     return RendezvousError(
                         f"The cluster did not start: worker{rank} {describe_exit(status)}. See its output above.",
@@ -157,7 +217,7 @@ class LocalCluster:
     def _let_workers_exit(self) -> None:
         live = self._worker.peers.live()
         deadline = time.monotonic() + _EXIT_SECONDS
-        for rank, child in enumerate(self._children, 1):
+        for rank, child in self._children.items():
             if rank in live:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     child.wait(max(0.0, deadline - time.monotonic()))
@@ -166,6 +226,11 @@ class LocalCluster:
         if self in _open:
             _open.remove(self)
             current.leave(self._worker, "its cluster was closed")
+
+
+def _check_size(n: object) -> None:
+    if isinstance(n, bool) or not isinstance(n, int) or not 1 <= n <= MAX_WORLD_SIZE:
+        raise ConfigError(f"n must be a number of ranks from 1 to {MAX_WORLD_SIZE}, not {n!r}.", variables=["n"])
 
 
 class _Console:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from rpcdist._api.group import Group
 from rpcdist._base.config import Config
 from rpcdist._base.errors import RpcdistError
+from rpcdist._base.members import LEFT
 from rpcdist._base.mpi import rank_and_size
 from rpcdist._membership.peer_table import FORKED
 from rpcdist._runtime import blocking
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _LEAVE_SECONDS = 3.0
 
 _worker: Worker | None = None
+_has_left = False  # whether the last worker ended in `rpcdist.leave`
 _joining = threading.Lock()
 
 
@@ -37,6 +39,11 @@ def get() -> Worker:
         return _worker
     blocking.forbid_after_fork()
     raise RpcdistError("rpcdist is not initialized: call rpcdist.init_rpc() first.")
+
+
+def get_unless_left() -> Worker | None:
+    """A handler or a signal may make the worker leave before its program gets to `serve`."""
+    return _worker if _has_left else get()
 
 
 def require_free() -> None:
@@ -73,7 +80,7 @@ def join(
 
 def undo_join(config: Config, reason: str) -> None:
     """Leave the job, if a join with these settings succeeded just as it was interrupted."""
-    if (worker := _worker) is not None and worker.config is config:
+    if (worker := _worker) is not None and worker.requested is config:
         leave(worker, reason)
 
 
@@ -83,11 +90,12 @@ def _join(
     cancelled: threading.Event,
     address_store: "AddressStore | None",
 ) -> Worker:
-    global _worker
+    global _worker, _has_left
     if not _joining.acquire(blocking=False):
         raise RpcdistError("init_rpc is already running in this process.")
     try:
         require_free()
+        _has_left = False
         worker = _worker = Worker(config, loop, cancelled, Group, address_store)
         try:
             worker.start()  # only now, since the first handler may already use the current worker
@@ -111,7 +119,9 @@ def leave_under_operation(worker: Worker, reason: str) -> None:
 
 
 def _leave(worker: Worker, reason: str) -> None:
-    global _worker
+    global _worker, _has_left
+    if _worker is worker:
+        _has_left |= reason == LEFT
     try:
         worker.close(reason)
     finally:

@@ -2,12 +2,15 @@
 
 import inspect
 import math
+from asyncio import _get_running_loop
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 from rpcdist._api.group_messages import BlockingMessages
 from rpcdist._api.group_operations import CollectiveFunction, GroupOperations, InterGroupOperations, Operations
 from rpcdist._base.durations import Duration
+from rpcdist._collectives.comm import agreement
 from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.group_state import GroupState
@@ -41,7 +44,7 @@ class _Awaitable(Operations[Future[Any]]):
     def _run_future(self, name: str, start: Callable[[], Future[Any]], is_queued: bool = False) -> Future[Any]:
         if is_queued:
             return start()
-        return start_later(start) if is_interrupting() else _start_whole(start)
+        return start_later(start) if is_interrupting() else start_whole(start)
 
     def _run_message(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> Future[Any]:
         if is_interrupting():
@@ -52,6 +55,9 @@ class _Awaitable(Operations[Future[Any]]):
         except BaseException:
             _abandon(started)
             raise
+
+    def _agree(self, flag: bool, timeout: Duration) -> Future[bool]:
+        return self._run_future("agree", partial(agreement.start_vote, self._state.comm, self._run, flag, timeout))
 
     def close(self) -> Future[None]:
         """Close the group. That never waits, so the future is done at once."""
@@ -92,6 +98,11 @@ class _Blocking(BlockingMessages):
     def ranks(self) -> list[int]:
         """The members' world ranks; in an intergroup, those of this worker's side."""
         return list(self._state.ranks.local)
+
+    @property
+    def epoch(self) -> int:
+        """It rises each time that `regroup` makes a new group of this one's name. In other groups it is 0."""
+        return self._state.epoch
 
     def close(self) -> None:
         """Free the group's connections once the collectives called so far are done. Does not wait.
@@ -135,11 +146,17 @@ class _Blocking(BlockingMessages):
     def _run(self, function: CollectiveFunction, timeout: Duration, progress: ProgressArgument, *args: Any) -> Any:
         return _run_collective(self._state, function, timeout, progress, *args)
 
+    def _agree(self, flag: bool, timeout: Duration) -> bool:
+        if not flag or _get_running_loop() is not None:  # else its barriers do this, where they have to
+            _forbid("agree")
+        answer = agreement.vote(self._state.comm, self._run, flag, timeout)
+        return answer is None or promise.wait_or_cancel(answer)
+
     def _run_future(self, name: str, start: Callable[[], Future[Any]], is_queued: bool = False) -> Any:
         _forbid(name)
         if is_queued or name == "shrink":
             self._state.comm.refuse_nested_wait()
-        future = start() if is_queued else _start_whole(start)
+        future = start() if is_queued else start_whole(start)
         try:
             return future.wait()
         except BaseException:
@@ -215,7 +232,7 @@ def _refuse_collective(
     return _run_collective(state, refuse, timeout, None)
 
 
-def _start_whole(start: Callable[[], Future[Any]]) -> Future[Any]:
+def start_whole(start: Callable[[], Future[Any]]) -> Future[Any]:
     """Call `start` whole or not at all, since an id that it takes must be used or given up on every member."""
     started: list[Future[Any]] = []
     try:

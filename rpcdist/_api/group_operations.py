@@ -38,6 +38,9 @@ class Operations(Generic[R]):
     def _run_message(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> R:
         raise NotImplementedError
 
+    def _agree(self, flag: bool, timeout: Duration) -> R:
+        raise NotImplementedError
+
     def barrier(self, *, timeout: Duration = None, progress: ProgressArgument = None) -> R:
         """Wait until every member has called it."""
         return self._run(data_movement.barrier, timeout, progress)
@@ -251,6 +254,16 @@ class Operations(Generic[R]):
         Collectives that are called on this group before it has finished raise, as on a broken group.
         """
         return self._run_future("shrink", lambda: self._state.shrink(timeout, progress, self._group_of))
+
+    def agree(self, flag: bool, *, timeout: Duration = None) -> R:
+        """Return True only if every member passed True. All who get an answer get the same, whoever dies meanwhile.
+
+        It works in a broken group. A member that is lost, or that goes on to `regroup`, `shrink`, `close` or
+        `shutdown` without voting, counts as False. Passing False, or timing out, breaks the group, so that no
+        member stays behind in a collective.
+        """
+        self._state.require_open()
+        return self._agree(bool(flag), timeout)
 
     def _propose(
         self, function: CollectiveFunction, timeout: Duration, progress: ProgressArgument, *rank_lists: Iterable[int]

@@ -10,9 +10,11 @@ from types import TracebackType
 from typing import Self, TypeGuard, TypeVar
 
 from rpcdist._api import current
-from rpcdist._base.config import load_config
+from rpcdist._base.config import Config, load_client_config, load_config, load_coordinator_address
 from rpcdist._base.durations import Duration, to_seconds
-from rpcdist._base.errors import RpcdistError
+from rpcdist._base.errors import ConfigError, RpcdistError
+from rpcdist._base.members import LEFT
+from rpcdist._coordinator.protocol.local_discovery import local_coordinators
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist._runtime.future import Future
@@ -21,7 +23,7 @@ from rpcdist._worker.worker import Worker
 
 T = TypeVar("T")
 
-_LEFT = "it shut down without waiting for the others"
+_SHUT_DOWN = "it shut down without waiting for the others"
 _INTERRUPTED = "it shut down in a signal handler or finalizer, in the middle of an operation"
 
 # The code of the operations that a graceful shutdown would wait for.
@@ -35,7 +37,7 @@ _OPERATIONS = (
 
 
 class Agent:
-    """This process's membership of a job, as `init_rpc` returns it.
+    """This process's membership of a job, as `init_rpc` or `connect` returns it.
 
     Leaving a `with` or `async with` block shuts down: gracefully, or after an exception at once, and the
     other workers see the exception's text in their WorkerLostError.
@@ -59,7 +61,16 @@ class Agent:
         """The number of workers that the job started with."""
         return self._worker.config.world_size
 
+    @property
+    def address(self) -> str:
+        """The `host:port` at which the job's coordinator answers now, for `connect` and for newcomers."""
+        return self._worker.coordinator_address()
+
     def __repr__(self) -> str:
+        if self._worker.config.client:
+            return f"<rpcdist.Agent {self.name}: a client of job {self._worker.config.job!r}>"
+        if self._worker.world is None:
+            return f"<rpcdist.Agent {self.name}: rank {self.rank}, a newcomer>"
         return f"<rpcdist.Agent {self.name}: rank {self.rank} of {self.world_size}>"
 
     def __enter__(self) -> Self:
@@ -95,6 +106,7 @@ def init_rpc(
     rpc_timeout: Duration = 60.0,
     join_timeout: Duration = 300.0,
     token: str | bytes | None = None,
+    elastic: bool = False,
 ) -> Agent:
     """Join a job, and wait until all its workers have. An argument beats the environment.
 
@@ -110,6 +122,8 @@ def init_rpc(
         rpc_timeout: The default time limit of a call.
         join_timeout: How long to wait for the other workers. A RendezvousError then names the missing.
         token: The job's shared secret; by default from RPCDIST_TOKEN or the user's token file.
+        elastic: Help to form the job if it is forming, and join it if it runs; RPCDIST_ELASTIC=1 does the same.
+            `rank` is then only a wish, and `world_size`, 1 by default, is how many must come before the job starts.
     """
     current.require_free()
     config = load_config(
@@ -121,7 +135,57 @@ def init_rpc(
         rpc_timeout=rpc_timeout,
         join_timeout=join_timeout,
         token=token,
+        elastic=elastic,
     )
+    return join(config)
+
+
+def connect(
+    address: str | None = None,
+    *,
+    job: str | None = None,
+    name: str | None = None,
+    rpc_timeout: Duration = 60.0,
+    join_timeout: Duration = 300.0,
+    token: str | bytes | None = None,
+) -> Agent:
+    """Make this process a client of a running job, as a notebook or a web server may be.
+
+    A client can make calls, hold references and use the store. It is not in `workers()`, `run_on_all` or any group,
+    never keeps the job alive, and its end disturbs nobody. Its `shutdown()` only disconnects.
+
+    Args:
+        address: "host:port" or "file:///shared/path". By default it is that of RPCDIST_COORDINATOR, or of MASTER_ADDR
+            and MASTER_PORT, or else this user's only coordinator on this host.
+        job: By default RPCDIST_JOB, or else "default".
+        name: Unique in the job; by default `client0`, `client1` and so on.
+        rpc_timeout: The default time limit of a call.
+        join_timeout: How long to wait for the coordinator, and for a job that is still forming.
+        token: The job's shared secret; by default from RPCDIST_TOKEN or the user's token file.
+    """
+    return join(client_config(address, job, name, rpc_timeout, join_timeout, token))
+
+
+def client_config(
+    address: str | None,
+    job: str | None,
+    name: str | None,
+    rpc_timeout: Duration,
+    join_timeout: Duration,
+    token: str | bytes | None,
+) -> Config:
+    current.require_free()
+    if address is None and load_coordinator_address() is None and (found := local_coordinators()):
+        if len(found) > 1:
+            choices = ", ".join(map(str, found))
+            raise ConfigError(
+                f"Pass connect() one of your coordinators on this host: {choices}.", variables=["address"]
+            )
+        address = str(found[0])
+    return load_client_config(address, job, name, rpc_timeout, join_timeout, token)
+
+
+def join(config: Config) -> Agent:
     try:
         return Agent(current.join(config, None, threading.Event()))
     except BaseException as error:
@@ -141,7 +205,7 @@ def shutdown(graceful: bool = True, timeout: Duration = None) -> None:
     """
     if (worker := current.find()) is None:
         return
-    if is_interrupting() or any(name.startswith(_OPERATIONS) for name in beneath()):
+    if _is_under_operation():
         current.leave_under_operation(worker, _INTERRUPTED)
         return
     if graceful:
@@ -149,13 +213,36 @@ def shutdown(graceful: bool = True, timeout: Duration = None) -> None:
     _ending(worker, graceful, False, timeout)()
 
 
+def leave(timeout: Duration = None) -> None:
+    """Leave a job that goes on. Does nothing if there is none; `init_rpc` works again afterwards.
+
+    The worker refuses new calls, and finishes those that it has made or accepted, except the one that calls this.
+    Whatever still needs it then gets a WorkerLostError that says that it left. If that takes longer than `timeout` (by
+    default there is no limit), it leaves anyway and raises RpcTimeoutError. After Ctrl-C, and in a signal handler that
+    has interrupted a call, a collective or a wait, it leaves at once.
+    """
+    if (worker := current.find()) is None:
+        return
+    if _is_under_operation():
+        current.leave_under_operation(worker, LEFT)
+        return
+    forbid_on_handler_loop("leave()", "rpcdist.aio.leave()")
+    _leaving(worker, timeout)()
+
+
+def _is_under_operation() -> bool:
+    return is_interrupting() or any(name.startswith(_OPERATIONS) for name in beneath())
+
+
 def serve() -> None:
     """Serve until every worker that is not in `serve` has shut down or is lost; then shut down.
 
-    It has no time limit. After Ctrl-C the worker leaves at once, and the others count it as lost.
+    An elastic worker first waits for there to have been such a worker, so a pool can start before its driver.
+    There is no time limit. After Ctrl-C the worker leaves at once, and the others count it as lost.
     """
     forbid_on_handler_loop("serve()", "rpcdist.aio.serve()")
-    _ending(current.get(), True, True, None)()
+    if worker := current.get_unless_left():
+        _ending(worker, True, True, None)()
 
 
 def is_initialized() -> bool:
@@ -164,11 +251,32 @@ def is_initialized() -> bool:
 
 
 async def end_async(graceful: bool, serving: bool, timeout: Duration) -> None:
-    if worker := current.get() if serving else current.find():
+    if worker := current.get_unless_left() if serving else current.find():
         await on_thread(_ending(worker, graceful, serving, timeout), worker.stop_waiting)
 
 
+async def leave_async(timeout: Duration) -> None:
+    if worker := current.find():
+        await on_thread(_leaving(worker, timeout), worker.stop_waiting)
+
+
+def _leaving(worker: Worker, timeout: Duration) -> Callable[[], None]:
+    finish = partial(worker.finish_calls, worker.server.is_in_handler(), to_seconds(timeout, math.inf))
+
+    def end() -> None:
+        try:
+            shield(finish, worker.stop_waiting)
+        finally:
+            current.leave(worker, LEFT)
+
+    return end
+
+
 def _ending(worker: Worker, graceful: bool, serving: bool, timeout: Duration) -> Callable[[], None]:
+    if worker.config.client and serving:
+        raise RpcdistError("A client cannot serve(), since it is no worker. Join with init_rpc(elastic=True) instead.")
+    if worker.config.client and graceful:
+        return _leaving(worker, timeout)
     seconds = to_seconds(timeout, math.inf)
     if graceful and worker.server.is_in_handler():
         raise RpcdistError(
@@ -180,7 +288,7 @@ def _ending(worker: Worker, graceful: bool, serving: bool, timeout: Duration) ->
         try:
             if graceful:
                 shield(partial(worker.wait_for_job_end, serving, seconds), worker.stop_waiting)
-            current.leave(worker, _LEFT)
+            current.leave(worker, _SHUT_DOWN)
         except BaseException as error:
             current.leave(worker, current.failed_with(error))
             raise

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from rpcdist._api import current
 from rpcdist._api.group import Group
 from rpcdist._base.capabilities import Capabilities, Capability, capability
+from rpcdist._base.errors import RpcdistError
 from rpcdist._base.members import WorkerInfo
 from rpcdist._runtime.interrupts import is_interrupting, refusal
 
@@ -16,14 +17,19 @@ def get_worker_info(worker: str | int | WorkerInfo | None = None) -> WorkerInfo:
 
 
 def workers() -> list[WorkerInfo]:
-    """The live workers, by rank."""
+    """The live workers, by rank, without the clients."""
     peers = current.get().peers
     return [peers.infos[rank] for rank in peers.live()]
 
 
 def world() -> Group:
-    """The group of all the workers that the job started with."""
-    group: Group = current.get().world
+    """The group of all the workers that the job started with. A newcomer is not in it, and uses `regroup`."""
+    group: Group | None = current.get().world
+    if group is None:
+        raise RpcdistError(
+            "world() is the group of those who started the job, and this process came later. An elastic worker gets "
+            "a group from rpcdist.regroup()."
+        )
     return group
 
 

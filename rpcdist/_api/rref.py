@@ -64,7 +64,7 @@ class RRef(Reference, Generic[T]):
 
     def owner(self) -> WorkerInfo:
         """The worker that the value lives on."""
-        return self._handle.rrefs.peers.infos[self._handle.owner]
+        return self._handle.rrefs.peers.members[self._handle.owner].info
 
     def owner_name(self) -> str:
         """The name of the worker that the value lives on."""

@@ -7,6 +7,7 @@ RpcdistError (a RuntimeError)
 ├── BackendUnavailableError
 ├── RpcTimeoutError (also a TimeoutError)
 ├── WorkerLostError
+├── QuorumLostError
 ├── CollectiveMismatchError
 ├── GroupBrokenError
 ├── PayloadTooLargeError
@@ -79,6 +80,10 @@ class WorkerLostError(RpcdistError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.worker, self.reason), self.__dict__
+
+
+class QuorumLostError(RpcdistError):
+    """With RPCDIST_QUORUM=majority: this worker is not in touch with most of the job, and so has stopped."""
 
 
 class CollectiveMismatchError(RpcdistError):

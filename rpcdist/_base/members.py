@@ -1,6 +1,18 @@
-"""The facts about a job's workers, fixed when the job starts."""
+"""The facts about a job's members. Each is fixed when its member joins."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+FIRST_CLIENT_RANK = 1_000_000  # so that clients, who come and go, use up no worker's rank
+
+# Reasons for a loss that have an error or a meaning of their own.
+LEFT = "it left the job"
+JOB_ENDED = "the job has ended"
+QUORUM_LOST = "too few of the job's workers are within its reach to be sure that no others go on without them"
+
+
+def is_client(rank: int) -> bool:
+    return rank >= FIRST_CLIENT_RANK
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +48,15 @@ class Member:
     max_message_bytes: int
     direct_copy: bool = False
     cores: frozenset[int] = frozenset()  # its affinity mask; empty if unknown
+    elastic: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Roster:
-    """One run of a job."""
+    """One run of a job, as a member finds it when it joins."""
 
     generation: bytes  # random, so that no connection from another run is taken for one of this run
-    members: tuple[Member, ...]  # by rank
-    chunk_bytes: int  # the smallest that any member asked for
+    members: tuple[Member, ...]  # those who started the job, by rank
+    chunk_bytes: int  # the smallest that any of them asked for
+    newcomers: tuple[Member, ...] = ()  # those who joined later, clients too, in that order
+    lost: Mapping[int, str] = field(default_factory=dict)  # the reasons, by rank

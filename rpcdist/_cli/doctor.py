@@ -76,8 +76,10 @@ def _settings(config: Config) -> list[tuple[str, str, str]]:
     ports, tls = config.port_range, config.tls
     values: dict[str, Any] = {
         "job": config.job,
-        "rank": config.rank,
-        "world_size": config.world_size,
+        "rank": "any" if config.rank < 0 else config.rank,
+        "world_size": config.world_size or "any",
+        "elastic": "yes" if config.elastic else "no",
+        "quorum": "majority" if config.quorum else "off",
         "coordinator": config.coordinator or f"posted by rank 0, through {config.meeting_file or 'MPI'}",
         "token": "(not shown)",
         "tls": "off" if tls is None else f"certificate {tls.cert}, key {tls.key}, CA {tls.ca}",

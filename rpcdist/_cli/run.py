@@ -4,11 +4,15 @@ import argparse
 import contextlib
 import os
 import sys
+import tempfile
+from collections import ChainMap
 from collections.abc import Callable
+from pathlib import Path
 
 from rpcdist._base.config import MAX_WORLD_SIZE, token_for_local_job
 from rpcdist._base.config.environment import Setting
 from rpcdist._base.errors import ConfigError
+from rpcdist._cli.restarts import Restarts
 from rpcdist._cli.supervisor import supervise
 from rpcdist._launch.environment import hold_port, inherited, placement
 
@@ -27,6 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--keep-going", action="store_true", help="let the others carry on when a rank fails; the status is still its"
     )
     parser.add_argument(
+        "--restarts",
+        type=_number_up_to(1_000_000, least=0),
+        metavar="N",
+        help="make the ranks elastic, and start a failed one again while the others go on, at most N times in all",
+    )
+    parser.add_argument(
         "--grace", default="5", metavar="SECONDS", help="how long ranks get to end before they are killed (default: 5)"
     )
     parser.add_argument(
@@ -43,16 +53,20 @@ def run(args: argparse.Namespace) -> int:
     environ |= token_for_local_job(environ)
     with contextlib.ExitStack() as cleanup:
         port = args.port or cleanup.enter_context(hold_port()).getsockname()[1]
-        environs = (environ | placement(port, rank, args.n) for rank in range(args.n))
-        return supervise(command, environs, args.keep_going, grace)
+        environs = [ChainMap(placement(port, rank, args.n), environ) for rank in range(args.n)]
+        restarts = None
+        if args.restarts is not None:
+            directory = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rpcdist-run-"))
+            restarts = Restarts(args.restarts, Path(directory))
+        return supervise(command, environs, args.keep_going, grace, restarts)
 
 
-def _number_up_to(most: int) -> Callable[[str], int]:
+def _number_up_to(most: int, least: int = 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
         with contextlib.suppress(ValueError):
-            if 1 <= int(text) <= most:
+            if least <= int(text) <= most:
                 return int(text)
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
 
     return parse
 

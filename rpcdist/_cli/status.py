@@ -93,9 +93,10 @@ def _survey(address: Address | None, access: Access, job: str | None) -> tuple[l
 
 
 def _describe(job: Any) -> Iterator[str]:
-    live = len(job["members"]) - len(job["lost"])
+    workers = [member for member in job["members"] if member["state"] != "client"]
+    live = len(workers) - len(job["lost"])
     yield (
-        f"Job {job['name']!r} is {job['state']} with {live} of {job['world_size']} workers "
+        f"Job {job['name']!r} is {job['state']} with {live} of {max(job['world_size'], len(workers))} workers "
         f"({job['backend']} backend, {'daemon' if job['daemon'] else 'coordinator'} at {job['coordinator']})"
     )
     rows = [[*(m[field] for field in ("rank", "name", "host", "pid", "address")), _state(m)] for m in job["members"]]

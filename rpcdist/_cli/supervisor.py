@@ -9,10 +9,11 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from rpcdist._base.errors import RpcdistError
+from rpcdist._cli.restarts import Restarts
 from rpcdist._launch.log_forwarding import STDERR, LogForwarder
 from rpcdist._launch.processes import Processes, describe_exit
 
@@ -24,22 +25,33 @@ _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)  # schedulers use these to warn of
 _CONSEQUENCE = re.compile(rb"^\[rank \d+\] [ |]*rpcdist\.(WorkerLostError|GroupBrokenError): ", re.MULTILINE)
 
 
-def supervise(command: Sequence[str], environs: Iterable[Mapping[str, str]], keep_going: bool, grace: float) -> int:
+def supervise(
+    command: Sequence[str],
+    environs: Sequence[Mapping[str, str]],
+    keep_going: bool,
+    grace: float,
+    restarts: Restarts | None = None,
+) -> int:
     """Run the command once in each environment, and return the job's exit status. Only for the main thread.
 
     `grace` is the time between asking the ranks to end and killing them.
     """
-    supervisor = _Supervisor()
+
+    def start(rank: int) -> "subprocess.Popen[bytes]":
+        environ = {**environs[rank], **(restarts.environ(rank) if restarts else {})}
+        try:
+            child = processes.start(command, environ, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        except OSError as error:
+            raise RpcdistError(f"Cannot start rank {rank}: {error.strerror}. Try fewer ranks.") from None
+        supervisor.forwarder.add(rank, child.stdout, child.stderr)
+        return child
+
+    supervisor = _Supervisor(start, keep_going, restarts)
     with contextlib.closing(supervisor.forwarder), _signals() as wait, contextlib.closing(Processes()) as processes:
-        for rank, environ in enumerate(environs):
-            try:
-                child = processes.start(command, environ, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-            except OSError as error:
-                raise RpcdistError(f"Cannot start rank {rank}: {error.strerror}. Try fewer ranks.") from None
-            supervisor.forwarder.add(rank, child.stdout, child.stderr)
+        running = {rank: start(rank) for rank in range(len(environs))}
         supervisor.forwarder.start()
         wait_for_stop = partial(_wait_for_stop, wait, processes)
-        supervisor.watch(processes, wait_for_stop, keep_going)
+        supervisor.watch(running, wait_for_stop)
         supervisor.stop(processes, wait_for_stop, grace)
     return supervisor.conclude()
 
@@ -47,17 +59,22 @@ def supervise(command: Sequence[str], environs: Iterable[Mapping[str, str]], kee
 class _Supervisor:
     """Only the main thread may touch it, except for `_show`, which the log forwarder calls."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, start: Callable[[int], "subprocess.Popen[bytes]"], keep_going: bool, restarts: Restarts | None
+    ) -> None:
         self.forwarder = LogForwarder(self._show)
+        self._start = start
+        self._keep_going = keep_going
+        self._restarts = restarts
         self._failures: dict[int, int] = {}  # statuses by rank, in the order seen
+        self._replaced: dict[int, int] = {}  # the same, of ranks that were started again
         self._reported: set[int] = set()
         self._saw_loss: set[int] = set()  # ranks that printed the error for a lost peer
         self._signal: int | None = None  # the signal that told this process to stop
         self._cut_short: list[int] = []
         self._unwritable: OSError | None = None
 
-    def watch(self, processes: Processes, wait: Callable[[float], int | None], keep_going: bool) -> None:
-        running = dict(enumerate(processes.children))
+    def watch(self, running: dict[int, "subprocess.Popen[bytes]"], wait: Callable[[float], int | None]) -> None:
         failed_at = math.inf
         while running and self._signal is None:
             # If every failure so far was caused by a lost peer, wait longer: that peer is about to exit.
@@ -65,16 +82,33 @@ class _Supervisor:
             if (left := failed_at + delay - time.monotonic()) <= 0:
                 break
             self._signal = wait(min(left, _SETTLE_SECONDS) if self._failures else left)
-            for rank, child in list(running.items()):
-                if (status := child.poll()) is not None:
-                    del running[rank]
-                    if status:
-                        self._failures[rank] = status
-                        if keep_going:
-                            self._report(rank)
-            if self._failures and not keep_going:
+            ended = {rank: status for rank, child in running.items() if (status := child.poll()) is not None}
+            for rank in ended:
+                del running[rank]
+            for rank, status in ended.items():
+                if status:
+                    self._on_failure(rank, status, running)
+            if self._failures and not self._keep_going:
                 failed_at = min(failed_at, time.monotonic())
+            if running and self._restarts and self._restarts.are_stranded(running):
+                if not self._restarts.has_finished:
+                    stranded = {rank: status for rank, status in self._replaced.items() if rank in running}
+                    self._failures = stranded | self._failures
+                break
         self._cut_short = list(running)
+
+    def _on_failure(self, rank: int, status: int, running: dict[int, "subprocess.Popen[bytes]"]) -> None:
+        restarts, goes_on = self._restarts, self._signal is None and (self._keep_going or not self._failures)
+        if restarts and restarts.came_too_late(rank):
+            self._say(rank, status, " The job had ended before this replacement could take part.")
+        elif restarts and goes_on and restarts.take(rank, running):
+            self._say(rank, status, f" Starting it again ({restarts.used} of {restarts.most}).")
+            self._replaced[rank] = status
+            running[rank] = self._start(rank)
+        else:
+            self._failures[rank] = status
+            if self._keep_going:
+                self._report(rank)
 
     def stop(self, processes: Processes, wait: Callable[[float], int | None], grace: float) -> None:
         if self._cut_short:
@@ -99,8 +133,11 @@ class _Supervisor:
 
     def _report(self, rank: int, more: str = "") -> None:
         self._reported.add(rank)
+        self._say(rank, self._failures[rank], more)
+
+    def _say(self, rank: int, status: int, more: str) -> None:
         self.forwarder.drain()  # the rank's last words come first
-        self._write(STDERR, f"rpcdist run: rank {rank} {describe_exit(self._failures[rank])}.{more}\n".encode())
+        self._write(STDERR, f"rpcdist run: rank {rank} {describe_exit(status)}.{more}\n".encode())
 
     def _show(self, rank: int, stream: int, text: bytes) -> None:
         if stream == STDERR and _CONSEQUENCE.search(text):

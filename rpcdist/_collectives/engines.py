@@ -23,6 +23,7 @@ _FUNCTIONS = (
     data_movement.scatter, data_movement.all_to_all,
     v_collectives.gatherv, v_collectives.all_gatherv, v_collectives.scatterv, v_collectives.all_to_allv,
     reduce.reduce, reduce.all_reduce, reduce.reduce_scatter, reduce.scan, reduce.exscan,
+    data_movement.agree, data_movement.regroup,
 )  # fmt: skip
 
 _MAX_BOARD_MEMBERS = 64

@@ -16,6 +16,7 @@ from enum import Enum, auto
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from rpcdist._base.members import is_client
 from rpcdist._collectives.comm.argument_check import some
 from rpcdist._collectives.wait_graph import Detail, WaitGraph, mask_of
 from rpcdist._membership.events import CollectiveStatus, Key, Stragglers
@@ -115,7 +116,7 @@ class Watchdog:
             collectives={wait.key: mask_of(wait.ranks) for wait in collectives},
             constructors=tuple(wait.key for wait in collectives if wait.awaited is Awaited.CONSTRUCTOR),
             peers=mask_of(rank for wait in waits if wait.awaited is Awaited.MESSAGE for rank in wait.ranks),
-            callers=mask_of(callers),
+            callers=mask_of(rank for rank in callers if not is_client(rank)),
             awaits_call=self.awaits_call(),
             is_blocked=is_blocked and self._peers.rank not in self._session.leaving,
         ).encode()
@@ -161,7 +162,7 @@ class Watchdog:
                     call_on(self._transport.loop, self._pass_graph, checks, found)
 
             # The query may wait out a round and a pause before its own round, and each grows with the job.
-            self._session.find_stragglers(asked, _ANSWER_SECONDS + len(self._peers.infos) / 250, done)
+            self._session.find_stragglers(asked, _ANSWER_SECONDS + len(self._peers.live()) / 250, done)
 
     def _pass_graph(self, checks: list[DeadlockCheck], found: Stragglers | str) -> None:
         graph = WaitGraph(found.details) if isinstance(found, Stragglers) and found.details else None

@@ -12,6 +12,7 @@ from rpcdist._launch.log_prefix import LinePrefixer
 
 STDOUT, STDERR = 1, 2
 
+_ADDED, _STOP = b"a", b"x"  # what wakes the thread
 _HOLD_SECONDS = 1.0  # how long to wait for the end of a line before showing its start, such as a prompt
 _READ_BYTES = 1 << 20  # no pipe holds more, so one read empties it
 
@@ -25,7 +26,7 @@ class _Source:
 
 
 class LogForwarder(threading.Thread):
-    """A thread that reads the pipes. `add` them all, then `start`; any thread may `drain`, and one may `close`.
+    """A thread that reads the pipes. Any thread may `add` and `drain`, and one may `start` and `close`.
 
     `show(rank, stream, text)` gets prefixed text. `ended(rank)` is called when a rank closes a pipe, as it does
     when it dies. They are called one at a time and must not raise.
@@ -46,23 +47,29 @@ class LogForwarder(threading.Thread):
         for stream, pipe in ((STDOUT, stdout), (STDERR, stderr)):
             assert pipe is not None
             os.set_blocking(pipe.fileno(), False)
-            self._sources.append(_Source(rank, stream, pipe))
+            with self._reading:
+                self._sources.append(_Source(rank, stream, pipe))
+        if self.is_alive():
+            os.write(self._wake_writer, _ADDED)
 
     def run(self) -> None:
         with selectors.DefaultSelector() as selector:
             selector.register(self._wake_reader, selectors.EVENT_READ)
-            for source in self._sources:
-                selector.register(source.pipe, selectors.EVENT_READ, source)
+            self._register(selector)
             while True:
                 holding = [source for source in self._sources if source.held_since is not None]
                 ready = selector.select(_HOLD_SECONDS / 4 if holding else None)
                 with self._reading:
                     for key, _ in ready:
                         if key.data is None:
-                            return
-                        if not self._read(key.data):
+                            if _STOP in os.read(self._wake_reader, _READ_BYTES):
+                                return
+                            self._register(selector)
+                        elif not self._read(key.data):
                             selector.unregister(key.fileobj)
                             self._release(key.data)
+                            self._sources.remove(key.data)
+                            key.data.pipe.close()
                             self._ended(key.data.rank)
                     for source in holding:
                         if source.held_since is not None and time.monotonic() - source.held_since > _HOLD_SECONDS:
@@ -78,7 +85,7 @@ class LogForwarder(threading.Thread):
                 self._pass_on(source, self._prefixers[source.stream].end_line())
 
     def close(self) -> None:
-        os.write(self._wake_writer, b"x")  # closing it would not do, since a fork may have a copy
+        os.write(self._wake_writer, _STOP)  # closing it would not do, since a fork may have a copy
         if self.is_alive():
             self.join()
         self.drain()
@@ -87,6 +94,11 @@ class LogForwarder(threading.Thread):
         self._sources.clear()
         os.close(self._wake_reader)
         os.close(self._wake_writer)
+
+    def _register(self, selector: selectors.BaseSelector) -> None:
+        for source in self._sources[:]:
+            if source.pipe not in selector.get_map():
+                selector.register(source.pipe, selectors.EVENT_READ, source)
 
     def _read(self, source: _Source) -> bool:
         """Returns False at the end of the pipe."""

@@ -91,6 +91,15 @@ class CoordinatorConnection:
             )
             return self.server
 
+    def stand_in(self, bind: Address) -> CoordinatorServer:
+        """Listen as a daemon that starts no job, so that one which runs elsewhere can say where."""
+        with self._lock:
+            self._check_open()
+            require_descriptors(_SERVER_DESCRIPTORS)
+            server = CoordinatorServer(bind, self.config.access, max_jobs=0)
+            self._cleanups.append(server.close)
+            return server
+
     def pause(self) -> bool:
         """Wait a moment for a shortage to pass. Return whether the connection was closed."""
         return self.closed.wait(_SHORTAGE_SECONDS)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
+from rpcdist._base.members import Member
+
 _log = logging.getLogger("rpcdist.rendezvous")
 
 Key = tuple[bytes, int]  # names an operation: a communicator's or group's id, and a number within it
@@ -40,8 +42,24 @@ class Stragglers(NamedTuple):
     details: Mapping[int, bytes] = MappingProxyType({})  # by rank, for those that were asked about and gave one
 
 
+class NamedGroup(NamedTuple):
+    """A group that `regroup` has made."""
+
+    name: str
+    epoch: int
+    id: bytes
+    ranks: tuple[int, ...]  # world ranks, in the group's order
+    was_member: bool  # whether this worker was one of the group before, and had not resigned
+
+
 class SessionEvents(Protocol):
     """Called from any thread, one call at a time. No method may block."""
+
+    def applying(self, members: Sequence[Member]) -> None:
+        """These are about to join, and other workers may already know that they have."""
+
+    def joined(self, member: Member) -> None:
+        """A newcomer or a client may be called from now on."""
 
     def lost(self, rank: int, reason: str) -> None:
         """Called once per rank; this worker's own rank means that it was dropped.
@@ -77,6 +95,12 @@ class EventQueue:
     def stop(self) -> None:
         with self._lock:
             self._listener = None
+
+    def applying(self, members: Sequence[Member]) -> None:
+        self._emit(lambda listener: listener.applying(members))
+
+    def joined(self, member: Member) -> None:
+        self._emit(lambda listener: listener.joined(member))
 
     def lost(self, rank: int, reason: str) -> None:
         self._emit(lambda listener: listener.lost(rank, reason))

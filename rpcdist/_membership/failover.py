@@ -1,7 +1,9 @@
 """Elects a new coordinator when the old one is gone.
 
-The candidate, which is the lowest live rank, embeds a coordinator and announces it. The others monitor the candidate,
-and move on to the next rank if it is dead too. Until a new coordinator answers, each worker declares its own suspects
+The candidate, which is the live worker that has been in the job longest, embeds a coordinator and announces it. The
+others monitor the candidate, and move on to the next if it is dead too.
+
+Until a new coordinator answers, each worker declares its own suspects
 lost, and reports those losses when it resumes.
 
 A host that goes silent may take many of the lowest ranks with it. So that they do not cost one timeout each, a worker
@@ -9,6 +11,8 @@ that has waited a while announces that it is on standby, and all candidates that
 
 Both announcements name the coordinator that is gone. If it has only stalled, the workers that are still with it pass
 them on, and it steps down.
+
+A client only follows: it is never a candidate, and announces nothing.
 """
 
 import itertools
@@ -25,6 +29,7 @@ from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._membership.connection import CoordinatorConnection
 from rpcdist._membership.events import EventQueue
+from rpcdist._membership.signpost import Home, post_signs
 from rpcdist._membership.view import View
 
 _log = logging.getLogger("rpcdist.rendezvous")
@@ -50,13 +55,13 @@ class Failover:
     """Belongs to the watcher's thread."""
 
     def __init__(
-        self, connection: CoordinatorConnection, view: View, events: EventQueue, roster: pb.Roster, listening: str
+        self, connection: CoordinatorConnection, view: View, events: EventQueue, listening: str, home: Home
     ) -> None:
         self._connection = connection
         self._config = connection.config
         self._view = view
         self._events = events
-        self._roster = roster
+        self._home = home
         self._listening = listening
 
     def elect(self, gone: Coordinator) -> Coordinator | None:
@@ -69,15 +74,13 @@ class Failover:
         if gone.rank is None:
             _log.warning("The coordinator at %s is gone. The job goes on with one of its own.", gone.address)
         else:
-            self._view.lose(gone.rank, "its process ended, or the coordinator in it stopped answering")
+            view.give_up_on(gone.rank, "its process ended, or the coordinator in it stopped answering")
         timeout = failover_timeout(self._config.peer_timeout)
         election = _Election(gone.instance, timeout, due=time.monotonic() + timeout / 4)
         while True:
             self._fail_suspects()
-            with view.changed:
-                if view.ended:
-                    return None
-                candidate = next(rank for rank in range(self._config.world_size) if rank not in view.lost)
+            if (candidate := view.candidate()) is None:
+                return None
             mine = candidate == self._config.rank
             if successor := self._take_over(election) if mine else self._await_successor(candidate, election):
                 return Coordinator(self._address_of(candidate, successor.port), successor.instance, candidate)
@@ -85,7 +88,7 @@ class Failover:
     def _address_of(self, candidate: int, port: int) -> Address:
         if candidate == self._config.rank:
             return from_here(Address(self._listening, port))
-        written = Address(self._roster.members[candidate].endpoint.host, port)
+        written = Address(self._view.members[candidate].endpoint.host, port)
         try:
             return resolve(written)[0]
         except OSError:
@@ -93,11 +96,9 @@ class Failover:
 
     def _take_over(self, election: _Election) -> pb.Successor | None:
         rank = self._config.rank
-        job = Job.inherited(self._config.job, self._config.backend, self._roster, rank)
         with self._view.changed:
-            for lost, reason in self._view.lost.items():
-                job.remove(lost, reason)
-        others = [other for other in job.members if other != rank and job.is_live(other)]
+            job = Job.inherited(self._config.job, self._config.backend, self._view.inheritance(), rank)
+        others = [other for other in job.live() if other != rank]
         deadline = time.monotonic() + election.timeout / 2  # the others wait twice as long
         for attempt in itertools.count():
             try:
@@ -115,6 +116,7 @@ class Failover:
         self._events.announce(pb.PeerNote(successor=successor, gone=election.gone).SerializeToString())
         for other in others:  # a worker that died with the coordinator will never resume
             self._events.watch(other)
+        post_signs(self._connection, self._home, job, self._view.members[rank].endpoint.host)
         return successor
 
     def _await_successor(self, candidate: int, election: _Election) -> pb.Successor | None:
@@ -123,10 +125,11 @@ class Failover:
         while True:
             self._fail_suspects()
             if not election.on_standby and time.monotonic() >= election.due:
-                self._events.announce(pb.PeerNote(standby=True, gone=election.gone).SerializeToString())
+                if not self._config.client:
+                    self._events.announce(pb.PeerNote(standby=True, gone=election.gone).SerializeToString())
                 election.on_standby, election.due = True, time.monotonic() + election.timeout * 3 / 4
             with view.changed:
-                if view.ended or candidate in view.lost:
+                if view.ended or view.is_gone(candidate):
                     return None
                 if candidate in view.successors:
                     return view.successors[candidate]
@@ -137,11 +140,11 @@ class Failover:
                     break
                 if not view.suspects:
                     view.changed.wait(min(left, threading.TIMEOUT_MAX))
-        self._view.lose(candidate, "it did not take over from the coordinator that went")
+        view.give_up_on(candidate, "it did not take over from the coordinator that went")
         return None
 
     def _fail_suspects(self) -> None:
         with self._view.changed:
             suspects = dict(self._view.suspects)
         for rank, reason in suspects.items():
-            self._view.lose(rank, reason)
+            self._view.give_up_on(rank, reason)

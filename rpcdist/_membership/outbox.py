@@ -1,10 +1,8 @@
 """Sends this worker's pending requests to the current coordinator, and again to one that replaces it."""
 
 import logging
-from collections.abc import Iterator
 
 from rpcdist._coordinator.client.client import CoordinatorClient, Request
-from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._membership.connection import CALL_FAILURES
 from rpcdist._membership.view import View
 
@@ -16,9 +14,8 @@ _RETRY_SECONDS = 0.05
 class Outbox:
     """Makes the blocking calls, so the session's callers need not. Belongs to the thread that runs it."""
 
-    def __init__(self, view: View, seat: pb.Seat) -> None:
+    def __init__(self, view: View) -> None:
         self._view = view
-        self._seat = seat
         self._client: CoordinatorClient | None = None
         self._sent: list[Request] = []  # the pending requests that this client has delivered
 
@@ -52,24 +49,6 @@ class Outbox:
             self._client, self._sent = self._view.client, []
         if self._client is None:
             return None
-        pending = list(self._pending())
+        pending = list(self._view.requests())
         self._sent = [request for request in self._sent if request in pending]
         return next((request for request in pending if request not in self._sent), None)
-
-    def _pending(self) -> Iterator[Request]:
-        view, seat = self._view, self._seat
-        for rank, reason in view.suspects.items():
-            yield pb.AccuseRequest(seat=seat, loss=pb.Loss(rank=rank, reason=reason))
-        assert self._client is not None
-        for rank, instance in view.failed_over.items():
-            if instance == self._client.instance and rank not in view.lost:
-                loss = pb.Loss(rank=rank, reason="it lost touch with the coordinator")
-                yield pb.AccuseRequest(seat=seat, loss=loss, failed_over=True)
-                break  # the outcome is that this rank is lost, or that the coordinator steps down
-        if view.serving is not None:
-            yield pb.BeginShutdownRequest(seat=seat, serving=view.serving)
-        if view.round_report is not None:
-            calls, busy = view.round_report
-            yield pb.ReportRoundRequest(seat=seat, round=view.round, calls=calls, busy=busy)
-        if view.answer is not None:
-            yield view.answer

@@ -6,7 +6,7 @@ import secrets
 import socket
 
 from rpcdist._base.config import Config, is_wildcard
-from rpcdist._base.members import Endpoint, Member, Roster, WorkerInfo
+from rpcdist._base.members import Endpoint, Member, WorkerInfo
 from rpcdist._base.resources import allowed_cores
 from rpcdist._base.version import WORKER_PROTOCOL_VERSION
 from rpcdist._coordinator.protocol.formatting import printable
@@ -18,7 +18,7 @@ _NOTABLE_SECONDS = 1.0  # a healthy job is always in some shorter wait
 
 
 def new_member_id(config: Config) -> pb.Seat:
-    return pb.Seat(rank=config.rank, worker_id=secrets.token_bytes(16))
+    return pb.Seat(rank=max(config.rank, 0), worker_id=secrets.token_bytes(16))
 
 
 def join_request(config: Config, seat: pb.Seat, endpoint: Endpoint, script: bytes) -> pb.JoinRequest:
@@ -37,8 +37,18 @@ def join_request(config: Config, seat: pb.Seat, endpoint: Endpoint, script: byte
         worker_protocol_version=WORKER_PROTOCOL_VERSION,
         cores=_write_cores(allowed_cores()),
         peer_timeout=config.peer_timeout,
+        elastic=config.elastic,
+        client=config.client,
+        only_serves=config.only_serves,
     )
-    return pb.JoinRequest(member=member, world_size=config.world_size, backend=config.backend)
+    return pb.JoinRequest(
+        member=member,
+        world_size=config.world_size,
+        backend=config.backend,
+        any_rank=config.rank < 0,
+        replaces=bool(config.restart),
+        quorum=config.quorum,
+    )
 
 
 def write_status(status: CollectiveStatus) -> pb.Standing:
@@ -49,24 +59,16 @@ def write_status(status: CollectiveStatus) -> pb.Standing:
     return written
 
 
-def as_seen_from(roster: pb.Roster, coordinator_host: str) -> pb.Roster:
-    """Replace each wildcard address with the one at which this worker reaches the coordinator's host."""
-    seen = pb.Roster(generation=roster.generation, members=roster.members)
-    for member in seen.members:
-        if is_wildcard(member.endpoint.host):
-            member.endpoint.host = coordinator_host
+def as_seen_from(member: pb.Member, coordinator_host: str) -> pb.Member:
+    """Return a copy, with the address at which this worker reaches the coordinator's host in place of a wildcard."""
+    seen = pb.Member()
+    seen.CopyFrom(member)
+    if is_wildcard(seen.endpoint.host):
+        seen.endpoint.host = coordinator_host
     return seen
 
 
-def read_roster(roster: pb.Roster) -> Roster:
-    return Roster(
-        generation=roster.generation,
-        members=tuple(map(_read_member, roster.members)),
-        chunk_bytes=min(member.chunk_bytes for member in roster.members),
-    )
-
-
-def _read_member(member: pb.Member) -> Member:
+def read_member(member: pb.Member) -> Member:
     endpoint = member.endpoint
     return Member(
         info=WorkerInfo(member.name, member.seat.rank),
@@ -77,6 +79,7 @@ def _read_member(member: pb.Member) -> Member:
         max_message_bytes=member.max_message_bytes,
         direct_copy=member.direct_copy,
         cores=_read_cores(member.cores),
+        elastic=member.elastic,
     )
 
 

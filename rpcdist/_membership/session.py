@@ -1,14 +1,17 @@
 """One worker's membership of a running job."""
 
+import contextlib
 import logging
+import socket
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from google.protobuf.message import DecodeError
 
-from rpcdist._base.config import Address
+from rpcdist._base.config import Address, is_wildcard
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
+from rpcdist._base.members import QUORUM_LOST
 from rpcdist._coordinator.protocol.errors import Unavailable
 from rpcdist._coordinator.protocol.formatting import printable
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
@@ -17,7 +20,6 @@ from rpcdist._membership.connection import CoordinatorConnection
 from rpcdist._membership.events import EventQueue, Key, SessionEvents, Stragglers
 from rpcdist._membership.failover import Failover
 from rpcdist._membership.outbox import Outbox
-from rpcdist._membership.proto_convert import as_seen_from, read_roster
 from rpcdist._membership.store_client import StoreClient
 from rpcdist._membership.view import RoundResult, View
 from rpcdist._membership.watch import Watcher
@@ -25,6 +27,7 @@ from rpcdist._membership.watch import Watcher
 _log = logging.getLogger("rpcdist.rendezvous")
 
 _POLL_SECONDS = 0.1
+_IDLE_SECONDS = 0.5  # for a call to arrive that will make a worker in shutdown take part after all
 _MOST_NAMES = 20
 _OLD_COORDINATOR = (
     "The coordinator is of an older release, and cannot tell who is missing, so a wait for a worker that is in "
@@ -36,21 +39,24 @@ class Session:
     """Made by `join`. Any thread may call any method; only `join_round` and `close` block."""
 
     def __init__(self, connection: CoordinatorConnection, joined: JoinResult) -> None:
-        client = joined.client
-        roster = as_seen_from(joined.start.roster, client.address.host)
-        self.roster = read_roster(roster)
+        client, self.config = joined.client, connection.config  # with the rank and the name that it was given
         self._connection = connection
         self._events = EventQueue()
-        self._view = View(connection.config.rank, connection.config.world_size, self._events.lost)
-        self._view.apply(client, joined.start)
-        embedder = self.roster.members[0].info if client.embedded else None
-        self.store = StoreClient(self._view, connection.seat, client.instance, embedder)
+        view = self._view = View(connection.seat, client, joined.start, self._events)
+        self.roster, self.ballots, self.regrouping = view.roster, view.ballots, view.regrouping
+        self.is_elastic = client.is_elastic  # whether the coordinator can settle `agree` and `regroup`
+        if joined.start.inherited:
+            self.store = StoreClient(view, connection.seat, b"", None)
+        else:
+            embedder = None if view.embedder is None else view.members[view.embedder].info
+            self.store = StoreClient(view, connection.seat, client.instance, embedder)
         self._closing = threading.RLock()
-        failover = Failover(connection, self._view, self._events, roster, joined.listening)
-        watcher = Watcher(connection, self._view, self._events, failover, self.roster)
+        self._idle_since: tuple[int | None, float] = None, 0.0  # with this count of calls, while others waited for it
+        failover = Failover(connection, view, self._events, joined.listening, joined.home)
+        watcher = Watcher(connection, view, self._events, failover)
         self._threads = (
             threading.Thread(target=watcher.run, args=(joined,), name="rpcdist-watcher", daemon=True),
-            threading.Thread(target=Outbox(self._view, connection.seat).run, name="rpcdist-outbox", daemon=True),
+            threading.Thread(target=Outbox(view).run, name="rpcdist-outbox", daemon=True),
         )
         try:
             for thread in self._threads:
@@ -79,6 +85,34 @@ class Session:
         server = self._connection.server
         return None if server is None else server.address.port
 
+    @property
+    def has_finished(self) -> bool:
+        """Whether the job has come to the end of its graceful shutdown."""
+        return self._view.round_result is RoundResult.DONE
+
+    @property
+    def has_lost_quorum(self) -> bool:
+        return self._view.lost.get(self._view.rank) == QUORUM_LOST
+
+    def await_address(self) -> Address | None:
+        """Return where the coordinator answers, after any failover, or None if this worker is out of the job."""
+        view = self._view
+        while (client := view.client) is None or view.is_gone(view.embedder):  # this polls, so as to take no lock
+            if view.ended:
+                return None
+            time.sleep(_POLL_SECONDS / 10)
+        server = self._connection.server
+        if server is not None and is_wildcard(server.address.host):
+            return Address(self.config.advertised or socket.gethostname(), client.address.port)
+        return client.address
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """Hold this to touch `ballots` or `regrouping`. The coordinator is then told whatever is new."""
+        with self._view.changed:
+            yield
+            self._view.changed.notify_all()
+
     def start(self, events: SessionEvents) -> None:
         """Begin to deliver events, first those that came earlier."""
         self._events.start(events)
@@ -87,7 +121,7 @@ class Session:
         """The control channel to `rank` broke. Unless the job has finished, it or this worker will be declared lost."""
         view = self._view
         with view.changed:
-            if rank != view.rank and rank not in view.lost:
+            if rank != view.rank and not view.is_gone(rank):
                 view.suspects.setdefault(rank, printable(reason))
                 view.changed.notify_all()
 
@@ -117,7 +151,7 @@ class Session:
         def read(response: pb.FindStragglersResponse | Exception) -> None:
             if isinstance(response, Exception):
                 rank = self._view.embedder
-                done(f"Not answering: {'the coordinator' if rank is None else self.roster.members[rank].info}.")
+                done(f"Not answering: {'the coordinator' if rank is None else self._view.members[rank].info}.")
             else:
                 absent = {(op.group, op.number): set(op.ranks) for op in response.operations}
                 done(Stragglers(absent, set(response.silent), dict(response.idle_calls), dict(response.details)))
@@ -140,6 +174,13 @@ class Session:
             self._view.serving = serving
             self._view.changed.notify_all()
 
+    def await_program(self, cancelled: threading.Event) -> None:
+        """Wait until a worker that did more than serve has shut down or is lost."""
+        view = self._view
+        with view.changed:
+            while not (view.had_program or view.ended or cancelled.is_set()):
+                view.changed.wait(_POLL_SECONDS)
+
     def join_round(self, calls: int, busy: bool, deadline: float, cancelled: threading.Event) -> RoundResult:
         """Take part in one shutdown round, which ends when every live worker has.
 
@@ -152,7 +193,10 @@ class Session:
         with view.changed:
             view.round_report = calls, busy
             view.changed.notify_all()
-            while not view.ended:
+        while True:
+            with view.changed:
+                if view.ended:
+                    return RoundResult.DONE
                 if view.round_report is None:
                     return view.round_result
                 if cancelled.is_set():
@@ -160,7 +204,21 @@ class Session:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise self._timeout_error(max(deadline - began, 0.0))
                 view.changed.wait(min(left, _POLL_SECONDS))
-        return RoundResult.DONE
+            self._stand_aside_if_idle()
+
+    def _stand_aside_if_idle(self) -> None:
+        """Let the others' `agree` and `regroup` go on without this worker, if it only sits in shutdown."""
+        with self._view.changed:
+            is_awaited = bool(self.ballots.unanswered() or self.regrouping.unanswered())
+        calls = self._events.status(()).idle_calls if is_awaited else None
+        if calls is None or calls != self._idle_since[0]:
+            self._idle_since = calls, time.monotonic()
+        elif time.monotonic() - self._idle_since[1] >= _IDLE_SECONDS:
+            with self.changing():
+                for votes in self.ballots.unanswered():
+                    votes.is_over = True
+                for name, epoch in self.regrouping.unanswered():
+                    self.regrouping.resign(name, epoch)
 
     def close(self, reason: str) -> None:
         """Leave the job. If it has not finished, the others are given `reason`. May be repeated.
@@ -191,7 +249,7 @@ class Session:
 
     def _timeout_error(self, timeout: float) -> RpcTimeoutError:
         view = self._view
-        late = [self.roster.members[rank].info for rank in view.awaited if rank not in (view.rank, *view.lost)]
+        late = [view.members[rank].info for rank in view.awaited if rank not in (view.rank, *view.lost)]
         names = ", ".join(map(str, late[:_MOST_NAMES])) or "the coordinator"
         if len(late) > _MOST_NAMES:
             names += f" and {len(late) - _MOST_NAMES} more"

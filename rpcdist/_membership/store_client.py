@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from rpcdist._base.errors import PayloadTooLargeError, RpcdistError, RpcTimeoutError, WorkerLostError
-from rpcdist._base.members import WorkerInfo
+from rpcdist._base.members import QUORUM_LOST, WorkerInfo
 from rpcdist._coordinator.protocol.errors import Refused, Unavailable, UnknownMember
 from rpcdist._coordinator.protocol.limits import COUNTS, MAX_KEY_BYTES, MAX_VALUE_BYTES
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
+from rpcdist._membership.peer_table import quorum_lost
 from rpcdist._membership.view import View
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
@@ -111,6 +112,8 @@ class StoreClient:
                 timeout=seconds,
                 worker=self._embedder,
             )
+        if self._view.lost.get(self._view.rank) == QUORUM_LOST:
+            return quorum_lost(self._view.members[self._view.rank].info)
         if self._view.ended or isinstance(error, UnknownMember):
             return RpcdistError("This worker is no longer in the job, and so cannot use its store.")
         if self._embedder is not None:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 
 from rpcdist._base.config import Address
-from rpcdist._base.members import Roster
+from rpcdist._base.members import QUORUM_LOST
 from rpcdist._base.sockets import is_shortage
 from rpcdist._coordinator.client.client import CoordinatorClient
 from rpcdist._coordinator.protocol.errors import Shortage, UnknownMember
@@ -26,10 +26,8 @@ _log = logging.getLogger("rpcdist.rendezvous")
 class Watcher:
     """Belongs to the thread that runs it. No other thread declares a worker lost."""
 
-    def __init__(
-        self, connection: CoordinatorConnection, view: View, events: EventQueue, failover: Failover, roster: Roster
-    ) -> None:
-        self._members = roster.members
+    def __init__(self, connection: CoordinatorConnection, view: View, events: EventQueue, failover: Failover) -> None:
+        self._members = view.members
         self._connection = connection
         self._config = connection.config
         self._view = view
@@ -39,7 +37,7 @@ class Watcher:
 
     def run(self, joined: JoinResult) -> None:
         client = joined.client
-        coordinator = Coordinator(client.address, client.instance, 0 if client.embedded else None)
+        coordinator = Coordinator(client.address, client.instance, self._view.embedder)
         retry_seconds = min(max(self._config.peer_timeout / 10, 0.5), 2.0)
         try:
             self._follow(client, itertools.chain([joined.start], joined.updates), coordinator.rank)
@@ -64,20 +62,16 @@ class Watcher:
         try:
             for update in updates:
                 heard = True
-                for loss in update.losses:
-                    self._view.lose(loss.rank, loss.reason)
-                with view.changed:
-                    view.apply(client, update)
-                    view.embedder = embedder
-                    view.changed.notify_all()
-                    if view.over or embedder in view.lost:
-                        break
+                view.hear(client, update, embedder)
+                if view.over or embedder in view.lost:
+                    break
                 try:
                     self._answer_query(client, update)
                 except Exception:  # ending the stream would cost this worker its membership
                     _log.exception("%s could not answer its coordinator's query", self._config.name)
         except UnknownMember:
-            self._view.lose(self._config.rank, "its job ended while it was out of touch with the coordinator")
+            ended = "its job ended while it was out of touch with the coordinator"
+            view.lose(self._config.rank, QUORUM_LOST if view.has_quorum_rule and view.rank in view.workers else ended)
         except CALL_FAILURES as error:
             _log.debug("The stream from the coordinator at %s ended: %s", client.address, str(error))
             if embedder is not None and not view.ended:
@@ -129,14 +123,13 @@ class Watcher:
     def _try_resume(self, coordinator: Coordinator, probe_seconds: float) -> bool:
         view = self._view
         with view.changed:
-            if view.ended or coordinator.rank in view.lost:
+            if view.ended or view.is_gone(coordinator.rank):
                 return False
-            losses = [pb.Loss(rank=rank, reason=reason) for rank, reason in view.lost.items()]
+            request = view.resume_request()
         try:
             client = self._connection.connect(coordinator.address, probe_seconds, coordinator.instance)
         except Shortage:
             raise
         except CALL_FAILURES:
             return False
-        updates = client.follow(pb.ResumeRequest(seat=self._connection.seat, losses=losses))
-        return self._follow(client, updates, coordinator.rank)
+        return self._follow(client, client.follow(request), coordinator.rank)

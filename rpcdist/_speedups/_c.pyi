@@ -104,7 +104,7 @@ class Lane:
 class Port:
     """A group's access to the lanes. Each operation returns its result, or an `unfinished`.
 
-    `ranks` maps a group's ranks to indices in `lanes`. It leaves alone the addresses in `queues`, and the groups in
+    `ranks` maps a group's ranks to keys of `lanes`. It leaves alone the addresses in `queues`, and the groups in
     `closed`. It asks `may_send` for a lane or credit, and `may_receive` for an address and after `report_bytes`.
     `pickle` gives the bytes of an object for a peer, if they may take a lane.
     """
@@ -113,7 +113,7 @@ class Port:
         self,
         group: bytes,
         ranks: dict[int, int],
-        lanes: list[Lane | None],
+        lanes: dict[int, Lane | None],
         queues: dict[Any, Any],
         closed: set[bytes],
         may_send: Callable[[int], bool],

@@ -16,7 +16,7 @@
 /* From BARRIER on, in the order of `_FUNCTIONS` in _collectives/engines.py. */
 enum operation {
     GENERAL, READY, BARRIER, BROADCAST, GATHER, ALL_GATHER, SCATTER, ALL_TO_ALL, GATHERV, ALL_GATHERV, SCATTERV,
-    ALL_TO_ALLV, REDUCE, ALL_REDUCE, REDUCE_SCATTER, SCAN, EXSCAN, OPERATION_COUNT
+    ALL_TO_ALLV, REDUCE, ALL_REDUCE, REDUCE_SCATTER, SCAN, EXSCAN, AGREE, REGROUP, OPERATION_COUNT
 };
 
 /* What a member passed. Bytes and pickles count as arrays of UINT8, and numbers as arrays with no axes. */

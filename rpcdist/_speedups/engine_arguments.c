@@ -21,6 +21,8 @@ const struct traits traits_of[OPERATION_COUNT] = {
     [REDUCE_SCATTER] = {FOLDS, ALL, true, .x = 1, .op = 2, .counts = 3, .out = 4},
     [SCAN] = {FOLDS, UP_TO_OWN, .x = 1, .op = 2, .out = 3},
     [EXSCAN] = {FOLDS, BEFORE_OWN, .x = 1, .op = 2, .out = 3},
+    [AGREE] = {SIGNAL, ALL, .x = 0},
+    [REGROUP] = {SIGNAL, ALL, .x = 0},
 };
 
 static PyObject *op_names[OP_COUNT];

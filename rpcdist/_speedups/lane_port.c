@@ -18,7 +18,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *group;      /* its id */
     PyObject *ranks;      /* maps the ranks that may be named to world ranks */
-    PyObject *lanes;      /* a list of a Lane or None for each world rank */
+    PyObject *lanes;      /* a dict of a Lane or None by world rank */
     PyObject *queues;     /* a dict of the addresses whose messages and receives Python has */
     PyObject *closed;     /* a set of groups' ids */
     PyObject *may_send, *may_receive, *nudge, *pickle, *unfinished;
@@ -99,7 +99,7 @@ static int begin(struct operation *op, PyObject *port, PyObject *tag, PyObject *
 static Lane *find_lane(Port *port, struct half *half, PyObject *rank)
 {
     half->peer = PyLong_CheckExact(rank) ? PyDict_GetItem(port->ranks, rank) : NULL;
-    PyObject *lane = half->peer ? PyList_GetItem(port->lanes, PyLong_AsSsize_t(half->peer)) : NULL;
+    PyObject *lane = half->peer ? PyDict_GetItem(port->lanes, half->peer) : NULL;
     return lane && Py_TYPE(lane) == lane_type && works((Lane *)lane) ? (Lane *)lane : NULL;
 }
 
@@ -674,7 +674,7 @@ static PyObject *port_subscript(PyObject *self, PyObject *key)
 static PyObject *port_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
     Port fields, *port;
-    if (!PyArg_ParseTuple(args, "SO!O!O!O!OOOOOLLp", &fields.group, &PyDict_Type, &fields.ranks, &PyList_Type,
+    if (!PyArg_ParseTuple(args, "SO!O!O!O!OOOOOLLp", &fields.group, &PyDict_Type, &fields.ranks, &PyDict_Type,
                           &fields.lanes, &PyDict_Type, &fields.queues, &PySet_Type, &fields.closed, &fields.may_send,
                           &fields.may_receive, &fields.nudge, &fields.pickle, &fields.unfinished, &fields.max_bytes,
                           &fields.report_bytes, &fields.may_spin))

@@ -57,12 +57,13 @@ class Transport:
         self._credentials = credentials
         self._io = LoopThread("rpcdist-io")
         self.loop = self._io.loop
-        self.may_spin = may_spin = has_own_core(peers.members[peers.rank], peers.members, core_quota())
+        self.may_spin = may_spin = self._has_own_core()
         self._spinner = LoopSpinner(self.loop, may_spin)
         spare_core = may_spin and usable_cores() > 1
+        self._waiter = SpinWaiter(may_spin)
         settings = ChannelSettings(
             self.chunk_bytes,
-            SpinWaiter(may_spin),
+            self._waiter,
             direct_copy,
             spare_core,
             self.speedups,
@@ -72,6 +73,12 @@ class Transport:
         self.channels = ChannelPool(self.loop, peers, self._dialer, settings)
         self._server = self.channels.server
         self._controls: dict[int, ControlChannel] = {}
+        self._closed_control = ControlChannel(
+            self.loop, lambda frame: None, lambda: None, self._spinner
+        )  # of all the lost
+        self._closed_control.close()
+        self._past_traffic = 0, 0  # on their control channels
+        self._strangers: list[tuple[Connection, int, bytes]] = []
         self._lock = threading.Lock()
 
     def register(self, handlers: Handlers) -> None:
@@ -94,13 +101,13 @@ class Transport:
         with self._lock:
             if control := self._controls.get(peer):
                 return control
+            if self.peers.unreachable(peer):
+                return self._closed_control
             control = ControlChannel(
                 self.loop, partial(self._deliver, peer), partial(self._on_broken, peer), self._spinner
             )
             self._controls[peer] = control
-            if self.peers.unreachable(peer):
-                control.close()
-            elif dial:
+            if dial:
                 transfer_pool.submit(partial(self._dial, peer, control))
             return control
 
@@ -108,7 +115,7 @@ class Transport:
         """On the I/O thread: mark workers lost and refuse their frames, in one step."""
         peers = self.peers
         if peers.rank in reasons:  # the job goes on without this worker, so it has lost every peer
-            reasons = dict.fromkeys(range(len(peers.infos)), "this worker was dropped") | reasons
+            reasons = dict.fromkeys(peers.present(), "this worker was dropped") | reasons
         for rank in reasons.keys() - peers.lost.keys():
             if control := self._controls.get(rank):
                 control.read_rest()
@@ -116,6 +123,24 @@ class Transport:
         peers.mark_lost(fresh)
         for rank in fresh:
             self._disconnect(rank)
+        if len(peers.members) > len(peers.founders):
+            self._count_cores()
+
+    def on_joined(self) -> None:
+        """On the I/O thread, once a newcomer is in the table of peers."""
+        self._count_cores()
+        strangers, self._strangers = self._strangers, []
+        for stranger in strangers:
+            self._admit(*stranger)
+
+    def _count_cores(self) -> None:
+        """Rings and groups that exist keep their answer."""
+        self.may_spin = self._spinner.may_spin = self._waiter.may_spin = self._has_own_core()
+
+    def flush(self, deadline: float) -> None:
+        """Wait until the peers have read what was posted to them so far."""
+        for peer in self._controls.copy():
+            self.peers.ping(peer, deadline)
 
     def close(self) -> None:
         """Fail whatever still waits for a peer, and end the I/O thread."""
@@ -134,18 +159,28 @@ class Transport:
             for control in self._controls.values():
                 sent += control.bytes_sent
                 received += control.bytes_received
-        return sent, received
+            return sent + self._past_traffic[0], received + self._past_traffic[1]
+
+    def _has_own_core(self) -> bool:
+        members, me = self.peers.members, self.peers.rank
+        return has_own_core(members[me], [members[rank] for rank in {me, *self.peers.live()}], core_quota())
 
     def _close(self) -> None:
-        live = self.peers.live()
+        live = self.peers.present()
         self.peers.close()
         self._listener.stop()
+        while self._strangers:
+            self._strangers.pop()[0].close()
         self._server.serve(None)
         for rank in live:
             self._disconnect(rank)
 
     def _disconnect(self, peer: int) -> None:
-        self.control(peer).close()
+        with self._lock:
+            control = self._controls.pop(peer, self._closed_control)
+            sent, received = self._past_traffic
+            self._past_traffic = sent + control.bytes_sent, received + control.bytes_received
+        control.close()
         for callback in self._peer_listeners:
             try:
                 callback(peer)
@@ -191,6 +226,9 @@ class Transport:
             call_on(self.loop, self.loop.call_later, pause, transfer_pool.submit, again)
 
     def _admit(self, sock: Connection, peer: int, purpose: bytes) -> None:
+        if peer not in self.peers.members:  # a newcomer, of whom a client may hear late
+            self._strangers.append((sock, peer, purpose))
+            return
         if purpose == CONTROL:
             self.control(peer, dial=False).attach(sock)
             return

@@ -76,5 +76,6 @@ def handler_table(
             server.on_unreachable,
             registry.on_unreachable,
             point_to_point.on_unreachable,
+            registry.deps.coordinator.on_unreachable,
         ),
     )

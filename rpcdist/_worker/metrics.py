@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from rpcdist._base.config import Address
+from rpcdist._base.members import is_client
 from rpcdist._base.metrics import LATENCY_BUCKETS, Exporter, prometheus
 from rpcdist._membership.peer_table import PeerTable
 from rpcdist._rpc.interceptors import CallDetails, Interceptor
@@ -67,7 +68,7 @@ class WorkerMetrics(Interceptor):
                 "rpcdist_members", "The job's workers, as this one sees them", labels=["state"]
             )
             members.add_metric(["live"], live)
-            members.add_metric(["lost"], len(peers.infos) - live)
+            members.add_metric(["lost"], sum(not is_client(rank) for rank in peers.lost))
             yield members
 
         self.exporter.on_scrape(collect)

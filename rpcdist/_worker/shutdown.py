@@ -1,4 +1,4 @@
-"""A worker's part in a graceful shutdown.
+"""A worker's part in a graceful shutdown, and its leaving a job that goes on.
 
 Each worker waits until its own calls and collectives are done, and reports how many calls it ever started. Two
 rounds with the same counts mean that there was a moment with no call anywhere. A handler that still runs then
@@ -8,15 +8,18 @@ is one whose caller gave up. It, or a future's callback, could yet start a call,
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
+from rpcdist._base.members import JOB_ENDED, LEFT, is_client
 from rpcdist._collectives.comm.registry import CommunicatorRegistry
 from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.server.server import RpcServer
 from rpcdist._runtime.promise import calling_back
+from rpcdist._transport.transport import Transport
 
 if TYPE_CHECKING:
     from rpcdist._membership.session import Session
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("rpcdist")
 
 _GRACE_SECONDS = 5.0
+_FLUSH_SECONDS = 1.0  # a peer that is slower still finds the frames in its socket
 
 
 def wait_for_job_end(
@@ -38,20 +42,12 @@ def wait_for_job_end(
 
     deadline = monotonic() + seconds
 
-    def wait_until(ready: Callable[[], bool], limit: float) -> bool:
-        # This polls, since signalling a condition would slow down every call.
-        pause = 0.0005
-        while not ready() and not stopped.is_set():
-            if monotonic() >= limit:
-                return False
-            stopped.wait(pause)
-            pause = min(2 * pause, 0.05)
-        return True
+    wait_until = partial(_wait_until, stopped)
 
     def is_quiet() -> bool:
         return not server.active_calls and not calling_back
 
-    grace_end = math.inf
+    grace_end, serves_clients = math.inf, True
     while True:
         started = client.started
         if not wait_until(lambda: not client.in_flight and not registry.busy(), deadline):
@@ -69,6 +65,9 @@ def wait_for_job_end(
             raise
         if result is RoundResult.DONE:
             break
+        if serves_clients:  # every worker is done, and the clients' calls must not keep the job alive
+            serves_clients = False
+            server.turn_away(is_client, JOB_ENDED)
         if result is RoundResult.ORPHANS and busy:
             grace_end = min(grace_end, monotonic() + _GRACE_SECONDS)
             wait_until(is_quiet, min(grace_end, deadline))
@@ -76,3 +75,44 @@ def wait_for_job_end(
             grace_end = math.inf
     if not stopped.is_set() and (running := server.describe_running()):
         logger.warning("Shutting down, and abandoning handlers whose callers gave up: %s", ", ".join(running))
+
+
+def finish_calls(
+    transport: Transport,
+    client: RpcClient,
+    server: RpcServer,
+    registry: CommunicatorRegistry,
+    leaving_handlers: Sized,
+    seconds: float,
+    stopped: threading.Event,
+) -> None:
+    me, deadline = transport.peers.rank, monotonic() + seconds
+    server.turn_away(lambda caller: caller != me, LEFT)  # its handlers may still call it
+    accepted = server.active_calls.copy().keys()
+
+    def is_done() -> bool:
+        running = accepted & server.active_calls.copy().keys()
+        own = sum(caller == me for caller, _ in running)  # a call to itself may be the one that leaves
+        is_busy = registry.busy() or server.has_unfetched_results()
+        return len(running) <= len(leaving_handlers) and client.in_flight <= own and not is_busy
+
+    if not _wait_until(stopped, is_done, deadline):
+        running = ", ".join(server.describe_running()) or "none"
+        raise RpcTimeoutError(
+            f"Leaving timed out after {seconds:g} s, with {client.in_flight} of this worker's calls unfinished"
+            f"{' and a collective' if registry.busy() else ''}. Its handlers that still run: {running}.",
+            timeout=seconds,
+        )
+    if not stopped.is_set():
+        transport.flush(monotonic() + _FLUSH_SECONDS)
+
+
+def _wait_until(stopped: threading.Event, ready: Callable[[], bool], limit: float) -> bool:
+    """This polls, since signalling a condition would slow down every call."""
+    pause = 0.0005
+    while not ready() and not stopped.is_set():
+        if monotonic() >= limit:
+            return False
+        stopped.wait(pause)
+        pause = min(2 * pause, 0.05)
+    return True

@@ -9,13 +9,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import rpcdist._coordinator  # noqa: F401  (sets gRPC's variables, before the program can import it)
+from rpcdist._base import milestones
 from rpcdist._base.config import Config
+from rpcdist._base.members import LEFT, Member
 from rpcdist._base.mpi import MpiWorld
 from rpcdist._base.rlimit import allow_many_descriptors
+from rpcdist._collectives.comm.coordinator_waits import CoordinatorWaits
 from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.comm.group_state import GroupState
 from rpcdist._collectives.comm.ranks import GroupRanks
 from rpcdist._collectives.comm.registry import CommunicatorRegistry, derive_id
+from rpcdist._collectives.comm.regrouper import Regrouper
 from rpcdist._collectives.engines import Engines
 from rpcdist._collectives.point_to_point.operations import PointToPoint
 from rpcdist._collectives.transports.base import OpenTransport
@@ -23,7 +27,7 @@ from rpcdist._collectives.transports.mpi import MpiTransport
 from rpcdist._collectives.transports.sockets import SocketTransport
 from rpcdist._collectives.watchdog import Watchdog, is_awaited
 from rpcdist._membership.events import Key, WorkerStatus
-from rpcdist._membership.peer_table import PeerTable
+from rpcdist._membership.peer_table import PeerTable, quorum_lost
 from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.rref.table import RRefTable
 from rpcdist._rpc.server.server import RpcServer
@@ -36,7 +40,7 @@ from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
 from rpcdist._wire.serialize.main_script import script_digest
 from rpcdist._worker.handler_table import handler_table
-from rpcdist._worker.shutdown import wait_for_job_end
+from rpcdist._worker.shutdown import finish_calls, wait_for_job_end
 
 if TYPE_CHECKING:
     from rpcdist._membership.bootstrap.address_stores import AddressStore
@@ -58,8 +62,9 @@ class Worker:
         from rpcdist._membership.bootstrap.address_stores import MpiAddressStore
         from rpcdist._membership.bootstrap.join import join  # gRPC is slow to import
 
-        self.config = config
+        self.requested = config  # `config` also has the rank, name and world size that joining has settled
         self._leaving = False
+        self._leaving_handlers: list[None] = []  # an item for each that has called `leave`
         self._closed = False
         self._stop_waiting = threading.Event()
         self._close_lock = threading.RLock()  # users' code that a shutdown runs may shut down too
@@ -84,12 +89,17 @@ class Worker:
             )
             # The others would wait forever for a member that never serves.
             undo.callback(self._session.close, "it failed or was interrupted just after joining")
-            self.world = make_group(self._build(listener, loop, undo))
+            self.config = self._session.config
+            self._build(listener, loop, make_group, undo)
             undo.pop_all()
 
     def _build(
-        self, listener: Listener, loop: asyncio.AbstractEventLoop | None, undo: contextlib.ExitStack
-    ) -> GroupState:
+        self,
+        listener: Listener,
+        loop: asyncio.AbstractEventLoop | None,
+        make_group: Callable[[GroupState], Any],
+        undo: contextlib.ExitStack,
+    ) -> None:
         config, session = self.config, self._session
         self.store = session.store
         self.peers = PeerTable(session.roster, config.rank, session.report_suspect)
@@ -113,7 +123,8 @@ class Worker:
         if self._mpi is not None:
             open_transport = partial(MpiTransport, self._mpi, transport)
         self._engines = Engines(transport)
-        deps = Dependencies(transport, large_messages, rrefs, watchdog, open_transport, self._engines.start)
+        waits = CoordinatorWaits(transport, session)
+        deps = Dependencies(transport, large_messages, rrefs, watchdog, waits, open_transport, self._engines.start)
         self._registry = registry = CommunicatorRegistry(deps)
         point_to_point = PointToPoint(deps)
         self._lanes = point_to_point.lanes
@@ -122,8 +133,13 @@ class Worker:
         watchdog.sources += [registry, point_to_point]
         handlers = handler_table(session, large_messages, rrefs, client, server, registry, point_to_point, watchdog)
         transport.register(handlers)
-        everyone = GroupRanks.plain(tuple(range(config.world_size)))
-        return GroupState(registry, point_to_point, derive_id("world"), everyone)
+        self.regrouper = Regrouper(registry, point_to_point, make_group)
+        session.regrouping.on_too_late = partial(milestones.reach, self.requested, milestones.TOO_LATE)
+        self.world = None  # in a newcomer or a client
+        if config.rank in (founders := self.peers.founders):
+            self.world = make_group(
+                GroupState(registry, point_to_point, derive_id("world"), GroupRanks.plain(founders))
+            )
 
     def add_peer_listener(self, listener: Callable[[int], None]) -> None:
         """Call `listener(rank)` on the I/O thread when a peer is lost, and for every peer when this worker closes."""
@@ -134,12 +150,18 @@ class Worker:
         """The port of the coordinator, if it runs in this process."""
         return self._session.embedded_port
 
+    def coordinator_address(self) -> str:
+        if (address := self._session.await_address()) is None:
+            raise self.peers.error(self.peers.rank)
+        return str(address)
+
     def start(self) -> None:
         if self._metrics is not None:
             self.client.interceptors.append(self._metrics)
             self._metrics.watch(self.peers, self.stats, lambda: self.server.received)
         self._session.start(_SessionEvents(self._transport, self._status))
         self._transport.start()
+        milestones.reach(self.requested, milestones.JOINED)
 
     def stats(self) -> dict[str, int]:
         owned, held = self.rrefs.counts()
@@ -157,7 +179,20 @@ class Worker:
         """Keep serving until every live worker is done. Returns early after `stop_waiting`."""
         self._leaving |= not serving
         self._session.begin_shutdown(not self._leaving)
+        if self.config.elastic and not self._leaving:
+            self._session.await_program(self._stop_waiting)
         wait_for_job_end(self._session, self.client, self.server, self._registry, seconds, self._stop_waiting)
+        if self._session.has_finished:
+            milestones.reach(self.requested, milestones.FINISHED)
+        elif self._session.has_lost_quorum:
+            raise quorum_lost(self.peers.infos[self.peers.rank])
+
+    def finish_calls(self, from_handler: bool, seconds: float) -> None:
+        """Refuse new calls, and finish the others, so as to leave. Returns early after `stop_waiting`."""
+        if from_handler:
+            self._leaving_handlers.append(None)
+        parts = self._transport, self.client, self.server, self._registry
+        finish_calls(*parts, self._leaving_handlers, seconds, self._stop_waiting)
 
     def stop_waiting(self) -> None:
         self._stop_waiting.set()
@@ -213,12 +248,20 @@ class _SessionEvents:
         self._status = status
         self._transport = transport
 
+    def applying(self, members: Sequence[Member]) -> None:
+        self._transport.peers.expect(members)
+
+    def joined(self, member: Member) -> None:
+        self._transport.peers.add(member)
+        call_on(self._transport.loop, self._transport.on_joined)
+        logger.info("%s has joined", member.info)
+
     def lost(self, rank: int, reason: str) -> None:
         call_on(self._transport.loop, self._transport.lose, {rank: reason})  # first: a log handler may call that worker
-        logger.info("%s is lost: %s", self._transport.peers.infos[rank], reason)
+        logger.info("%s %s", self._transport.peers.infos[rank], "has left" if reason == LEFT else f"is lost: {reason}")
 
     def announce(self, note: bytes) -> None:
-        for rank in self._transport.peers.live():
+        for rank in self._transport.peers.present():
             if rank != self._transport.peers.rank:
                 self._transport.post(rank, (frame_types.PEER_NOTE, note))
 

@@ -156,7 +156,8 @@ def test_nobody_is_lost_after_the_host():
 
 def test_a_member_that_gave_up_on_the_host_takes_nobody_with_it():
     job = running()
-    job.adopt_losses(1, [pb.Loss(rank=2, reason="cut off"), pb.Loss(rank=0, reason="cut off")])
+    losses = [pb.Loss(rank=2, reason="cut off"), pb.Loss(rank=0, reason="cut off")]
+    job.resume(pb.ResumeRequest(seat=pb.Seat(rank=1), losses=losses))
     assert lost(job) == [1]
 
 

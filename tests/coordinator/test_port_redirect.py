@@ -13,9 +13,10 @@ from rpcdist._coordinator.protocol import port_redirect
 def test_only_a_holder_of_the_token_is_answered(monkeypatch, bound, token, port):
     if port:
         monkeypatch.setattr(port_redirect, "_ANSWER_SECONDS", 30)
-    redirect = port_redirect.PortRedirect(Address(bound, 0), 4321, b"token")
+    redirect = port_redirect.PortRedirect(Address(bound, 0), Address("", 4321), b"token")
     with redirect.sock, ThreadPoolExecutor(1) as pool:
-        asking = pool.submit(port_redirect.ask_for_port, Address("127.0.0.2", redirect.sock.getsockname()[1]), token)
+        first = Address("127.0.0.2", redirect.sock.getsockname()[1])
+        asking = pool.submit(port_redirect.ask_where, first, token, as_newcomer=False)
         assert select.select([redirect.sock], [], [], 30)[0]
         redirect.answer()
-        assert asking.result() == port
+        assert asking.result() == (port and Address("127.0.0.2", port))

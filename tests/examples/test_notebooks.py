@@ -28,6 +28,13 @@ EXPECTED = {
         r"= 2,147,483,667 bytes, all right",
     ),
     "4-losing-a-worker": (0, r"rank 3 heard: .*worker2", r"\{0: 500500, 1: 500500, 3: 500500\}"),
+    "5-changing-size": (
+        0,
+        r"a \(rank 0\) is lost\na \(rank 3\) takes its place",
+        r"the same weights on every member: True",
+        r"held-out accuracy: 9\d\.\d%",
+        r"(exit status 0\s+){3}",
+    ),
 }
 
 

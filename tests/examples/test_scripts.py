@@ -17,13 +17,21 @@ def test_hello_prints_what_its_comments_say():
     assert (outcome.stdout.splitlines(), outcome.stderr) == (expected, "")
 
 
-def test_digits_learns_the_weights_that_one_process_would(tmp_path):
+@pytest.mark.parametrize(
+    ("script", "options", "deaths"),
+    [
+        ("digits.py", ["-n", 4], 0),
+        pytest.param("elastic_digits.py", ["-n", 3, "--restarts", 3], 3, marks=pytest.mark.slow),
+    ],
+    ids=["digits", "elastic_digits"],
+)
+def test_digits_learns_the_weights_that_one_process_would(tmp_path, script, options, deaths):
     pytest.importorskip("sklearn")
     from scipy.special import softmax
 
     from examples import digits
 
-    outcome = finished(*RPCDIST, "run", "-n", 4, EXAMPLES / "digits.py", "--save", tmp_path / "weights.npy")
+    outcome = finished(*RPCDIST, "run", *options, EXAMPLES / script, "--save", tmp_path / "weights.npy")
 
     images, labels, test_images, test_labels = digits.load()
     weights = np.zeros((images.shape[1], 10))
@@ -37,7 +45,11 @@ def test_digits_learns_the_weights_that_one_process_would(tmp_path):
     assert accuracy > 0.9
     assert f"held-out accuracy: {accuracy:.1%}" in outcome.stdout
     assert not {image.tobytes() for image in images} & {image.tobytes() for image in test_images}
-    assert outcome.stderr == ""
+    assert [line.split(". ")[0] for line in outcome.stderr.splitlines()] == [
+        f"rpcdist run: rank {rank} was killed by SIGKILL" for rank in range(deaths)
+    ]
+    digests = re.findall(r"weights (\w+)", outcome.stdout)
+    assert digests == [hashlib.sha256(np.load(tmp_path / "weights.npy")).hexdigest()[:12]] * deaths
 
 
 @pytest.mark.parametrize("size", [pytest.param(0, marks=pytest.mark.slow), 3_000_017])

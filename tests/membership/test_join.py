@@ -186,7 +186,7 @@ def test_rank_0_says_that_it_listens_only_on_loopback(threads):
 
 
 def test_without_udp_a_latecomer_is_told_that_the_port_may_have_gone_to_torch(threads, monkeypatch):
-    monkeypatch.setattr(discovery, "ask_for_port", lambda address, token: None)
+    monkeypatch.setattr(discovery, "ask_where", lambda address, token, as_newcomer: None)
     for module in ("discovery", "join"):
         monkeypatch.setattr(f"rpcdist._membership.bootstrap.{module}.torch_may_want_port", lambda: True)
     threads.start(2)

@@ -44,6 +44,7 @@ class Node:
         self.rank, self.channels = rank, channels
         self.peers = self.loop = self
         self.infos = [WorkerInfo(f"worker{rank}", rank) for rank in range(WORKERS)]
+        self.members = range(WORKERS)
         self.lost, self.due, self.handles = {}, deque(), []
         self.rrefs = RRefTable(self)
         self.handlers = {

@@ -202,9 +202,6 @@ def test_a_module_shows_only_what_it_exports(module):
     assert shown - {"api"} == set(module.__all__)
 
 
-def test_dynamic_groups_and_private_options_are_refused():
-    options = rpc.TensorPipeRpcBackendOptions(init_method="tcp://127.0.0.1:1")
-    with pytest.raises(rpcdist.ConfigError, match="no dynamic groups"):
-        rpc.init_rpc("late", rank=3, rpc_backend_options=options)
+def test_private_options_are_refused():
     with pytest.raises(rpcdist.ConfigError, match="RPCDIST_TRANSPORT=tcp"):
         rpc.TensorPipeRpcBackendOptions(_transports=["uv"])

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from configparser import ConfigParser
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,8 @@ VARIABLES = frozenset(
         "WORLD_SIZE",
         "RPCDIST_COORDINATOR",
         "RPCDIST_JOB",
+        "RPCDIST_ELASTIC",
+        "RPCDIST_QUORUM",
         "RPCDIST_TOKEN",
         "RPCDIST_TOKEN_FILE",
         "RPCDIST_TRANSPORT",
@@ -38,6 +41,8 @@ VARIABLES = frozenset(
         "XDG_CONFIG_HOME",
         "HOME",
         # Set by launchers.
+        "RPCDIST_RESTART",
+        "RPCDIST_RUN_DIR",
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_SIZE",
         "OMPI_COMM_WORLD_LOCAL_SIZE",
@@ -78,6 +83,11 @@ class Setting:
         if not re.fullmatch(r"[+-]?[0-9]{1,30}", self.text) or int(self.text) < least:
             raise self.error(f"is not valid: set it to a whole number, {least} or more.")
         return int(self.text)
+
+    def flag(self) -> bool:
+        if (value := ConfigParser.BOOLEAN_STATES.get(self.text.lower())) is None:
+            raise self.error("is not valid: set it to 1 or 0.")
+        return value
 
     def seconds(self) -> float:
         try:

@@ -1,6 +1,8 @@
 """Reading every setting, once. An argument beats the environment."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 
 from rpcdist._base.capabilities import capability
 from rpcdist._base.config.addresses import Address, parse_address
@@ -8,7 +10,7 @@ from rpcdist._base.config.environment import Environment, Setting
 from rpcdist._base.config.launchers import Launch, detect_launch
 from rpcdist._base.config.names import name_problem
 from rpcdist._base.config.network import find_advertised, find_interface, find_port_range
-from rpcdist._base.config.placement import find_placement, find_rendezvous, is_torchrun_port
+from rpcdist._base.config.placement import Placement, find_placement, find_rendezvous, is_torchrun_port, place_client
 from rpcdist._base.config.settings import Access, Config
 from rpcdist._base.config.tls import find_tls
 from rpcdist._base.config.tokens import find_token, token_origin
@@ -23,6 +25,8 @@ _TRANSPORTS = ("auto", "tcp")
 # The fields of `Config` that one variable sets.
 _ORIGINS = {
     "job": "RPCDIST_JOB",
+    "elastic": "RPCDIST_ELASTIC",
+    "quorum": "RPCDIST_QUORUM",
     "interface": "RPCDIST_INTERFACE",
     "advertised": "RPCDIST_ADVERTISE_ADDR",
     "port_range": "RPCDIST_PORT_RANGE",
@@ -48,24 +52,78 @@ def load_config(
     rpc_timeout: Duration = 60.0,
     join_timeout: Duration = 300.0,
     token: str | bytes | None = None,
+    elastic: bool = False,
     environ: Mapping[str, str] | None = None,
 ) -> Config:
     """A worker's settings. Creates the default token file if it is needed and missing."""
     environment = Environment(environ)
     backend = _backend(backend)
+    elastic = bool(elastic) or bool((given := environment.get("RPCDIST_ELASTIC")) and given.flag())
+    if elastic and backend == "mpi":
+        raise ConfigError(
+            "A job on backend='mpi' cannot change size, so its workers cannot be elastic. Use the native backend.",
+            variables=["elastic", "backend"],
+        )
     if backend == "mpi" and detect_launch(environment).world_size is None:
         _require_mpi_launcher(environment)
         mpi_rank, mpi_size = rank_and_size()
         rank = mpi_rank if rank in (None, -1) else rank
         world_size = mpi_size if world_size in (None, -1) else world_size
     port_range = find_port_range(environment)
-    place = find_placement(environment, init_method, rank, world_size, port_range, over_mpi=backend == "mpi")
-    job = environment.get("RPCDIST_JOB")
+    place = find_placement(environment, init_method, rank, world_size, port_range, backend == "mpi", elastic)
+    restart = given.integer(least=0) if elastic and (given := environment.get("RPCDIST_RESTART")) else 0
+    if name is None and (not elastic or (restart and place.rank >= 0)):
+        name = f"worker{place.rank}"
+    run_directory = environment.text("RPCDIST_RUN_DIR")
+    quorum, metrics = _quorum(environment), _metrics(environment, max(place.rank, 0))
+    return replace(
+        _config(environment, place, name, environment.get("RPCDIST_JOB"), rpc_timeout, join_timeout, token),
+        backend=backend,
+        elastic=elastic,
+        restart=restart,
+        run_directory=Path(run_directory) if run_directory else None,
+        quorum=quorum,
+        metrics=metrics,
+    )
+
+
+def load_client_config(
+    address: str | None,
+    job: str | None,
+    name: str | None,
+    rpc_timeout: Duration,
+    join_timeout: Duration,
+    token: str | bytes | None,
+) -> Config:
+    environment = Environment(None)
+    if address is not None and not isinstance(address, str):
+        raise ConfigError(f"address must be a str, such as '10.0.0.1:29500', not {address!r}.", variables=["address"])
+    given_job = environment.get("RPCDIST_JOB") if job is None else Setting("job", _name("job", job))
+    place = place_client(environment, address)
+    return replace(_config(environment, place, name, given_job, rpc_timeout, join_timeout, token), client=True)
+
+
+def _config(
+    environment: Environment,
+    place: Placement,
+    name: str | None,
+    job: Setting | None,
+    rpc_timeout: Duration,
+    join_timeout: Duration,
+    token: str | bytes | None,
+) -> Config:
+    """Return the settings that workers and clients share, and the defaults of the rest."""
     return Config(
-        name=_name("name", f"worker{place.rank}" if name is None else name),
+        name="" if name is None else _name("name", name),
         rank=place.rank,
         world_size=place.world_size,
-        backend=backend,
+        elastic=False,
+        client=False,
+        only_serves=False,
+        restart=0,
+        run_directory=None,
+        quorum=False,
+        backend="native",
         job=_name("RPCDIST_JOB", job.text if job else place.launcher_job or "default"),
         coordinator=place.rendezvous.address,
         slurm_nodes=place.rendezvous.nodes,
@@ -75,9 +133,9 @@ def load_config(
         one_host=place.one_host,
         interface=find_interface(environment),
         advertised=find_advertised(environment),
-        port_range=port_range,
+        port_range=find_port_range(environment),
         tls=find_tls(environment),
-        metrics=_metrics(environment, place.rank),
+        metrics=None,
         rpc_timeout=_seconds("rpc_timeout", rpc_timeout, 60.0),
         join_timeout=_seconds("join_timeout", join_timeout, 300.0),
         peer_timeout=_peer_timeout(environment),
@@ -163,6 +221,13 @@ def _transport(environment: Environment) -> str:
     if given and given.text.lower() not in _TRANSPORTS:
         raise given.error(f"is not a transport: use {' or '.join(_TRANSPORTS)}.")
     return given.text.lower() if given else "auto"
+
+
+def _quorum(environment: Environment) -> bool:
+    given = environment.get("RPCDIST_QUORUM")
+    if given and given.text.lower() not in ("majority", "off"):
+        raise given.error("is not valid: use majority or off.")
+    return bool(given and given.text.lower() == "majority")
 
 
 def _is_auto(environment: Environment, variable: str) -> bool:

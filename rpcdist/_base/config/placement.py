@@ -10,6 +10,7 @@ from rpcdist._base.config.launchers import Launch, detect_launch
 from rpcdist._base.errors import ConfigError
 
 MAX_WORLD_SIZE = 65536
+HOW_TO_JOIN = "To join a job that already runs, pass elastic=True to init_rpc, or set RPCDIST_ELASTIC=1"
 
 _FIXES = {
     "MASTER_ADDR": "MASTER_ADDR to the host of rank 0 (127.0.0.1 for a job on one host)",
@@ -48,6 +49,7 @@ def find_placement(
     world_size: int | None,
     port_range: range | None,
     over_mpi: bool,
+    elastic: bool = False,
 ) -> Placement:
     rendezvous, query = _parse_init_method(init_method)
     method = "env://" if rendezvous is None else "file://" if rendezvous.file else "tcp://"
@@ -64,29 +66,48 @@ def find_placement(
 
     missing: list[str] = []
     rendezvous = rendezvous or find_rendezvous(environment, launch, port_range, missing, over_mpi=over_mpi)
-    missing += [name for name, given in (("RANK", given_rank), ("WORLD_SIZE", given_size)) if given is None]
-    if rendezvous is None or given_rank is None or given_size is None:
+    if not elastic:
+        missing += [name for name, given in (("RANK", given_rank), ("WORLD_SIZE", given_size)) if given is None]
+    if rendezvous is None or missing:
         raise _missing_error(environment, method, missing)
 
-    rank, world_size = given_rank.integer(least=0), given_size.integer(least=1)
-    if world_size > MAX_WORLD_SIZE:
-        raise given_size.error(f"is too large: a job has at most {MAX_WORLD_SIZE} workers.")
-    if rank >= world_size:
+    rank = given_rank.integer(least=0) if given_rank else -1
+    world_size = given_size.integer(least=1) if given_size else 0
+    for given, count in ((given_size, world_size), (given_rank, rank + 1 if elastic else 0)):
+        if given and count > MAX_WORLD_SIZE:
+            raise given.error(f"is too large: a job has at most {MAX_WORLD_SIZE} workers.")
+    if given_rank and given_size and rank >= world_size and not elastic:
         raise ConfigError(
-            f"{given_rank} is not under {given_size}: ranks run from 0 to {world_size - 1}.",
+            f"{given_rank} is not under {given_size}: ranks run from 0 to {world_size - 1}. {HOW_TO_JOIN}.",
             variables=[given_rank.source, given_size.source],
         )
     # Workers that number themselves may come from several launches, whose job ids differ.
     job = launch.job if given_rank is launch.rank else None
+    givens = {"rank": given_rank, "world_size": given_size}
+    is_all_local = given_size is not None and environment.text("LOCAL_WORLD_SIZE") == given_size.text
     return Placement(
         rendezvous,
         rank,
         world_size,
         launcher_job=job,
         torchrun=is_torchrun_port(environment, rendezvous),
-        one_host=world_size == 1 or launch.one_host or environment.text("LOCAL_WORLD_SIZE") == given_size.text,
-        origins={"rank": given_rank.source, "world_size": given_size.source, "job": launch.name if job else ""},
+        one_host=(world_size == 1 and not elastic) or launch.one_host or is_all_local,
+        origins={field: given.source for field, given in givens.items() if given} | {"job": launch.name if job else ""},
     )
+
+
+def place_client(environment: Environment, address: str | None) -> Placement:
+    """A client has no place in the job, whatever launcher has started its process."""
+    if address is None:
+        rendezvous = find_rendezvous(environment, Launch(), None, missing := list[str](), over_mpi=False)
+    elif "://" in address:
+        rendezvous, missing = _parse_init_method(address, "address")[0], []
+    else:
+        rendezvous, missing = Rendezvous("address", parse_address("address", address)), []
+    if rendezvous is None:
+        problem = "connect() needs the job's address: pass host:port, as in agent.address, or set RPCDIST_COORDINATOR."
+        raise ConfigError(problem, variables=missing or ["address"])
+    return Placement(rendezvous, -1, 0, None, torchrun=False, one_host=False, origins={})
 
 
 def find_rendezvous(
@@ -135,10 +156,12 @@ def _argument(name: str, value: int | None) -> Setting | None:
     return None if value is None or value == -1 else Setting(name, clean(str(value)))
 
 
-def _parse_init_method(init_method: str | None) -> tuple[Rendezvous | None, dict[str, Setting]]:
+def _parse_init_method(
+    init_method: str | None, source: str = "init_method"
+) -> tuple[Rendezvous | None, dict[str, Setting]]:
     if init_method is None:
         return None, {}
-    setting = Setting("init_method", clean(str(init_method)))
+    setting = Setting(source, clean(str(init_method)))
     scheme, separator, rest = setting.text.partition("://")
     scheme = scheme.lower()
     location, _, query = rest.partition("?")

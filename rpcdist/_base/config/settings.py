@@ -12,9 +12,16 @@ from rpcdist._base.config.tls import Tls
 class Config:
     """One worker's settings. Times are seconds."""
 
+    # Until it has joined, an elastic worker or a client may leave these three open, as "", -1 and 0.
     name: str
     rank: int
     world_size: int
+    elastic: bool
+    client: bool
+    only_serves: bool  # whether it is known from the start to have no program of its own
+    restart: int  # how many times a launcher has started this rank before, in the same run of the job
+    run_directory: Path | None  # where that launcher looks for how far its ranks have come
+    quorum: bool
     backend: str  # "native" or "mpi"
     job: str
     token: bytes = field(repr=False)
@@ -39,6 +46,11 @@ class Config:
     max_threads: int
     max_message_bytes: int
     origins: Mapping[str, str] = field(repr=False, compare=False)  # where each non-default field came from
+
+    @property
+    def who(self) -> str:
+        """What to call it in a message, before it has joined."""
+        return self.name or ("This client" if self.client else "This worker")
 
     @property
     def access(self) -> "Access":

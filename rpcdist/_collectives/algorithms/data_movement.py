@@ -18,6 +18,17 @@ def barrier(coll: Collective) -> None:
     coll.finish()
 
 
+# Barriers of other names, so that none passes for another.
+
+
+def agree(coll: Collective) -> None:
+    barrier(coll)
+
+
+def regroup(coll: Collective) -> None:
+    barrier(coll)
+
+
 def broadcast(coll: Collective, x: Any, root: Any, out: Any) -> Any:
     origin = coll.ranks.resolve(root, "root")
     receivers = [rank for rank in coll.ranks.peers_of(origin) if rank != origin]

@@ -55,7 +55,7 @@ def agree(signatures: Mapping[int, CallSignature], same_format: Iterable[Sequenc
     return True
 
 
-def mismatch_error(signatures: Mapping[int, CallSignature], infos: Sequence[WorkerInfo]) -> CollectiveMismatchError:
+def mismatch_error(signatures: Mapping[int, CallSignature], infos: Mapping[int, WorkerInfo]) -> CollectiveMismatchError:
     passed = {rank: signatures[rank].describe() for rank in sorted(signatures)}
     by_text: dict[str, list[str]] = {}
     for rank, text in passed.items():

@@ -13,6 +13,7 @@ from rpcdist._collectives.schedules import check
 from rpcdist._collectives.schedules.topology import Topology
 from rpcdist._collectives.transports.base import CollectiveTransport
 from rpcdist._collectives.watchdog import CollectiveStatus
+from rpcdist._membership.votes import Votes
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import new_latch, wait_latch
 from rpcdist._runtime.future import Future
@@ -43,7 +44,7 @@ class Communicator:
         "id", "deps", "_watchdog", "peers", "max_message_bytes", "members", "next_seq", "running", "latest",
         "broken_from", "reason", "_all_know", "closed", "is_cancelled", "is_proposed", "is_deadlocked", "futures",
         "runner", "_jobs", "_turn_lock", "_lock", "_changed", "_accepted", "_handles", "topology", "check", "partners",
-        "same_script", "eager_bytes", "transport", "engine", "_after_release",
+        "same_script", "eager_bytes", "transport", "engine", "votes", "_after_release",
     )  # fmt: skip
 
     transport: CollectiveTransport
@@ -69,6 +70,7 @@ class Communicator:
         self.futures: dict[int, Future[Any]] = {}  # by sequence number: of the collectives that `submit` took
         self.runner: int | None = None  # the thread that runs the collective whose turn it is
         self.engine: Any = None  # see engines.py
+        self.votes = Votes()
         self._jobs: dict[int, GuardedTask] = {}  # of those futures
         self._turn_lock = threading.RLock()  # only around assignments, so that interrupting code may take it
         self._lock = threading.Lock()
@@ -324,11 +326,18 @@ class Communicator:
         advice = "" if self.closed else " To go on, call shrink() on every member."
         return GroupBrokenError(f"{name} cannot finish, since {self.reason}.{advice}")
 
+    def stop_voting(self) -> None:
+        """Count as a no in every `agree` that this member has not called."""
+        self.votes.is_over = True
+        if self.deps.coordinator.session.ballots.polls:
+            self.deps.coordinator.change()
+
     def close(self, then: Callable[[], object]) -> None:
         """Let the collectives called so far finish, refuse later ones, and call `then` once the channels are closed."""
         with self._lock:
             seq, self.closed = self.next_seq, True
             self._after_release = then
+        self.stop_voting()
         reason = f"{self.peers.infos[self.peers.rank]} closed the group"
         # The others need to know only if they go on, and then these partners tell them.
         self._post_revoke(self.partners, seq, reason, False, ())

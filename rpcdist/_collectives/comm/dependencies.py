@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from rpcdist._collectives.comm.coordinator_waits import CoordinatorWaits
 from rpcdist._collectives.transports.base import OpenTransport
 from rpcdist._collectives.watchdog import Watchdog
 from rpcdist._transport.data.large_messages import LargeMessages
@@ -30,5 +31,6 @@ class Dependencies:
     large_messages: LargeMessages
     rrefs: ReferenceCounter
     watchdog: Watchdog
+    coordinator: CoordinatorWaits
     open_transport: OpenTransport
     start_engine: Callable[[Any], None]  # takes the `Rounds` of a collective

@@ -10,6 +10,7 @@ from rpcdist._base.errors import CollectiveMismatchError, GroupBrokenError, Work
 from rpcdist._collectives.buffers import arrays
 from rpcdist._collectives.buffers.out_buffer import OutBuffer
 from rpcdist._collectives.comm import constructors
+from rpcdist._collectives.comm.agreement import abstain
 from rpcdist._collectives.comm.collective import Collective
 from rpcdist._collectives.comm.communicator import Communicator
 from rpcdist._collectives.comm.ranks import GroupRanks, whole_number
@@ -44,6 +45,8 @@ class GroupState:
     ) -> None:
         self.id = group_id
         self.ranks = ranks
+        self.epoch = 0
+        self.on_close: Callable[[], object] = bool
         self.comm = comm or registry.open(group_id, ranks.members)
         self.me = self.comm.peers.rank
         self._registry = registry
@@ -59,6 +62,7 @@ class GroupState:
     def close(self) -> None:
         self._registry.close(self.comm)
         self._point_to_point.close(self.id)
+        self.on_close()
 
     def _close_when_dropped(self) -> None:
         # A later `shrink` may give the id of a shrunk group to a new state, which then gets its messages.
@@ -138,7 +142,7 @@ class GroupState:
 
     def propose(self, *rank_lists: Iterable[Any]) -> "GroupState":
         """Return this member's state in a subgroup, or with two lists in an intergroup, before the argument check."""
-        self._require_open()
+        self.require_open()
         sides = [tuple(self.ranks.resolve(rank, "rank") for rank in listed) for listed in rank_lists]
         members = sorted(rank for side in sides for rank in side)
         if not all(sides) or len(set(members)) < len(members):
@@ -152,10 +156,10 @@ class GroupState:
 
     def shrink(self, timeout: Duration, progress: ProgressArgument, wrap: Callable[["GroupState"], T]) -> Future[T]:
         """Return a future of this state, repaired, if nobody was lost, and of a new one otherwise."""
-        self._require_open()
+        self.require_open()
         called_at, old = monotonic(), self.comm
         # Otherwise a member that went on to another collective would wait there forever.
-        old.revoke(old.next_seq, f"{old.peers.infos[self.me]} called shrink()")
+        abstain(old, "called shrink()")
         future: Future[T] = Future()
         attempt = partial(self._shrink, self._open_shrunk(future), timeout, called_at, progress, future)
         promise.complete_on(operation_pool, future, lambda: wrap(attempt()))
@@ -206,7 +210,7 @@ class GroupState:
             self._close_when_dropped()
         self._registry.close(comm)
 
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         self._refuse_fork()
         if self.comm.closed:
             raise GroupBrokenError("The group is closed.")

@@ -16,6 +16,7 @@ from rpcdist._collectives.comm.dependencies import Dependencies
 from rpcdist._collectives.schedules import check
 from rpcdist._collectives.wait_graph import WaitGraph
 from rpcdist._collectives.watchdog import Awaited, CollectiveStatus, Key, Wait, is_awaited
+from rpcdist._membership.votes import Votes
 from rpcdist._transport.data.channel import DataChannel
 from rpcdist._wire import frame_types
 from rpcdist._wire.frames import pack
@@ -34,13 +35,16 @@ class CommunicatorRegistry:
     def __init__(self, deps: Dependencies) -> None:
         self.deps = deps
         self._comms: dict[bytes, Communicator] = {}
-        self._closed: set[bytes] = set()
+        self._closed: dict[bytes, Votes] = {}  # other members may still ask how this one voted
         self._owners: dict[bytes, weakref.ref[object]] = {}
         self._uses: Counter[bytes] = Counter()
         self._lock = threading.Lock()
         self._ticks: dict[Key, int] = {}  # for the I/O thread: how long each constructor has been awaited
         self._cycles: dict[Key, dict[Key, list[int]]] = {}  # and what the last look found for it
         self._passed_on: dict[bytes, int] = {}  # and by id, the earliest sequence number of a REVOKE that it relayed
+        self._no_votes = Votes()
+        self._no_votes.is_over = True
+        deps.coordinator.session.ballots.votes_in = self._votes_in
         deps.watchdog.checks.append(self)
         os.register_at_fork(after_in_child=self._owners.clear)  # a child must leave the parent's loop alone
 
@@ -128,10 +132,15 @@ class CommunicatorRegistry:
         comm = self._comms.get(comm_id)
         return seq >= 0 and (comm_id in self._closed or (comm is not None and comm.next_seq > seq))
 
+    def _votes_in(self, comm_id: bytes) -> Votes | None:
+        comm = self._comms.get(comm_id)
+        return comm.votes if comm else self._closed.get(comm_id)
+
     def _forget(self, comm_id: bytes) -> None:
         with self._lock:
-            self._closed.add(comm_id)
-            self._comms.pop(comm_id, None)
+            if comm := self._comms.get(comm_id):
+                self._closed[comm_id] = comm.votes if comm.votes.begun else self._no_votes
+                del self._comms[comm_id]
             self._owners.pop(comm_id, None)
 
     def _find(self, comm_id: bytes) -> Communicator | None:

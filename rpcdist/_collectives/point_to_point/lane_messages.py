@@ -35,7 +35,7 @@ class Pickled(NamedTuple):
     buffer: SendBuffer
 
 
-def pickle_for_lane(same_script: list[bool], x: Any, peer: int) -> Pickled | None:
+def pickle_for_lane(same_script: dict[int, bool], x: Any, peer: int) -> Pickled | None:
     if isinstance(x, ndarray) or is_tensor(x) or not may_block():
         return None
     buffer = objects.send_buffer(x, same_script[peer])

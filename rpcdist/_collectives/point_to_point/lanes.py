@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from rpcdist._collectives.point_to_point.lane_setup import LaneSetup
 from rpcdist._collectives.point_to_point.match_queue import Address
+from rpcdist._membership.peer_table import PerPeer
 from rpcdist._runtime.loop_thread import call_on
 from rpcdist._transport.transport import Transport
 from rpcdist._wire import frame_types
@@ -55,9 +56,9 @@ class Lanes:
         self._transport = transport
         self._loop = transport.loop
         self._lock = lock
-        self.by_rank: list[Lane | None] = [None] * len(transport.peers.infos)
+        self.by_rank: dict[int, Lane | None] = PerPeer(lambda peer: None)
         self.setup = LaneSetup(transport, self._install)
-        self._routes = [_Route() for _ in self.by_rank]
+        self._routes = PerPeer(lambda peer: _Route())
         self._past_traffic = 0, 0
 
     # Sending
@@ -128,7 +129,7 @@ class Lanes:
             lane.kick()
 
     def kick_all(self) -> None:
-        for peer in range(len(self.by_rank)):
+        for peer in self.by_rank.copy():
             self.kick(peer)
 
     def stop_keeping(self, peer: int) -> None:
@@ -138,7 +139,7 @@ class Lanes:
 
     def traffic(self) -> tuple[int, int]:
         """Return the bytes sent and received. This needs no lock."""
-        return reduce(_add_traffic, filter(None, self.by_rank), self._past_traffic)
+        return reduce(_add_traffic, filter(None, self.by_rank.copy().values()), self._past_traffic)
 
     # On the I/O thread. These take the lock.
 
@@ -197,6 +198,7 @@ class Lanes:
                     route.backlog.clear()
                     lane.close()
                     self._past_traffic, self.by_rank[peer] = _add_traffic(self._past_traffic, lane), None
+            self._routes.pop(peer, None)
 
     def _install(self, peer: int, lane: "Lane") -> None:
         with self._lock:

@@ -4,6 +4,7 @@ import itertools
 import logging
 import threading
 import time
+from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -93,9 +94,9 @@ class Receiver:
         self._sweep_at = _SPARE_QUEUES
         self._delivering: set[Address] = set()
         self._keys = itertools.count(-1, -1)
-        self._consumed = [0] * len(peers.infos)  # by sender: the cost of all messages that receives have taken
-        self._reported = [0] * len(peers.infos)
-        self._report_bytes = budget_for(len(peers.infos)) // 64
+        self._consumed = Counter[int]()  # by sender: the cost of all messages that receives have taken
+        self._reported = Counter[int]()
+        self._report_bytes = budget_for(peers) // 64
 
     def post(self, receive: Receive) -> None:
         with self.lock:

@@ -24,7 +24,14 @@ from rpcdist._coordinator.v1.coordinator_pb2_grpc import CoordinatorStub, StoreS
 from rpcdist._runtime.thread_role import on_grpc_thread
 
 Request: TypeAlias = (
-    pb.AccuseRequest | pb.BeginShutdownRequest | pb.ReportRoundRequest | pb.DepartRequest | pb.AnswerRollCallRequest
+    pb.AccuseRequest
+    | pb.BeginShutdownRequest
+    | pb.ReportRoundRequest
+    | pb.DepartRequest
+    | pb.AnswerRollCallRequest
+    | pb.AcknowledgeRequest
+    | pb.VoteRequest
+    | pb.RegroupRequest
 )
 
 
@@ -48,7 +55,7 @@ class CoordinatorClient:
         self.instance = b""
         self.embedded = False
         self.lasting_port = 0
-        self.finds_stragglers = False
+        self.finds_stragglers = self.is_elastic = False
         self._challenge = b""
         self._metadata: tuple[tuple[str, bytes], ...] = ()
         # The address is literal, so skip gRPC's resolver.
@@ -78,6 +85,7 @@ class CoordinatorClient:
         self.instance, self._challenge = hello.instance, hello.challenge
         self.embedded = hello.kind == pb.COORDINATOR_KIND_EMBEDDED
         self.lasting_port, self.finds_stragglers = hello.lasting_port, hello.finds_stragglers
+        self.is_elastic = hello.is_elastic
 
     def authenticate(self, job: str, token: bytes, timeout: float | None = None) -> None:
         request = pb.AuthenticateRequest(
@@ -100,6 +108,12 @@ class CoordinatorClient:
         with self._translating():
             yield from _marked().run(self._method(request), request, metadata=self._metadata)
         raise Unavailable("it closed")
+
+    def refer(self, referral: pb.Referral) -> Callable[[], bool]:
+        """Have a daemon send the job's newcomers on. Returns a function that says whether it still does."""
+        with self._translating():
+            call = _marked().run(self._stub.Refer, pb.ReferRequest(referral=referral), metadata=self._metadata)
+        return call.is_active  # type: ignore[no-any-return]
 
     def send(self, request: Request, timeout: float | None = None) -> None:
         with self._translating():

@@ -1,6 +1,11 @@
 """The errors of a call to the coordinator. Those that map to gRPC statuses are raised at both ends."""
 
+from typing import TYPE_CHECKING
+
 from rpcdist._base.config import Address
+
+if TYPE_CHECKING:
+    from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 
 class Refused(Exception):
@@ -17,6 +22,14 @@ class ForeignPort(Refused):
 
 class Unavailable(Exception):
     """The coordinator cannot be reached, is closing, or still runs the job's previous generation."""
+
+
+class Moved(Unavailable):
+    """The job runs at another coordinator, which the `referral` names."""
+
+    def __init__(self, referral: "pb.Referral") -> None:
+        super().__init__("the job has moved to a coordinator of its own")
+        self.referral = referral
 
 
 class Shortage(Unavailable):

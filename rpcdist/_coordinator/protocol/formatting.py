@@ -25,4 +25,6 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def name_process(member: "pb.Member") -> str:
+    if not member.name:  # it has left that to the coordinator
+        return f"The process with pid {member.pid} on {member.hostname}"
     return f"{member.name} (rank {member.seat.rank}, pid {member.pid} on {member.hostname})"

@@ -10,6 +10,11 @@ MAX_VALUE_BYTES = 1 << 20  # so that two of them fit in one gRPC message
 MAX_TOTAL_BYTES = 256 << 20
 COUNTS = range(-(2**63), 2**63)
 
+# A coordinator that has taken a job over calls at the job's first address this often. Whoever has just begun to
+# listen there waits several times as long before it starts an elastic job.
+KNOCK_SECONDS = 0.25
+RETURN_SECONDS = 2.0
+
 
 def failover_timeout(peer_timeout: float) -> float:
     """Return how long survivors wait for each other, since they notice a frozen coordinator at different times."""

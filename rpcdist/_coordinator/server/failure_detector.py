@@ -15,6 +15,7 @@ import math
 import time
 from collections.abc import Callable
 
+from rpcdist._base.members import is_client
 from rpcdist._coordinator.protocol.limits import failover_timeout
 from rpcdist._coordinator.server.stall_clock import StallClock
 from rpcdist._coordinator.server.straggler_query import StragglerQuery
@@ -61,7 +62,7 @@ class FailureDetector:
         self._absent.pop(rank, None)
 
     def stream_ended(self, rank: int) -> None:
-        if self._clock.since_stall() > _SETTLE_SECONDS:
+        if self._clock.since_stall() > _SETTLE_SECONDS or not self._job.is_live(rank):
             self._job.remove(rank, _STREAM_ENDED)
             return
         self.expect([rank])
@@ -100,7 +101,7 @@ class FailureDetector:
         job = self._job
         # A member that gives up on a stalled coordinator closes its channel to the embedder, and others may follow it.
         ambiguous = reporter == job.embedder and self._stalled_lately() and len(job.live()) > 2
-        if suspect in self._absent and job.is_live(reporter) and not ambiguous:
+        if suspect in self._absent and job.is_live(reporter) and not ambiguous and not is_client(reporter):
             job.remove(suspect, self._reports[reporter, suspect][1])
 
     def _expire(self, ranks: list[int]) -> None:
@@ -137,7 +138,8 @@ class FailureDetector:
         """Run one query, and drop whom it shows to be dead or at fault."""
         job = self._job
         doubted = dict.fromkeys(itertools.chain(*reports, absent))
-        witnesses = sorted((rank for rank in job.live() if rank not in self._absent), key=doubted.__contains__)
+        workers = (rank for rank in job.live() if rank not in self._absent and not is_client(rank))
+        witnesses = sorted(workers, key=doubted.__contains__)
         probe = pb.Probe(witnesses=witnesses[:_WITNESSES], ranks=list(doubted)[:_MOST_PROBED])
         answers = await self._query.ask((), self._publish, probe)
         if job.moved:
@@ -155,11 +157,12 @@ class FailureDetector:
         return not any(rank in self._absent or (rank in silent and waited < self._longest_silence) for rank in pair)
 
     def _drop_culprit(self, reports: list[Pair], probes: dict[Pair, bool]) -> None:
-        culprit = choose_culprit(reports, probes, self._favored)
+        clients = filter(is_client, itertools.chain(*reports))  # no worker is dropped for a client's sake
+        culprit = next(clients, None) or choose_culprit(reports, probes, self._favored)
         reporter, suspect = pair = next(pair for pair in reports if culprit in pair)
         reason = self._reports[pair][1]
         if culprit == reporter:
             reason = f"it was cut off from rank {suspect}, which is alive ({reason})"
-        if self._favored in pair:
+        if self._favored in pair and not is_client(culprit):
             self._favored = None
         self._job.remove(culprit, reason)

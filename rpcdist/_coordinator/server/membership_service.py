@@ -10,7 +10,7 @@ import grpc
 
 from rpcdist._base.config import name_problem
 from rpcdist._base.version import COORDINATOR_PROTOCOL_VERSION
-from rpcdist._coordinator.protocol.errors import Refused
+from rpcdist._coordinator.protocol.errors import Moved, Refused
 from rpcdist._coordinator.server.authorization import Authorizer
 from rpcdist._coordinator.server.registry import Registry
 from rpcdist._coordinator.server.update_stream import UpdateStream
@@ -38,6 +38,7 @@ class MembershipService:
             challenge=self._issuer.challenge(),
             lasting_port=self._lasting_port,
             finds_stragglers=True,
+            is_elastic=True,
         )
 
     async def Authenticate(self, request: pb.AuthenticateRequest, context: Any) -> pb.AuthenticateResponse:
@@ -59,11 +60,14 @@ class MembershipService:
             except Refused as refusal:
                 _log.info("%s", str(refusal))
                 raise
+            except Moved as moved:
+                await context.write(pb.JobUpdate(referral=moved.referral))
+                return
         await self._serve_stream(stream, request.member.seat, context, with_roster=True)
 
     async def Resume(self, request: pb.ResumeRequest, context: Any) -> None:
         stream = await self._find(request.seat, context)
-        stream.resume(request.seat.rank, request.losses)
+        stream.resume(request)
         stream.publish()
         await self._serve_stream(stream, request.seat, context, with_roster=False)
 
@@ -83,9 +87,31 @@ class MembershipService:
         return pb.ReportRoundResponse()
 
     async def Depart(self, request: pb.DepartRequest, context: Any) -> pb.DepartResponse:
-        async with self._changing(request.seat, context) as stream:
-            stream.job.remove(request.seat.rank, request.reason)
+        async with self._changing(request.seat, context, any_rank=True) as stream:
+            if (rank := stream.job.rank_of(request.seat)) is not None:
+                stream.job.remove(rank, request.reason, is_certain=True)
         return pb.DepartResponse()
+
+    async def Acknowledge(self, request: pb.AcknowledgeRequest, context: Any) -> pb.AcknowledgeResponse:
+        async with self._changing(request.seat, context) as stream:
+            stream.job.acknowledge(request.seat.rank, request.change)
+        return pb.AcknowledgeResponse()
+
+    async def Vote(self, request: pb.VoteRequest, context: Any) -> pb.VoteResponse:
+        async with self._changing(request.seat, context) as stream:
+            stream.job.vote(request)
+        return pb.VoteResponse()
+
+    async def Regroup(self, request: pb.RegroupRequest, context: Any) -> pb.RegroupResponse:
+        async with self._changing(request.seat, context) as stream:
+            stream.job.regroup(request)
+        return pb.RegroupResponse()
+
+    async def Refer(self, request: pb.ReferRequest, context: Any) -> None:
+        async with self._authorizer.refusing(context):
+            name = self._authorizer.job_name(context)
+        with self._registry.referrals.hold(name, request.referral):
+            await self._registry.stopped.wait()
 
     async def Status(self, request: pb.StatusRequest, context: Any) -> pb.StatusResponse:
         async with self._authorizer.refusing(context):
@@ -109,17 +135,17 @@ class MembershipService:
             response.details.update({rank: answers.details[rank] for rank in asked.ranks if rank in answers.details})
         return response
 
-    async def _find(self, seat: pb.Seat, context: Any) -> UpdateStream:
+    async def _find(self, seat: pb.Seat, context: Any, any_rank: bool = False) -> UpdateStream:
         async with self._authorizer.refusing(context):
-            return self._registry.find(self._authorizer.job_name(context), seat)
+            return self._registry.find(self._authorizer.job_name(context), seat, any_rank=any_rank)
 
     async def _serve_stream(self, stream: UpdateStream, seat: pb.Seat, context: Any, *, with_roster: bool) -> None:
         with contextlib.suppress(grpc.aio.BaseError):  # the member disconnected during a write
             await stream.serve(seat, context.write, with_roster=with_roster)
 
     @contextlib.asynccontextmanager
-    async def _changing(self, seat: pb.Seat, context: Any) -> AsyncIterator[UpdateStream]:
-        stream = await self._find(seat, context)
+    async def _changing(self, seat: pb.Seat, context: Any, any_rank: bool = False) -> AsyncIterator[UpdateStream]:
+        stream = await self._find(seat, context, any_rank)
         stream.read_notices()
         yield stream
         stream.publish()

@@ -114,7 +114,7 @@ class CoordinatorServer:
                     MembershipService(self._authorizer, registry, lasting_port=port), redirector
                 )
                 await redirector.start()
-                redirect = PortRedirect(first, port, self._access.token)
+                redirect = PortRedirect(first, Address("", port), self._access.token)
                 self._loop.add_reader(stack.enter_context(redirect.sock), redirect.answer)
                 stack.callback(self._loop.remove_reader, redirect.sock)
                 stream.before_start = functools.cache(lambda: asyncio.ensure_future(redirector.stop(None)))
@@ -132,7 +132,7 @@ class CoordinatorServer:
 
             reason = await asyncio.wrap_future(self._stop_reason)
             if stream is not None and stream.job.embedder is not None:
-                stream.job.remove(stream.job.embedder, reason)
+                stream.job.remove(stream.job.embedder, reason, is_certain=True)
                 stream.publish()
                 if stream.job.roster is not None:
                     with contextlib.suppress(TimeoutError):

@@ -9,7 +9,8 @@ import grpc
 from rpcdist._coordinator.protocol.formatting import name_process
 from rpcdist._coordinator.server.failure_detector import FailureDetector
 from rpcdist._coordinator.server.straggler_query import StragglerQuery, find_waits
-from rpcdist._coordinator.state.job import Job
+from rpcdist._coordinator.state.admission import is_flexible
+from rpcdist._coordinator.state.job import Cursor, Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 
 _log = logging.getLogger("rpcdist.coordinator")
@@ -26,13 +27,13 @@ class UpdateStream:
         self._peer_timeout = peer_timeout
         self._on_change = on_change
         self._detector: FailureDetector | None = None  # set once the job has started
-        self._readers: dict[int, object] = {}  # each rank's newest stream
+        self._readers: dict[bytes, pb.Seat] = {}  # by worker id: the seat object of its newest stream
         self._wakeup = asyncio.Event()
         self._reader_left = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._updates: dict[tuple[int, int, bool], pb.JobUpdate] = {}  # since the last change
+        self._updates: dict[tuple[Cursor, bool], pb.JobUpdate] = {}  # since the last change
         self._milestones: tuple[object, ...] = ()
-        self._logged_losses = 0
+        self._logged_losses, self._logged_newcomers = 0, len(job.newcomers)
         self._ended = False
 
     def publish(self) -> None:
@@ -43,12 +44,12 @@ class UpdateStream:
             self._detector = FailureDetector(job, self.stragglers, self._peer_timeout, self.publish)
         if job.moved:
             self.end()
+        for member in job.newcomers[self._logged_newcomers :]:
+            _log.info("Job %r gained %s", job.name, name_process(member))
         for loss in job.losses[self._logged_losses :]:
             _log.info("Job %r lost %s: %s", job.name, name_process(job.members[loss.rank]), loss.reason)
-        self._logged_losses = len(job.losses)
-
-        rounds = job.termination.number, self.stragglers.number
-        milestones = job.roster is None, len(job.losses), len(job.refusals), rounds
+        self._logged_losses, self._logged_newcomers = len(job.losses), len(job.newcomers)
+        milestones = job.milestones(), self.stragglers.number
         if milestones != self._milestones:
             self._milestones = milestones
             self._wake()
@@ -62,17 +63,21 @@ class UpdateStream:
     ) -> None:
         """Write updates until cancelled, which takes the member out of the job, or until `end`."""
         job = self.job
-        self._readers[seat.rank] = this = object()
-        if self._detector is not None:
-            self._detector.stream_opened(seat.rank)
-        losses = refusals = 0
+        self._readers[seat.worker_id] = seat
+        if self._detector is not None and (rank := job.rank_of(seat)) is not None:
+            self._detector.stream_opened(rank)
+        cursor = Cursor()
         failed_here = False
         try:
-            while job.holds(seat):
+            while (rank := job.rank_of(seat)) is not None:
                 wakeup, last = self._wakeup, self._ended
-                starts = with_roster and job.roster is not None
-                update = self._update(losses, refusals, starts)
-                losses, refusals = len(job.losses), len(job.refusals)
+                starts = with_roster and job.is_admitted(rank)
+                if with_roster and not starts and job.roster is not None:  # a newcomer waits for the workers
+                    if job.over or (rank in job.members and not job.is_live(rank)):
+                        return
+                    update = pb.JobUpdate(behind=job.behind())
+                else:
+                    update, cursor = self._update(cursor, starts), job.cursor()
                 if starts:
                     with_roster = False
                     if self.before_start is not None:
@@ -85,17 +90,17 @@ class UpdateStream:
             failed_here = not isinstance(error, grpc.aio.BaseError)
             raise
         finally:
-            if self._readers.get(seat.rank) is this:
-                del self._readers[seat.rank]
+            if self._readers.get(seat.worker_id) is seat:
+                del self._readers[seat.worker_id]
                 self._reader_left.set()
-                if not self._ended and job.holds(seat) and seat.rank != job.embedder:
+                if not self._ended and (rank := job.rank_of(seat)) is not None and rank != job.embedder:
                     self.read_notices()
-                    if self._detector is None:
-                        job.remove(seat.rank, "it left before the start")
+                    if self._detector is None or not job.is_admitted(rank):
+                        job.remove(rank, "it left before the start")
                     elif failed_here:
-                        self._detector.expect([seat.rank])
+                        self._detector.expect([rank])
                     else:
-                        self._detector.stream_ended(seat.rank)
+                        self._detector.stream_ended(rank)
                     self.publish()
 
     async def status(self) -> pb.JobStatus:
@@ -110,10 +115,10 @@ class UpdateStream:
         """Read failover notices before declaring a member lost: this process may be the one that froze."""
         self.job.record_failovers(self.notices())
 
-    def resume(self, rank: int, losses: Iterable[pb.Loss]) -> None:
+    def resume(self, request: pb.ResumeRequest) -> None:
         """Take a member back. It has not failed over after all, so an unread notice from it is ignored."""
-        self.job.adopt_losses(rank, losses)
-        self.job.record_failovers(sender for sender in self.notices() if sender != rank)
+        self.job.resume(request)
+        self.job.record_failovers(sender for sender in self.notices() if sender != request.seat.rank)
 
     def report(self, request: pb.AccuseRequest) -> None:
         if self._detector is not None:
@@ -127,13 +132,16 @@ class UpdateStream:
         others = [rank for rank in self.job.live() if rank != self.job.embedder]
         self._detector.expect(others, "it did not come to the new coordinator")
 
-    def awaits_other(self, seat: pb.Seat) -> bool:
-        """Whether the seat's rank belongs to another worker, which has no stream but is not lost yet."""
-        return self._detector is not None and self._detector.is_absent(seat.rank) and not self.job.holds(seat)
+    def awaits_other(self, member: pb.Member) -> bool:
+        """Whether the rank or name that a joiner needs is another's, who has no stream but is not lost yet."""
+        rank = self.job.rank_named(member.name) if is_flexible(member) else member.seat.rank
+        if self._detector is None or rank is None:
+            return False
+        return self._detector.is_absent(rank) and self.job.rank_of(member.seat) != rank
 
     async def drained(self) -> None:
         """Wait until the live members have disconnected, which shows that they have read their last update."""
-        while any(map(self.job.is_live, self._readers)):
+        while any(self.job.is_live(rank) for rank in map(self.job.rank_of, self._readers.values()) if rank is not None):
             self._reader_left.clear()
             await self._reader_left.wait()
 
@@ -142,19 +150,14 @@ class UpdateStream:
         self._ended = True
         self._wake()
 
-    def _update(self, losses: int, refusals: int, starts: bool) -> pb.JobUpdate:
-        """Build the update for a member that has already received that many losses and refusals."""
-        job, key = self.job, (losses, refusals, starts)
+    def _update(self, cursor: Cursor, starts: bool) -> pb.JobUpdate:
+        key = cursor, starts
         if key not in self._updates:  # members share an update, since n copies of the roster would grow as n²
-            update = self._updates[key] = job.state()
+            update = self._updates[key] = self.job.update(cursor, starts)
             update.roll_call = self.stragglers.number
             update.operations.extend(self.stragglers.operations)
             if self.stragglers.probe is not None:
                 update.probe.CopyFrom(self.stragglers.probe)
-            update.losses.extend(job.losses[losses:])
-            update.refusals.extend(job.refusals[refusals:])
-            if starts and job.roster is not None:
-                update.roster.CopyFrom(job.roster)
         return self._updates[key]
 
     def _wake(self) -> None:

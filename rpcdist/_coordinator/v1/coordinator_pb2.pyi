@@ -24,6 +24,29 @@ class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     VERDICT_AGAIN: _ClassVar[Verdict]
     VERDICT_ORPHANS: _ClassVar[Verdict]
     VERDICT_DONE: _ClassVar[Verdict]
+
+class PollStage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    POLL_STAGE_UNSPECIFIED: _ClassVar[PollStage]
+    POLL_STAGE_VOTING: _ClassVar[PollStage]
+    POLL_STAGE_PREPARING: _ClassVar[PollStage]
+    POLL_STAGE_YES: _ClassVar[PollStage]
+    POLL_STAGE_NO: _ClassVar[PollStage]
+
+class Ballot(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    BALLOT_UNSPECIFIED: _ClassVar[Ballot]
+    BALLOT_NO: _ClassVar[Ballot]
+    BALLOT_YES: _ClassVar[Ballot]
+    BALLOT_PREPARED: _ClassVar[Ballot]
+    BALLOT_HEARD: _ClassVar[Ballot]
+
+class Intent(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    INTENT_UNSPECIFIED: _ClassVar[Intent]
+    INTENT_STAY: _ClassVar[Intent]
+    INTENT_ENTER: _ClassVar[Intent]
+    INTENT_RESIGN: _ClassVar[Intent]
 COORDINATOR_KIND_UNSPECIFIED: CoordinatorKind
 COORDINATOR_KIND_DAEMON: CoordinatorKind
 COORDINATOR_KIND_EMBEDDED: CoordinatorKind
@@ -34,6 +57,20 @@ VERDICT_UNSPECIFIED: Verdict
 VERDICT_AGAIN: Verdict
 VERDICT_ORPHANS: Verdict
 VERDICT_DONE: Verdict
+POLL_STAGE_UNSPECIFIED: PollStage
+POLL_STAGE_VOTING: PollStage
+POLL_STAGE_PREPARING: PollStage
+POLL_STAGE_YES: PollStage
+POLL_STAGE_NO: PollStage
+BALLOT_UNSPECIFIED: Ballot
+BALLOT_NO: Ballot
+BALLOT_YES: Ballot
+BALLOT_PREPARED: Ballot
+BALLOT_HEARD: Ballot
+INTENT_UNSPECIFIED: Intent
+INTENT_STAY: Intent
+INTENT_ENTER: Intent
+INTENT_RESIGN: Intent
 
 class HelloRequest(_message.Message):
     __slots__ = ("protocol_version",)
@@ -42,7 +79,7 @@ class HelloRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class HelloResponse(_message.Message):
-    __slots__ = ("protocol_version", "kind", "state", "instance", "challenge", "lasting_port", "finds_stragglers")
+    __slots__ = ("protocol_version", "kind", "state", "instance", "challenge", "lasting_port", "finds_stragglers", "is_elastic")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +87,7 @@ class HelloResponse(_message.Message):
     CHALLENGE_FIELD_NUMBER: _ClassVar[int]
     LASTING_PORT_FIELD_NUMBER: _ClassVar[int]
     FINDS_STRAGGLERS_FIELD_NUMBER: _ClassVar[int]
+    IS_ELASTIC_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     kind: CoordinatorKind
     state: CoordinatorState
@@ -57,7 +95,8 @@ class HelloResponse(_message.Message):
     challenge: bytes
     lasting_port: int
     finds_stragglers: bool
-    def __init__(self, protocol_version: _Optional[int] = ..., kind: _Optional[_Union[CoordinatorKind, str]] = ..., state: _Optional[_Union[CoordinatorState, str]] = ..., instance: _Optional[bytes] = ..., challenge: _Optional[bytes] = ..., lasting_port: _Optional[int] = ..., finds_stragglers: bool = ...) -> None: ...
+    is_elastic: bool
+    def __init__(self, protocol_version: _Optional[int] = ..., kind: _Optional[_Union[CoordinatorKind, str]] = ..., state: _Optional[_Union[CoordinatorState, str]] = ..., instance: _Optional[bytes] = ..., challenge: _Optional[bytes] = ..., lasting_port: _Optional[int] = ..., finds_stragglers: bool = ..., is_elastic: bool = ...) -> None: ...
 
 class AuthenticateRequest(_message.Message):
     __slots__ = ("protocol_version", "job", "coordinator_challenge", "client_challenge", "proof")
@@ -102,7 +141,7 @@ class Endpoint(_message.Message):
     def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., unix_name: _Optional[str] = ..., machine: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("seat", "name", "endpoint", "hostname", "pid", "script", "max_message_bytes", "chunk_bytes", "direct_copy", "worker_protocol_version", "cores", "peer_timeout")
+    __slots__ = ("seat", "name", "endpoint", "hostname", "pid", "script", "max_message_bytes", "chunk_bytes", "direct_copy", "worker_protocol_version", "cores", "peer_timeout", "elastic", "client", "only_serves")
     SEAT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +154,9 @@ class Member(_message.Message):
     WORKER_PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
     PEER_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    ELASTIC_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    ONLY_SERVES_FIELD_NUMBER: _ClassVar[int]
     seat: Seat
     name: str
     endpoint: Endpoint
@@ -127,15 +169,20 @@ class Member(_message.Message):
     worker_protocol_version: int
     cores: bytes
     peer_timeout: float
-    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., name: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., hostname: _Optional[str] = ..., pid: _Optional[int] = ..., script: _Optional[bytes] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., direct_copy: bool = ..., worker_protocol_version: _Optional[int] = ..., cores: _Optional[bytes] = ..., peer_timeout: _Optional[float] = ...) -> None: ...
+    elastic: bool
+    client: bool
+    only_serves: bool
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., name: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., hostname: _Optional[str] = ..., pid: _Optional[int] = ..., script: _Optional[bytes] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., direct_copy: bool = ..., worker_protocol_version: _Optional[int] = ..., cores: _Optional[bytes] = ..., peer_timeout: _Optional[float] = ..., elastic: bool = ..., client: bool = ..., only_serves: bool = ...) -> None: ...
 
 class Roster(_message.Message):
-    __slots__ = ("generation", "members")
+    __slots__ = ("generation", "members", "quorum")
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    QUORUM_FIELD_NUMBER: _ClassVar[int]
     generation: bytes
     members: _containers.RepeatedCompositeFieldContainer[Member]
-    def __init__(self, generation: _Optional[bytes] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+    quorum: bool
+    def __init__(self, generation: _Optional[bytes] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., quorum: bool = ...) -> None: ...
 
 class Loss(_message.Message):
     __slots__ = ("rank", "reason")
@@ -146,28 +193,44 @@ class Loss(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
-    __slots__ = ("member", "world_size", "backend")
+    __slots__ = ("member", "world_size", "backend", "any_rank", "replaces", "quorum")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
+    ANY_RANK_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_FIELD_NUMBER: _ClassVar[int]
+    QUORUM_FIELD_NUMBER: _ClassVar[int]
     member: Member
     world_size: int
     backend: str
-    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., world_size: _Optional[int] = ..., backend: _Optional[str] = ...) -> None: ...
+    any_rank: bool
+    replaces: bool
+    quorum: bool
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., world_size: _Optional[int] = ..., backend: _Optional[str] = ..., any_rank: bool = ..., replaces: bool = ..., quorum: bool = ...) -> None: ...
 
 class ResumeRequest(_message.Message):
-    __slots__ = ("seat", "losses")
+    __slots__ = ("seat", "losses", "doomed", "groups", "had_program")
     SEAT_FIELD_NUMBER: _ClassVar[int]
     LOSSES_FIELD_NUMBER: _ClassVar[int]
+    DOOMED_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    HAD_PROGRAM_FIELD_NUMBER: _ClassVar[int]
     seat: Seat
     losses: _containers.RepeatedCompositeFieldContainer[Loss]
-    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ...) -> None: ...
+    doomed: _containers.RepeatedCompositeFieldContainer[Loss]
+    groups: _containers.RepeatedCompositeFieldContainer[NamedGroup]
+    had_program: bool
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., doomed: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[NamedGroup, _Mapping]]] = ..., had_program: bool = ...) -> None: ...
 
 class JobUpdate(_message.Message):
-    __slots__ = ("roster", "losses", "refusals", "missing", "withdrawn", "leaving", "awaited", "round", "verdict", "roll_call", "operations", "probe")
+    __slots__ = ("roster", "losses", "refusals", "newcomers", "referral", "embedder", "inherited", "missing", "withdrawn", "leaving", "awaited", "round", "verdict", "roll_call", "operations", "probe", "change", "behind", "applicants", "doomed", "quorum_lost", "had_program", "serving", "ending", "polls", "groups")
     ROSTER_FIELD_NUMBER: _ClassVar[int]
     LOSSES_FIELD_NUMBER: _ClassVar[int]
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    NEWCOMERS_FIELD_NUMBER: _ClassVar[int]
+    REFERRAL_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDER_FIELD_NUMBER: _ClassVar[int]
+    INHERITED_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
@@ -177,9 +240,23 @@ class JobUpdate(_message.Message):
     ROLL_CALL_FIELD_NUMBER: _ClassVar[int]
     OPERATIONS_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
+    BEHIND_FIELD_NUMBER: _ClassVar[int]
+    APPLICANTS_FIELD_NUMBER: _ClassVar[int]
+    DOOMED_FIELD_NUMBER: _ClassVar[int]
+    QUORUM_LOST_FIELD_NUMBER: _ClassVar[int]
+    HAD_PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    SERVING_FIELD_NUMBER: _ClassVar[int]
+    ENDING_FIELD_NUMBER: _ClassVar[int]
+    POLLS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     roster: Roster
     losses: _containers.RepeatedCompositeFieldContainer[Loss]
     refusals: _containers.RepeatedScalarFieldContainer[str]
+    newcomers: _containers.RepeatedCompositeFieldContainer[Member]
+    referral: Referral
+    embedder: int
+    inherited: bool
     missing: _containers.RepeatedScalarFieldContainer[int]
     withdrawn: _containers.RepeatedScalarFieldContainer[int]
     leaving: _containers.RepeatedScalarFieldContainer[int]
@@ -189,7 +266,117 @@ class JobUpdate(_message.Message):
     roll_call: int
     operations: _containers.RepeatedCompositeFieldContainer[Operation]
     probe: Probe
-    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., refusals: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[int]] = ..., withdrawn: _Optional[_Iterable[int]] = ..., leaving: _Optional[_Iterable[int]] = ..., awaited: _Optional[_Iterable[int]] = ..., round: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ..., roll_call: _Optional[int] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ...) -> None: ...
+    change: int
+    behind: _containers.RepeatedScalarFieldContainer[int]
+    applicants: _containers.RepeatedCompositeFieldContainer[Member]
+    doomed: _containers.RepeatedCompositeFieldContainer[Loss]
+    quorum_lost: bool
+    had_program: bool
+    serving: _containers.RepeatedScalarFieldContainer[int]
+    ending: bool
+    polls: _containers.RepeatedCompositeFieldContainer[Poll]
+    groups: _containers.RepeatedCompositeFieldContainer[NamedGroup]
+    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., refusals: _Optional[_Iterable[str]] = ..., newcomers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., referral: _Optional[_Union[Referral, _Mapping]] = ..., embedder: _Optional[int] = ..., inherited: bool = ..., missing: _Optional[_Iterable[int]] = ..., withdrawn: _Optional[_Iterable[int]] = ..., leaving: _Optional[_Iterable[int]] = ..., awaited: _Optional[_Iterable[int]] = ..., round: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ..., roll_call: _Optional[int] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., change: _Optional[int] = ..., behind: _Optional[_Iterable[int]] = ..., applicants: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., doomed: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., quorum_lost: bool = ..., had_program: bool = ..., serving: _Optional[_Iterable[int]] = ..., ending: bool = ..., polls: _Optional[_Iterable[_Union[Poll, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[NamedGroup, _Mapping]]] = ...) -> None: ...
+
+class Referral(_message.Message):
+    __slots__ = ("hosts", "port", "instance")
+    HOSTS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    hosts: _containers.RepeatedScalarFieldContainer[str]
+    port: int
+    instance: bytes
+    def __init__(self, hosts: _Optional[_Iterable[str]] = ..., port: _Optional[int] = ..., instance: _Optional[bytes] = ...) -> None: ...
+
+class ReferRequest(_message.Message):
+    __slots__ = ("referral",)
+    REFERRAL_FIELD_NUMBER: _ClassVar[int]
+    referral: Referral
+    def __init__(self, referral: _Optional[_Union[Referral, _Mapping]] = ...) -> None: ...
+
+class ReferResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class AcknowledgeRequest(_message.Message):
+    __slots__ = ("seat", "change")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    change: int
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., change: _Optional[int] = ...) -> None: ...
+
+class AcknowledgeResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Poll(_message.Message):
+    __slots__ = ("group", "number", "ranks", "stage", "awaited")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
+    group: bytes
+    number: int
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    stage: PollStage
+    awaited: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[bytes] = ..., number: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., stage: _Optional[_Union[PollStage, str]] = ..., awaited: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class VoteRequest(_message.Message):
+    __slots__ = ("seat", "group", "number", "ranks", "ballot")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    BALLOT_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    group: bytes
+    number: int
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    ballot: Ballot
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., group: _Optional[bytes] = ..., number: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., ballot: _Optional[_Union[Ballot, str]] = ...) -> None: ...
+
+class VoteResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class NamedGroup(_message.Message):
+    __slots__ = ("name", "epoch", "ranks", "id", "wanted", "awaited", "lacking")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
+    LACKING_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    epoch: int
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    id: bytes
+    wanted: bool
+    awaited: _containers.RepeatedScalarFieldContainer[int]
+    lacking: int
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., id: _Optional[bytes] = ..., wanted: bool = ..., awaited: _Optional[_Iterable[int]] = ..., lacking: _Optional[int] = ...) -> None: ...
+
+class RegroupRequest(_message.Message):
+    __slots__ = ("seat", "name", "epoch", "intent", "min_size")
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    INTENT_FIELD_NUMBER: _ClassVar[int]
+    MIN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    seat: Seat
+    name: str
+    epoch: int
+    intent: Intent
+    min_size: int
+    def __init__(self, seat: _Optional[_Union[Seat, _Mapping]] = ..., name: _Optional[str] = ..., epoch: _Optional[int] = ..., intent: _Optional[_Union[Intent, str]] = ..., min_size: _Optional[int] = ...) -> None: ...
+
+class RegroupResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Probe(_message.Message):
     __slots__ = ("witnesses", "ranks")

@@ -86,6 +86,26 @@ class CoordinatorStub(object):
                 request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DepartRequest.SerializeToString,
                 response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DepartResponse.FromString,
                 _registered_method=True)
+        self.Acknowledge = channel.unary_unary(
+                '/rpcdist.v1.Coordinator/Acknowledge',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AcknowledgeRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AcknowledgeResponse.FromString,
+                _registered_method=True)
+        self.Vote = channel.unary_unary(
+                '/rpcdist.v1.Coordinator/Vote',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.VoteRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.VoteResponse.FromString,
+                _registered_method=True)
+        self.Regroup = channel.unary_unary(
+                '/rpcdist.v1.Coordinator/Regroup',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.RegroupRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.RegroupResponse.FromString,
+                _registered_method=True)
+        self.Refer = channel.unary_stream(
+                '/rpcdist.v1.Coordinator/Refer',
+                request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.ReferRequest.SerializeToString,
+                response_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.ReferResponse.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/rpcdist.v1.Coordinator/Status',
                 request_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.StatusRequest.SerializeToString,
@@ -126,7 +146,8 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Join(self, request, context):
-        """Takes a rank. The open stream is the member's sign of life: if it ends before the job starts, the rank
+        """Takes a rank: in a job that forms or, for an elastic member or a client, in one that runs.
+        The open stream is the member's sign of life: if it ends before the job starts, the rank
         is free again, and if it ends later, the member is lost, unless the coordinator has just stalled.
         A member closes it once it has read its own loss, the loss of the rank that embeds the coordinator,
         or VERDICT_DONE.
@@ -163,6 +184,32 @@ class CoordinatorServicer(object):
 
     def Depart(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Acknowledge(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Vote(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Regroup(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Refer(self, request, context):
+        """From a coordinator that has taken a job over, to a daemon at the job's first address. While the stream is open,
+        the daemon sends the job's newcomers and clients on to the caller. Nothing is ever written to it.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -231,6 +278,26 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Depart,
                     request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DepartRequest.FromString,
                     response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DepartResponse.SerializeToString,
+            ),
+            'Acknowledge': grpc.unary_unary_rpc_method_handler(
+                    servicer.Acknowledge,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AcknowledgeRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AcknowledgeResponse.SerializeToString,
+            ),
+            'Vote': grpc.unary_unary_rpc_method_handler(
+                    servicer.Vote,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.VoteRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.VoteResponse.SerializeToString,
+            ),
+            'Regroup': grpc.unary_unary_rpc_method_handler(
+                    servicer.Regroup,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.RegroupRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.RegroupResponse.SerializeToString,
+            ),
+            'Refer': grpc.unary_stream_rpc_method_handler(
+                    servicer.Refer,
+                    request_deserializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.ReferRequest.FromString,
+                    response_serializer=rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.ReferResponse.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -471,6 +538,114 @@ class Coordinator(object):
             '/rpcdist.v1.Coordinator/Depart',
             rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DepartRequest.SerializeToString,
             rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.DepartResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Acknowledge(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Coordinator/Acknowledge',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AcknowledgeRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.AcknowledgeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Vote(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Coordinator/Vote',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.VoteRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.VoteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Regroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rpcdist.v1.Coordinator/Regroup',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.RegroupRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.RegroupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Refer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rpcdist.v1.Coordinator/Refer',
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.ReferRequest.SerializeToString,
+            rpcdist_dot___coordinator_dot_v1_dot_coordinator__pb2.ReferResponse.FromString,
             options,
             channel_credentials,
             insecure,

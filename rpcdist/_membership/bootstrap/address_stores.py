@@ -91,8 +91,9 @@ class FileAddressStore:
 
     near: Address | None = None
 
-    def __init__(self, path: Path) -> None:
-        self._path = path.with_name(path.name + ".rpcdist")
+    def __init__(self, path: Path, *, moved: bool = False) -> None:
+        """A coordinator that has taken over has a file of its own, which only newcomers and clients read."""
+        self._path = path.with_name(path.name + (".rpcdist-moved" if moved else ".rpcdist"))
         self.description = f"in {self._path}, which every host must see"
 
     def publish(self, data: bytes) -> Callable[[], None]:

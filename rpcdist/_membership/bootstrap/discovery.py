@@ -1,22 +1,27 @@
 """Finds or embeds the coordinator, joins there, and waits until the job starts."""
 
+import contextlib
 import errno
 import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rpcdist._base.config import Address, is_loopback
 from rpcdist._base.errors import RendezvousError
 from rpcdist._base.members import Endpoint
 from rpcdist._base.sockets import bind_to, from_here, is_own, resolve
 from rpcdist._coordinator.client.client import CoordinatorClient
-from rpcdist._coordinator.protocol.errors import ForeignPort, Refused, Unavailable, UnknownMember, Unreachable
-from rpcdist._coordinator.protocol.port_redirect import ask_for_port
-from rpcdist._coordinator.state.job import Job, version_conflict
+from rpcdist._coordinator.protocol.errors import ForeignPort, Moved, Refused, Unavailable, UnknownMember, Unreachable
+from rpcdist._coordinator.protocol.formatting import name_ranks
+from rpcdist._coordinator.protocol.port_redirect import ask_where
+from rpcdist._coordinator.state.admission import version_conflict
+from rpcdist._coordinator.state.job import Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
-from rpcdist._membership.bootstrap.address_stores import AddressRecord, AddressStore
+from rpcdist._membership.bootstrap.address_stores import AddressRecord, AddressStore, FileAddressStore
+from rpcdist._membership.bootstrap.first_start import FirstStart
 from rpcdist._membership.bootstrap.interfaces import (
     advertised_bind,
     every_interface,
@@ -28,6 +33,7 @@ from rpcdist._membership.bootstrap.slurm_nodes import node_hosts
 from rpcdist._membership.bootstrap.torch_store import torch_may_want_port
 from rpcdist._membership.connection import CoordinatorConnection
 from rpcdist._membership.proto_convert import join_request
+from rpcdist._membership.signpost import Home
 
 _log = logging.getLogger("rpcdist.rendezvous")
 
@@ -50,6 +56,7 @@ class JoinResult:
     start: pb.JobUpdate
     updates: Iterator[pb.JobUpdate]
     listening: str  # this worker's own literal address
+    home: Home
 
 
 class Joiner:
@@ -77,12 +84,20 @@ class Joiner:
         self._hosts = list(self._config.slurm_nodes)
         self._next_lookup = 0.0 if self._hosts else math.inf
         self._port_taken_since: float | None = None
+        self._is_newcomer = self._config.elastic or self._config.client  # or may turn out to be
+        self._first_start = FirstStart(connection)
+        self._has_found_record = False
+        self._referral: pb.Referral | None = None
+        self._has_met_daemon = not self._config.may_embed
 
     def apply(self) -> JoinResult:
         began = time.monotonic()
         while True:
             try:
                 return self._await_start(self._reach())
+            except Moved as moved:
+                self.client, self._referral = None, moved.referral
+                self._first_start.rule_out()
             except Unavailable as obstacle:
                 self.client, self.obstacle = None, str(obstacle)
                 self.unreachable = isinstance(obstacle, Unreachable)
@@ -95,20 +110,44 @@ class Joiner:
 
     def _await_start(self, client: CoordinatorClient) -> JoinResult:
         assert self._request is not None
+        if (self._is_newcomer or self._config.quorum) and not client.is_elastic:
+            raise Refused(
+                f"The coordinator at {client.address} is of an older release, which has no elastic workers, clients "
+                "or quorum. Restart it with this release."
+            )
+        self._has_met_daemon |= not client.embedded
         updates = client.follow(self._request)
         self.client = client
         while True:
             update = next(updates)
-            for refusal in update.refusals:
+            if update.HasField("referral"):
+                raise Moved(update.referral)
+            for refusal in update.refusals if self._is_founder(update) else ():
                 _log.warning("%s", refusal)
             if update.HasField("roster"):
                 # A coordinator that predates the version field admits any worker, but passes the field on.
                 for other in update.roster.members:
                     if conflict := version_conflict(self._request.member, other):
                         self._connection.depart(client, conflict)
-                        raise Refused(f"{self._config.name} cannot join job {self._config.job!r}: {conflict}")
-                return JoinResult(client, update, updates, self.listening)
+                        raise Refused(f"{self._config.who} cannot join job {self._config.job!r}: {conflict}")
+                self._take_seat(update)
+                home = Home(self.address, self._config.meeting_file, self._has_met_daemon)
+                return JoinResult(client, update, updates, self.listening, home)
             self.last_update = update
+            if update.behind:
+                self.obstacle = f"{name_ranks(update.behind)} must first hear of it, and may be holding the GIL"
+
+    def _is_founder(self, update: pb.JobUpdate) -> bool:
+        return all(member.seat.worker_id != self._connection.seat.worker_id for member in update.newcomers)
+
+    def _take_seat(self, start: pb.JobUpdate) -> None:
+        """Learn the rank, name and world size that were left to the coordinator."""
+        if self._is_newcomer:
+            seat, members = self._connection.seat, [*start.roster.members, *start.newcomers]
+            own = next(member for member in reversed(members) if member.seat.worker_id == seat.worker_id)
+            seat.rank = own.seat.rank
+            size = len(start.roster.members)
+            self._connection.config = replace(self._config, rank=seat.rank, name=own.name, world_size=size)
 
     def _introduce(self, written: str | None, literal: Address | None) -> pb.JoinRequest:
         if self._request is None:
@@ -121,22 +160,31 @@ class Joiner:
             try:
                 endpoint = self._listen(self.listening)
             except OSError as error:
-                raise Refused(f"{self._config.name} cannot listen for the other workers: {error}") from error
+                raise Refused(f"{self._config.who} cannot listen for the other workers: {error}") from error
             endpoint = replace(endpoint, host=self._config.advertised or endpoint.host)
             self._request = join_request(self._config, self._connection.seat, endpoint, self._script)
         return self._request
 
     def _reach(self) -> CoordinatorClient:
+        if referral := self._referral:
+            self._referral = None
+            record = AddressRecord(tuple(referral.hosts), referral.port, referral.instance)
+            try:
+                return self._connect_any([Address(host, record.port) for host in record.hosts], record)
+            except Unreachable as error:
+                raise Unavailable(f"the job has moved to {record.hosts[0]}, port {record.port}, and {error}") from None
         if self._connection.server is None:
+            self._first_start.check_time()
             # Only a daemon admits rank 0. Another rank 0's coordinator refuses it, and says who holds the rank.
             try:
                 if self._address_store is not None:
-                    return self._connect_to_record(self._address_store)
+                    return self._connect_through(self._address_store)
                 return self._connect_any(self._addresses())
             except Unreachable:
-                if not (self._config.may_embed and self._config.rank == 0):
+                if not self._first_start.is_possible:
                     raise
             if self._address_store is not None:
+                self._first_start.wait(is_local=not self._has_found_record)
                 self._embed_and_publish(self._address_store)
             elif self.address is not None:
                 self._embed_at(self.address)
@@ -154,6 +202,15 @@ class Joiner:
         self.address = addresses[0]
         return addresses
 
+    def _connect_through(self, address_store: AddressStore) -> CoordinatorClient:
+        try:
+            return self._connect_to_record(address_store)
+        except Unreachable:
+            if self._is_newcomer and self._config.meeting_file:
+                with contextlib.suppress(Unreachable):
+                    return self._connect_to_record(FileAddressStore(self._config.meeting_file, moved=True))
+            raise
+
     def _connect_to_record(self, address_store: AddressStore) -> CoordinatorClient:
         try:
             record = AddressRecord.decode(address_store.read(), self._config.token)
@@ -161,6 +218,7 @@ class Joiner:
             raise Unavailable(f"no address can be read {address_store.description} ({error})") from None
         if record is None:
             raise Unreachable(f"rank 0 has not posted its address {address_store.description}")
+        self._has_found_record = True
         try:
             return self._connect_any([Address(host, record.port) for host in record.hosts], record)
         except Unreachable as error:
@@ -168,7 +226,7 @@ class Joiner:
             only_loopback = record.signed and all(map(is_loopback, record.hosts))
             if only_loopback and near and not any(map(is_own, _resolve(near))):
                 raise Refused(
-                    f"{self._config.name} cannot join job {self._config.job!r}: rank 0 is on another host, "
+                    f"{self._config.who} cannot join job {self._config.job!r}: rank 0 is on another host, "
                     f"{near.host}, and listens only on loopback there, at {where}. {LOOPBACK_ADVICE}."
                 ) from None
             raise Unreachable(f"the address posted {address_store.description} is {where}, and {error}") from None
@@ -202,13 +260,17 @@ class Joiner:
         raise Unreachable(max(failures, key=lambda failure: failure[0])[1])
 
     def _connect_or_follow(self, address: Address) -> CoordinatorClient:
-        """Connect to the address or, if its coordinator has left the port to torch, to where it went on."""
+        """Connect to the address or, if its coordinator is no longer there, to where it went on."""
+        ask = partial(ask_where, address, self._config.token, as_newcomer=self._is_newcomer)
+        if self._first_start.stands_in and (moved := ask()):  # else this worker would find only itself
+            self._first_start.rule_out()
+            return self._connection.connect(moved, _PROBE_SECONDS)
         try:
             return self._connection.connect(address, _PROBE_SECONDS)
         except (Unreachable, ForeignPort):
-            if (port := ask_for_port(address, self._config.token)) is None:
+            if (moved := ask()) is None:
                 raise
-        return self._connection.connect(Address(address.host, port), _PROBE_SECONDS)
+        return self._connection.connect(moved, _PROBE_SECONDS)
 
     def _embed_and_publish(self, address_store: AddressStore) -> None:
         near = address_store.near
@@ -251,6 +313,7 @@ class Joiner:
             if self._config.port_range and bind.port in self._config.port_range:
                 holder.listen()  # or this worker could take the port for itself
             request = self._introduce(written.host, literal)
+        self._first_start.wait(is_local=is_loopback(bind.host), bind=bind)
         self._connection.embed(
             bind, Job(self._config.job, request, embedded=True), give_port_back=torch_may_want_port()
         )

@@ -38,7 +38,7 @@ def join(
     returns is advertised. Ctrl-C or `cancelled` ends the wait. A failure frees the rank and the port.
     Given an `address_store`, the workers meet through it, unless the settings name a daemon.
     """
-    if not config.may_embed:
+    if not config.may_embed or (config.client and not config.meeting_file):
         address_store = None
     elif address_store is None:
         address_store = FileAddressStore(config.meeting_file) if config.meeting_file else find_torch_store(config)
@@ -83,18 +83,24 @@ def _wait(config: Config, joiner: Joiner, done: threading.Event, cancelled: thre
     while not done.wait(_POLL_SECONDS):
         waited = time.monotonic() - began
         if cancelled.is_set():
-            raise RendezvousError(f"{config.name} stopped joining job {config.job!r}: it was cancelled.")
+            raise RendezvousError(f"{config.who} stopped joining job {config.job!r}: it was cancelled.")
         if waited >= config.join_timeout:
             reason, missing = _wait_reason(config, joiner)
             raise RendezvousError(
-                f"{config.name} could not join job {config.job!r} within {config.join_timeout:g} s: "
-                f"{reason}. Start all {config.world_size} workers with one address, or raise join_timeout.",
+                f"{config.who} could not join job {config.job!r} within {config.join_timeout:g} s: "
+                f"{reason}. {_advice(config)}, or raise join_timeout.",
                 missing=missing,
             )
         if waited >= warn_after:
             warn_after = waited + _WARNING_SECONDS
             reason, _ = _wait_reason(config, joiner)
-            _log.warning("%s has waited %.0f s to join job %r: %s", config.name, waited, config.job, reason)
+            _log.warning("%s has waited %.0f s to join job %r: %s", config.who, waited, config.job, reason)
+
+
+def _advice(config: Config) -> str:
+    if config.client or config.restart or (config.elastic and config.rank != 0 and config.world_size < 2):
+        return "See that the job runs at this address. A new one needs a daemon, or a worker with RANK=0"
+    return f"Start all {config.world_size or 1} workers with one address"
 
 
 def _wait_reason(config: Config, joiner: Joiner) -> tuple[str, list[int]]:
@@ -110,13 +116,20 @@ def _wait_reason(config: Config, joiner: Joiner) -> tuple[str, list[int]]:
             causes.append(f"{name_ranks(update.withdrawn)} came and left")
     if joiner.client is None or not causes:
         whose = "the coordinator"
-        if config.may_embed and config.rank != 0:
+        if config.may_embed and config.rank != 0 and not config.client:
             whose, missing = "the coordinator of rank 0", missing or [0]
         where = f" at {joiner.address}" if joiner.address else ""
         if len(config.slurm_nodes) > 1:
             where += " or on the step's other nodes"
         causes.append(f"there is no seat at {whose}{where}, as {joiner.obstacle}")
-        if update is None and missing and joiner.unreachable and joiner.address and torch_may_want_port():
+        if (
+            update is None
+            and missing
+            and not config.elastic
+            and joiner.unreachable
+            and joiner.address
+            and torch_may_want_port()
+        ):
             causes.append(f"or the job has started with another rank {config.rank}, and left that port to torch")
     reason = "; ".join(causes)
     if config.rank == 0 and missing and not config.one_host and is_loopback(joiner.listening):

@@ -14,6 +14,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from rpcdist._base.errors import RpcdistError
+from rpcdist._membership.peer_table import PerPeer
 from rpcdist._rpc.client.deadlines import DeadlineTimer
 from rpcdist._rpc.client.flow_control import CreditWindow, bypasses_flow_control, cost_of
 from rpcdist._rpc.codec import load_error, load_result, name_of, timeout_error
@@ -114,7 +115,7 @@ class PendingCalls:
         self._large_messages = large_messages
         self._rrefs = rrefs
         self._lock = rrefs.lock  # it also guards unsent calls, whose frames may name values
-        self._windows: list[CreditWindow[ClientCall]] = [CreditWindow() for _ in self.peers.infos]
+        self._windows: dict[int, CreditWindow[ClientCall]] = PerPeer(lambda peer: CreditWindow())
         self._timer = DeadlineTimer(transport.loop, self._expire)
 
     # Sending
@@ -437,6 +438,7 @@ class PendingCalls:
         calls = [call for call in self.pending.copy().values() if call._peer == peer]
         for call in reversed(calls):  # the throttled ones first, so that no returning credit sends them
             self._fail(call, self.peers.error(peer))
+        self._windows.pop(peer, None)
 
     def _expire(self, now: float) -> float:
         calls = self.pending.copy().values()

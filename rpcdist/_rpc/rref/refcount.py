@@ -47,12 +47,13 @@ class OwnerTable:
     After each change, the caller empties `declared` and `freed`, and calls `start_reconcile`.
     """
 
-    def __init__(self, world_size: int) -> None:
+    def __init__(self, ranks: Iterable[int], lost: Iterable[int] = ()) -> None:
+        """`ranks` are all that have joined, and may grow."""
         self.fork_ids: dict[ValueId, set[ForkId]] = {}
         self.declared: list[ValueId] = []
         self.freed: list[ValueId] = []
-        self.lost: frozenset[int] = frozenset()
-        self._world_size = world_size
+        self.lost = frozenset(lost)
+        self._ranks = ranks
         self._needs_reconcile = False
         self._awaited: set[int] | None = None  # who has yet to answer, once reconciling for this `lost` has begun
 
@@ -85,7 +86,7 @@ class OwnerTable:
         """Return the workers to ask now, this one included."""
         if not self._needs_reconcile or self._awaited is not None:
             return []
-        self._awaited = set(range(self._world_size)) - self.lost
+        self._awaited = set(self._ranks) - self.lost
         return sorted(self._awaited)
 
     def on_reconcile_reply(self, holder: int, lost: Collection[int], held: Iterable[tuple[ValueId, ForkId]]) -> None:

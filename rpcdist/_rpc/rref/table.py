@@ -76,7 +76,7 @@ class RRefTable:
         self._transport = transport
         self.peers = transport.peers
         self._held_forks = HeldForks(self.peers.rank)
-        self._owner_table = OwnerTable(len(self.peers.infos))
+        self._owner_table = OwnerTable(self.peers.members, self.peers.lost)
         self._values: dict[ValueId, Future[Any]] = {}
         self._unclaimed: set[ValueId] = set()  # declared values whose creating call has not arrived
         self._watched: dict[ForkId, weakref.ref[Any]] = {}  # the life of each held fork
@@ -273,6 +273,7 @@ class RRefTable:
         if self.peers.closed:
             self.stop_deleting()
             return
+        self._controls.pop(peer, None)
         with self.lock:
             self._owner_table.lose(self.peers.lost)
             for value in list(self._unclaimed):

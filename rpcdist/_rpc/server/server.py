@@ -8,10 +8,11 @@ import asyncio
 import atexit
 import copy
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rpcdist._base.errors import OverloadedError, RpcdistError
+from rpcdist._base.errors import OverloadedError, RpcdistError, WorkerLostError
 from rpcdist._rpc.codec import name_of, timeout_error
 from rpcdist._rpc.rref.table import RRefTable, fail_value
 from rpcdist._rpc.server.abandoned import stop_abandoned_handlers
@@ -53,7 +54,8 @@ class RpcServer:
         self._loop = HandlerLoop(loop)
         self._replies = Replies(transport, large_messages, rrefs, self._pool.submit)
         dispatcher = Dispatcher(choose_loads(transport.speedups), large_messages, self._replies, self._loop, self._me)
-        self._run, self.interceptors = dispatcher.run, dispatcher.interceptors
+        self._run: Callable[[ServerCall], None] = dispatcher.run
+        self.interceptors = dispatcher.interceptors
         self.active_calls = self._replies.active_calls
         self.received = 0
         self._overtaken: deque[tuple[int, int]] = deque(maxlen=_MOST_OVERTAKEN)  # direct calls whose CANCEL came first
@@ -67,6 +69,22 @@ class RpcServer:
 
     def is_in_handler(self) -> bool:
         return this_thread.role is Role.HANDLER or self._loop.is_in_handler()
+
+    def turn_away(self, callers: Callable[[int], bool], reason: str) -> None:
+        """From now on these callers get a WorkerLostError, and their calls do not run."""
+        run = self._run
+
+        def run_or_refuse(call: ServerCall) -> None:
+            if callers(call.key[0]):
+                self._large_messages.reject(call.key[0], call.body)
+                self._replies.finish(call, None, WorkerLostError(self._me, reason))
+            else:
+                run(call)
+
+        self._run = run_or_refuse
+
+    def has_unfetched_results(self) -> bool:
+        return bool(self._replies.unfetched)
 
     def close(self, seconds: float) -> None:
         self._loop.close()

@@ -43,6 +43,10 @@ class UnfetchedResults:
                 self.over_budget.add(peer)
         promise.listen(taken, partial(self._remove, peer, nbytes))
 
+    def __bool__(self) -> bool:
+        with self._lock:
+            return bool(self._callers)
+
     def hold(self, call: ServerCall, end: Callable[[ServerCall], None]) -> bool:
         """Keep the call for later, if it must wait. If it is cancelled meanwhile, it goes to `end`."""
         peer = call.key[0]
@@ -57,7 +61,8 @@ class UnfetchedResults:
 
     def _drop(self, call: ServerCall, end: Callable[[ServerCall], None]) -> None:
         with self._lock:
-            self._callers[call.key[0]].held.pop(call, None)
+            if caller := self._callers.get(call.key[0]):
+                caller.held.pop(call, None)
         end(call)
 
     def _remove(self, peer: int, nbytes: int) -> None:
@@ -70,5 +75,7 @@ class UnfetchedResults:
                 return
             self.over_budget.discard(peer)
             held, caller.held = caller.held, {}
+            if not caller.results:
+                del self._callers[peer]
         for call in held:
             self._resume(call)

@@ -79,6 +79,9 @@ class Dialer:
                 raise ChannelClosed(peer) from error
             time.sleep(_RETRY_SECONDS)
 
+    def forget(self, peer: int) -> None:
+        self._resolved.pop(peer, None)
+
     def _connect(self, peer: int, deadline: float) -> Connection:
         self._check(peer)
         endpoint = self._peers.members[peer].endpoint

@@ -8,7 +8,7 @@ from collections import deque
 from functools import partial
 
 from rpcdist._base.errors import RpcdistError
-from rpcdist._membership.peer_table import PeerTable
+from rpcdist._membership.peer_table import PeerTable, PerPeer
 from rpcdist._runtime.pools import transfer_pool
 from rpcdist._transport.connect.dialer import Dialer
 from rpcdist._transport.connect.handshake import DATA
@@ -18,6 +18,8 @@ from rpcdist._transport.data.ring import offer_ring
 from rpcdist._transport.data.server import ChannelServer
 
 _IDLE_SECONDS = 10.0
+
+_Idle = deque[tuple[DataChannel, float]]  # channels and since when, oldest first
 
 
 class ChannelPool:
@@ -36,7 +38,7 @@ class ChannelPool:
         self._settings = settings
         self._lock = threading.Lock()
         self._open: set[DataChannel] = set()
-        self._idle: list[deque[tuple[DataChannel, float]]] = [deque() for _ in peers.members]
+        self._idle: dict[int, _Idle] = PerPeer(lambda peer: deque())
         self._preparing: set[int] = set()
         self._sweep_due = False
         self._past_sent = self._past_received = 0
@@ -87,12 +89,12 @@ class ChannelPool:
                 self._preparing.discard(peer)
 
     def release(self, channel: DataChannel, held: list[DataChannel] | None = None) -> None:
-        entry = channel, time.monotonic()
+        entry, idle = (channel, time.monotonic()), self._idle[channel.peer]
         if held:
             del held[:]
-        self._idle[channel.peer].append(entry)
+        idle.append(entry)
         if self._peers.unreachable(channel.peer):
-            self._close_idle(channel.peer, math.inf)
+            self._close_idle(idle, math.inf)
         elif not self._sweep_due:
             self._sweep_due = True
             try:
@@ -135,7 +137,8 @@ class ChannelPool:
             doomed = [channel for channel in self._open if channel.peer == peer]
         for channel in doomed:
             channel.abort()
-        self._close_idle(peer, math.inf)
+        self._close_idle(self._idle.pop(peer, deque()), math.inf)
+        self._dialer.forget(peer)
 
     def after_fork(self) -> None:
         """This runs in a forked child, so it takes no lock."""
@@ -151,14 +154,13 @@ class ChannelPool:
 
     def _sweep(self) -> None:
         self._sweep_due = False
-        for peer in range(len(self._idle)):
-            self._close_idle(peer, time.monotonic() - _IDLE_SECONDS / 2)
-        if any(self._idle) and not self._sweep_due:
+        for idle in self._idle.copy().values():
+            self._close_idle(idle, time.monotonic() - _IDLE_SECONDS / 2)
+        if any(self._idle.copy().values()) and not self._sweep_due:
             self._sweep_due = True
             self._loop.call_later(_IDLE_SECONDS, self._sweep)
 
-    def _close_idle(self, peer: int, since_before: float) -> None:
-        idle = self._idle[peer]
+    def _close_idle(self, idle: _Idle, since_before: float) -> None:
         while True:
             try:
                 if idle[0][1] > since_before:

@@ -130,7 +130,7 @@ class Contexts:
         def check(rank: int, sent: rpcdist.Future[None]) -> None:
             promise.mark_retrieved(sent)
             if rank in self.peers.lost:  # only the lost worker knew its callees, so tell everyone
-                operation_pool.submit(partial(self._forward, set(self.peers.live()), everyone, creator, update))
+                operation_pool.submit(partial(self._forward, set(self.peers.present()), everyone, creator, update))
 
         for rank in ranks - informed:
             try:

@@ -1,10 +1,12 @@
 """Joining and leaving a job as torch does it."""
 
 import math
+import os
 import re
 import socket
 import threading
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,6 +43,9 @@ def init_rpc(
 
     `name` has up to 127 letters, digits, `_`, `-` and `:`. `rank` and `world_size` come from the environment if
     they are left out. `init_process_group` may use the same port or file, before or after.
+
+    If nothing supplies a world size, the group is dynamic: this waits only for rank 0, and each worker starts and
+    shuts down on its own.
     """
     if backend is not None and not isinstance(backend, BackendType):
         raise TypeError(f"backend must be BackendType.TENSORPIPE or None, not {backend!r}")
@@ -50,33 +55,39 @@ def init_rpc(
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ConfigError(f"name must be 1 to 127 letters, digits, '_', '-' or ':', not {name!r}", variables=["name"])
     check_devices(options)
+    load = partial(
+        load_config,
+        name=name,
+        rank=rank,
+        world_size=world_size,
+        init_method=options.init_method,
+        rpc_timeout=options.rpc_timeout or math.inf,
+        join_timeout=_JOIN_SECONDS,
+    )
     try:
-        config = load_config(
-            name=name,
-            rank=rank,
-            world_size=world_size,
-            init_method=options.init_method,
-            rpc_timeout=options.rpc_timeout or math.inf,
-            join_timeout=_JOIN_SECONDS,
-        )
+        config = load()
     except ConfigError as error:
-        if "WORLD_SIZE" in error.variables and world_size is None:
-            error.add_note("rpcdist has no dynamic groups, which workers join and leave at any time.")
-        raise
+        if error.variables != ("WORLD_SIZE",) or os.environ.get("WORLD_SIZE", "").strip():
+            raise
+        config = load(elastic=True)
     address_store = _address_store_for(config)
     if not rpcdist.is_initialized():  # before the join, since a handler may make calls at once
         _routing.set_device_maps(config, options.device_maps)
     worker = current.join(config, None, threading.Event(), address_store)
     _address_stores[:] = [address_store] if address_store else []
-    if unknown := options.device_maps.keys() - {info.name for info in worker.peers.infos}:
+    unknown = options.device_maps.keys() - {info.name for info in worker.peers.infos.copy().values()}
+    if unknown and not config.elastic:
         shutdown(graceful=False)
         raise ConfigError(f"device_maps names workers that are not in the job: {sorted(unknown)}")
 
 
 def _address_store_for(config: Config) -> TorchAddressStore | None:
-    """Return None where torch's port or file is not ours to open: torchrun, file://, a daemon, a bare Slurm step."""
+    """Return None where torch's port or file is not ours to open: torchrun, file://, a daemon, a bare Slurm step.
+
+    An elastic job does without it too, since the store would end with rank 0.
+    """
     address = config.coordinator
-    if address is None or config.torchrun or config.slurm_nodes or not config.may_embed:
+    if address is None or config.torchrun or config.slurm_nodes or config.elastic or not config.may_embed:
         return None
     return TorchAddressStore(lambda: _open_store(address, serve=config.rank == 0), config.job, address)
 
@@ -89,8 +100,13 @@ def _open_store(address: Address, serve: bool) -> Any:
 
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
-    """Leave the job: if `graceful`, once every worker has called this and all calls are done. 0 is no time limit."""
-    current.get()
+    """Leave the job: if `graceful`, once every worker has called this and all calls are done. 0 is no time limit.
+
+    In a dynamic group it waits only for this worker's own calls, and for those that it is serving.
+    """
+    if not current.get().requested.world_size and graceful:
+        rpcdist.leave(timeout or None)
+        return
     _address_stores.clear()  # before the others are let go, so that none finds the old store when it joins its next job
     rpcdist.shutdown(graceful, timeout or None)
 

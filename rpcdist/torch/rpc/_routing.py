@@ -41,7 +41,7 @@ def set_device_maps(job: Config, maps: dict[str, DeviceMap]) -> None:
 
 def device_map_for(rank: int) -> DeviceMap | None:
     worker = current.get()
-    return _device_maps.get(worker.peers.infos[rank].name) if worker.config is _mapped_job else None
+    return _device_maps.get(worker.peers.infos[rank].name) if worker.requested is _mapped_job else None
 
 
 def rank_of(worker: Worker, to: Any) -> int:
