@@ -20,7 +20,7 @@ def start_waits():
     forever = threading.Event
     state["waits"] = [
         rpcdist.rpc_async(group.rank, lambda: forever().wait(), timeout=float("inf")),
-        group.aio.recv(group.rank),
+        rpcdist.world().aio.recv(group.rank),
     ]
 
 

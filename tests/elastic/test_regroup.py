@@ -10,7 +10,7 @@ import pytest
 
 import rpcdist
 from rpcdist import GroupBrokenError, RpcdistError, RpcTimeoutError, WorkerLostError
-from rpcdist._collectives.comm import agreement
+from rpcdist._collectives.algorithms import data_movement
 from rpcdist.testing import Ranks
 from tests.collectives.support import ThroughAio, assert_works
 from tests.elastic.support import come, found, join, kill, pool, state
@@ -154,19 +154,12 @@ def test_those_who_give_up_are_not_waited_for_and_a_group_without_members_stays_
 def vote_while_one_dies(victim, barriers):
     """The victim dies when it has passed this many of the two barriers."""
     g = rpcdist.regroup(min_size=3)
-    g.barrier()
-    passed = iter(range(3))
-
-    def run(*args):
-        if next(passed) == barriers:
-            os.kill(os.getpid(), signal.SIGKILL)
-        g._run(*args)
-
     if g.rank == victim:
-        for _ in range(2):
-            g.recv((victim + 1 + _) % 3)
-        agreement.vote(g._state.comm, run, True, None)
-        run()
+        for other in {0, 1, 2} - {victim}:
+            g.recv(other)
+        for _ in range(barriers):
+            g._run(data_movement.agree, None, None)
+        os.kill(os.getpid(), signal.SIGKILL)
     g.send(None, victim)
     answer = g.agree(True)
     while (g := rpcdist.regroup()).size == 3:
