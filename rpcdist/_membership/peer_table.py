@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 FORKED = "This process is a fork of a worker, and cannot use its parent's job."
 
+_ELASTIC_SIZE = 33
 _NEWS_SECONDS = 1.0  # how long a name may be awaited that is about to join
 _POLL_SECONDS = 0.001
 _RECENT_SECONDS = 10.0  # how long a failure is given as the likely cause of a broken data channel
@@ -51,7 +52,8 @@ class PeerTable:
     def __init__(self, roster: Roster, rank: int, report_suspect: Callable[[int, str], None]) -> None:
         self.rank = rank
         self.founders = tuple(member.info.id for member in roster.members)  # those who started the job
-        self.expects_growth = any(member.elastic for member in roster.members)
+        # What to share budgets among. All members must agree on it, so it goes by how the job started.
+        self.expected_size = max(len(self.founders), _ELASTIC_SIZE * any(member.elastic for member in roster.members))
         self.members: dict[int, Member] = PerPeer(self._await_member)
         self.infos: dict[int, WorkerInfo] = PerPeer(lambda rank: WorkerInfo("a newcomer", rank))
         self.same_script: dict[int, bool] = PerPeer(lambda rank: False)

@@ -97,7 +97,7 @@ class PointToPoint:
             partial(pickle_for_lane, peers.same_script),
             Unfinished,
             min(peers.members[peers.rank].max_message_bytes, sys.maxsize),
-            budget_for(peers) // 8,
+            budget_for(peers.expected_size) // 8,
             transport.may_spin,
         )
         return port

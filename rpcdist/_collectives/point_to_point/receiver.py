@@ -96,7 +96,7 @@ class Receiver:
         self._keys = itertools.count(-1, -1)
         self._consumed = Counter[int]()  # by sender: the cost of all messages that receives have taken
         self._reported = Counter[int]()
-        self._report_bytes = budget_for(peers) // 64
+        self._report_bytes = budget_for(peers.expected_size) // 64
 
     def post(self, receive: Receive) -> None:
         with self.lock:

@@ -18,7 +18,7 @@ from rpcdist._collectives.point_to_point.match_queue import Address
 from rpcdist._collectives.point_to_point.message_futures import Pending
 from rpcdist._collectives.progress_bar import Progress
 from rpcdist._collectives.wait_graph import WaitGraph
-from rpcdist._membership.peer_table import PeerTable, PerPeer
+from rpcdist._membership.peer_table import PerPeer
 from rpcdist._runtime import promise
 from rpcdist._runtime.blocking import handler_loops
 from rpcdist._runtime.future import Future
@@ -37,14 +37,11 @@ _LOAN_SECONDS = 0.5  # for so long a lane may send without asking
 # These count the watchdog's ticks in which a receiver has made no room.
 _ASK_TICKS = 2  # then the sender asks who waits for whom
 _LONG_TICKS = 10  # then it logs, and lets a little through: the receiver may wait for it in a way that nobody can see
-_EXPECTED_SENDERS = 32  # in a job that starts with elastic workers
 _LOG_SECONDS = 300.0  # between two lines about one receiver
 
 
-def budget_for(peers: PeerTable) -> int:
-    """Return each sender's share. All workers must agree on it, so it goes by how the job started."""
-    senders = max(len(peers.founders) - 1, _EXPECTED_SENDERS if peers.expects_growth else 1)
-    return max(BUDGET_BYTES // senders, _MIN_BUDGET_BYTES)
+def budget_for(world_size: int) -> int:
+    return max(BUDGET_BYTES // max(world_size - 1, 1), _MIN_BUDGET_BYTES)
 
 
 def may_block() -> bool:
@@ -92,7 +89,7 @@ class Sender:
         self._large_messages = deps.large_messages
         self._transport = deps.worker_transport
         self._peers = self._transport.peers
-        self._budget = budget_for(self._peers)
+        self._budget = budget_for(self._peers.expected_size)
         self._windows = PerPeer(lambda peer: _Window(self._budget))
         self._lines: dict[Address, OrderedDict[Send, None]] = {}  # the held sends again
         deps.watchdog.checks.append(self)
