@@ -59,4 +59,4 @@ class Roster:
     members: tuple[Member, ...]  # those who started the job, by rank
     chunk_bytes: int  # the smallest that any of them asked for
     newcomers: tuple[Member, ...] = ()  # those who joined later, clients too, in that order
-    lost: Mapping[int, str] = field(default_factory=dict)  # the reasons, by rank
+    lost: Mapping[int, str] = field(default_factory=dict, hash=False)  # the reasons, by rank

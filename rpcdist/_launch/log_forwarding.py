@@ -82,7 +82,9 @@ class LogForwarder(threading.Thread):
             for source in self._sources:
                 self._read(source)
                 self._release(source)
-                self._pass_on(source, self._prefixers[source.stream].end_line())
+            for stream, prefixer in self._prefixers.items():
+                if (rank := prefixer.line_rank) is not None:
+                    self._show(rank, stream, prefixer.end_line())
 
     def close(self) -> None:
         os.write(self._wake_writer, _STOP)  # closing it would not do, since a fork may have a copy

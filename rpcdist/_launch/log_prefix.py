@@ -14,7 +14,7 @@ class LinePrefixer:
 
     def __init__(self) -> None:
         self._held: dict[int, bytearray] = {}
-        self._line_rank: int | None = None  # the rank on whose line the cursor is
+        self.line_rank: int | None = None  # the rank on whose line the cursor is
         self._returned = False  # whether the cursor is back at the start of that line
 
     def holds(self, rank: int) -> bool:
@@ -32,17 +32,17 @@ class LinePrefixer:
         return self._add_prefixes(rank, bytes(self._held.pop(rank, b"")))
 
     def end_line(self) -> bytes:
-        line_rank, self._line_rank = self._line_rank, None
+        line_rank, self.line_rank = self.line_rank, None
         return b"" if line_rank is None else b"\n"
 
     def _add_prefixes(self, rank: int, text: bytes) -> bytes:
         shown: list[bytes] = []
         for piece in _PIECES.findall(text):
-            if self._line_rank != rank:
+            if self.line_rank != rank:
                 shown += self.end_line(), b"[rank %d] " % rank
             elif self._returned and piece != b"\n":
                 shown.append(b"[rank %d] " % rank)
             shown.append(piece)
-            self._line_rank = None if piece.endswith(b"\n") else rank
+            self.line_rank = None if piece.endswith(b"\n") else rank
             self._returned = piece.endswith(b"\r")
         return b"".join(shown)

@@ -81,7 +81,7 @@ def comparable(result):
 
 def holdings():
     worker = current.get()
-    idle = sum(map(len, worker._transport.channels._idle))
+    idle = sum(map(len, worker._transport.channels._idle.copy().values()))
     served = sum(thread.name == "rpcdist-data" for thread in threading.enumerate())
     return (
         len(worker._transport.channels._open) - idle - served,

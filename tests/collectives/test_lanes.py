@@ -325,7 +325,7 @@ def test_threads_with_short_timeouts_in_a_ring_receive_exactly_what_was_sent(kin
 
 def test_a_first_send_at_any_step_forgets_no_receive_that_another_thread_posts():
     for step in itertools.count():
-        lanes = Lanes(mock.Mock(**{"peers.infos": [0, 1]}), threading.RLock())
+        lanes = Lanes(mock.Mock(), threading.RLock())
         lanes.by_rank[1] = mock.Mock()
         if not at_step(step, partial(lanes.note, Address(b"", 1, 0), True), lanes.is_open, 1):
             assert step

@@ -161,7 +161,7 @@ STRIDES = {} if os.environ.get("INTERRUPT_EVERY_STEP") else {"finalizer": 3, "si
 
 def leftovers():
     worker = current.get()
-    windows = worker.client.pending_calls._windows
+    windows = worker.client.pending_calls._windows.copy().values()
     found = {
         "credit": [window.free - flow_control._BUDGET for window in windows if window.free != flow_control._BUDGET],
         "throttled": [*filter(None, (window.throttled for window in windows))],
@@ -174,7 +174,7 @@ def busy_channels():
     """How many of the data channels that this worker dialed are neither idle nor closed."""
     pool = current.get()._transport.channels
     served = sum(thread.name == "rpcdist-data" for thread in threading.enumerate())
-    return max(0, len(pool._open) - sum(map(len, pool._idle)) - served)
+    return max(0, len(pool._open) - sum(map(len, pool._idle.copy().values())) - served)
 
 
 def check_whole():

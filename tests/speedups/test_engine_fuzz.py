@@ -50,7 +50,7 @@ def arguments_of(name, x, out):
         return None if out is None else out[:count]
 
     return {
-        "barrier": (),
+        **dict.fromkeys(("barrier", "agree", "regroup"), ()),
         "broadcast": (x, 1, rows(len(x))),
         "gather": (x, 0),
         "all_gather": ({"rows": len(x)} if out is None else x,),

@@ -47,7 +47,7 @@ class Peer:
         self.lane = speedups.Lane(data.detach(), verdicts.detach(), memfd, False, os.getpid(), 2**40, 0)
         self.lane.credit = 2**40
         asked = [lambda _: True] * 4
-        self.port = speedups.Port(GROUP, {0: 0}, [self.lane], {}, set(), *asked, Unfinished, 2**20, 2**40, False)
+        self.port = speedups.Port(GROUP, {0: 0}, {0: self.lane}, {}, set(), *asked, Unfinished, 2**20, 2**40, False)
         stack.callback(vars(self).clear)  # a lane closes its sockets when it is dropped
 
     def set(self, offset, value):

@@ -94,7 +94,7 @@ class ChannelPool:
             del held[:]
         idle.append(entry)
         if self._peers.unreachable(channel.peer):
-            self._close_idle(idle, math.inf)
+            self._close_older(idle, math.inf)
         elif not self._sweep_due:
             self._sweep_due = True
             try:
@@ -137,7 +137,7 @@ class ChannelPool:
             doomed = [channel for channel in self._open if channel.peer == peer]
         for channel in doomed:
             channel.abort()
-        self._close_idle(self._idle.pop(peer, deque()), math.inf)
+        self._close_older(self._idle.pop(peer, deque()), math.inf)
         self._dialer.forget(peer)
 
     def after_fork(self) -> None:
@@ -154,13 +154,16 @@ class ChannelPool:
 
     def _sweep(self) -> None:
         self._sweep_due = False
-        for idle in self._idle.copy().values():
-            self._close_idle(idle, time.monotonic() - _IDLE_SECONDS / 2)
+        for peer in self._idle.copy():
+            self._close_idle(peer, time.monotonic() - _IDLE_SECONDS / 2)
         if any(self._idle.copy().values()) and not self._sweep_due:
             self._sweep_due = True
             self._loop.call_later(_IDLE_SECONDS, self._sweep)
 
-    def _close_idle(self, idle: _Idle, since_before: float) -> None:
+    def _close_idle(self, peer: int, since_before: float) -> None:
+        self._close_older(self._idle.get(peer, deque()), since_before)
+
+    def _close_older(self, idle: _Idle, since_before: float) -> None:
         while True:
             try:
                 if idle[0][1] > since_before:
