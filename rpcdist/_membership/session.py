@@ -86,6 +86,11 @@ class Session:
         return None if server is None else server.address.port
 
     @property
+    def is_ending(self) -> bool:
+        """Whether every worker only waits for the job's end. A newcomer can still undo that. Takes no lock."""
+        return self._view.is_ending
+
+    @property
     def has_finished(self) -> bool:
         """Whether the job has come to the end of its graceful shutdown."""
         return self._view.round_result is RoundResult.DONE
@@ -168,6 +173,11 @@ class Session:
                 done(_OLD_COORDINATOR)
         except Unavailable as error:
             read(error)
+
+    def when_ending(self, callback: Callable[[], object]) -> None:
+        """Have the watcher's thread call this once, when `is_ending` first holds. Call it before `begin_shutdown`."""
+        with self._view.changed:
+            self._view.on_ending = callback
 
     def begin_shutdown(self, serving: bool) -> None:
         with self._view.changed:

@@ -2,7 +2,7 @@
 
 import enum
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rpcdist._base.members import JOB_ENDED, QUORUM_LOST, Member, Roster, is_client
 from rpcdist._coordinator.client.client import CoordinatorClient, Request
@@ -26,7 +26,7 @@ class View:
     """Shared by all of the session's threads. Hold `changed` to touch it, and notify after a change."""
 
     def __init__(self, seat: pb.Seat, client: CoordinatorClient, start: pb.JobUpdate, events: EventQueue) -> None:
-        """`start` is the update with the roster. What it says is in `roster`, and leads to no event."""
+        """`start` is the update with the roster. What it says of others is in `roster`, and leads to no event."""
         self.changed = threading.Condition()
         self.rank = seat.rank
         self._seat = seat
@@ -37,12 +37,14 @@ class View:
         self.embedder: int | None = None  # the rank that runs the coordinator, or None for a daemon
         self.members: dict[int, Member] = {}  # the lost too
         self.workers: dict[int, None] = {}  # those that are not lost, by seniority
-        self.lost = {loss.rank: loss.reason for loss in start.losses}
+        self.lost = {loss.rank: loss.reason for loss in start.losses if loss.rank != self.rank}
         self.leaving: frozenset[int] = frozenset()
         self.awaited: list[int] = []
         self.round = 0
         self.round_result = RoundResult.AGAIN
         self.had_program = False
+        self.is_ending = False  # whether every worker is in shutdown, or serves and waits for no program
+        self.on_ending: Callable[[], object] = bool  # called the first time that it is
         self.has_quorum_rule = start.roster.quorum
         self._instance = b""
         self._first = pb.Roster(generation=start.roster.generation, quorum=start.roster.quorum)
@@ -103,6 +105,9 @@ class View:
             self._apply(client, update)
             self.embedder = embedder
             calls = self.ballots.hear(update.polls) + self.regrouping.hear(update.groups, update.ending)
+            if self.is_ending:
+                calls.append(self.on_ending)
+                self.on_ending = bool
             self.changed.notify_all()
         for call in calls:
             call()
@@ -165,9 +170,10 @@ class View:
     def resume_request(self) -> pb.ResumeRequest:
         if is_client(self.rank):
             return pb.ResumeRequest(seat=self._seat)
+        # Departed clients are left out: there may be too many for one request, and a successor drops them itself.
         return pb.ResumeRequest(
             seat=self._seat,
-            losses=_losses(self.lost),
+            losses=_losses({rank: reason for rank, reason in self.lost.items() if not is_client(rank)}),
             doomed=_losses(self.doomed),
             groups=self.regrouping.known(),
             had_program=self.had_program,
@@ -225,6 +231,9 @@ class View:
         self.awaited = list(update.awaited)
         self.had_program |= update.had_program
         self._serving_ranks.update(update.serving)
+        self.is_ending = all(rank in self.leaving or rank in self._serving_ranks for rank in self.workers) and (
+            self.had_program or not any(self.members[rank].elastic for rank in self.workers)
+        )
         self._applicants = [as_seen_from(member, client.address.host) for member in update.applicants]
         self._change = update.change if self.rank in update.behind else 0
         self.doomed.update((loss.rank, loss.reason) for loss in update.doomed)

@@ -14,7 +14,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
-from rpcdist._base.members import JOB_ENDED, LEFT, is_client
+from rpcdist._base.members import LEFT
 from rpcdist._collectives.comm.registry import CommunicatorRegistry
 from rpcdist._rpc.client.client import RpcClient
 from rpcdist._rpc.server.server import RpcServer
@@ -47,7 +47,7 @@ def wait_for_job_end(
     def is_quiet() -> bool:
         return not server.active_calls and not calling_back
 
-    grace_end, serves_clients = math.inf, True
+    grace_end = math.inf
     while True:
         started = client.started
         if not wait_until(lambda: not client.in_flight and not registry.busy(), deadline):
@@ -65,9 +65,6 @@ def wait_for_job_end(
             raise
         if result is RoundResult.DONE:
             break
-        if serves_clients:  # every worker is done, and the clients' calls must not keep the job alive
-            serves_clients = False
-            server.turn_away(is_client, JOB_ENDED)
         if result is RoundResult.ORPHANS and busy:
             grace_end = min(grace_end, monotonic() + _GRACE_SECONDS)
             wait_until(is_quiet, min(grace_end, deadline))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import rpcdist._coordinator  # noqa: F401  (sets gRPC's variables, before the program can import it)
 from rpcdist._base import milestones
 from rpcdist._base.config import Config
-from rpcdist._base.members import LEFT, Member
+from rpcdist._base.members import JOB_ENDED, LEFT, Member, is_client
 from rpcdist._base.mpi import MpiWorld
 from rpcdist._base.rlimit import allow_many_descriptors
 from rpcdist._collectives.comm.coordinator_waits import CoordinatorWaits
@@ -135,6 +135,8 @@ class Worker:
         transport.register(handlers)
         self.regrouper = Regrouper(registry, point_to_point, make_group)
         session.regrouping.on_too_late = partial(milestones.reach, self.requested, milestones.TOO_LATE)
+        # Clients' calls must not keep the job alive through the calls that their handlers make.
+        session.when_ending(lambda: server.turn_away(lambda caller: is_client(caller) and session.is_ending, JOB_ENDED))
         self.world = None  # in a newcomer or a client
         if config.rank in (founders := self.peers.founders):
             self.world = make_group(

@@ -40,7 +40,8 @@ class FailureDetector:
         self._job = job
         self._query = query
         self._publish = publish
-        shortest = min([peer_timeout, *(m.peer_timeout for m in job.members.values() if m.peer_timeout > 0)])
+        workers = (job.members[rank] for rank in job.live() if not is_client(rank))
+        shortest = min([peer_timeout, *(worker.peer_timeout for worker in workers if worker.peer_timeout > 0)])
         self._grace = failover_timeout(shortest)
         self._longest_silence = failover_timeout(peer_timeout * 1.1)  # by then keepalive has found a frozen member
         self._clock = StallClock(max(shortest, _SHORTEST_TIMEOUT), lambda: not job.over)

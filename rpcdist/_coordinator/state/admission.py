@@ -30,7 +30,7 @@ def check(request: pb.JoinRequest) -> None:
 def conflict(request: pb.JoinRequest, job: pb.JoinRequest, has_started: bool) -> str | None:
     """Return why the request does not fit a job whose settings are those of the request `job`."""
     member, first = request.member, name_process(job.member)
-    is_newcomer = has_started and is_flexible(member)
+    is_newcomer = member.client or (has_started and member.elastic)  # a client waits for the start
     if problem := version_conflict(member, job.member):
         return problem
     if is_flexible(member) and job.backend != "native":

@@ -6,6 +6,8 @@ is *admitted*: it gets the roster.
 
 With a quorum, a worker that would be lost is first *doomed*, and is lost once a majority has acknowledged that. A
 worker never goes on with one that it has heard to be doomed, so two coordinators cannot both have a majority.
+A newcomer that reaches a successor without a roster is *unproven*: the old coordinator may never have counted it, so
+the successor needs a majority without it too.
 """
 
 import math
@@ -79,6 +81,7 @@ class Job:
         self._doomed: dict[int, str] = {}
         self._doomed_in = 0  # the change that announced the last of them
         self._unheard: set[int] = set()  # after a failover: the workers that have not resumed here
+        self._unproven: set[int] = set()  # those of them that have come without a roster, and must wait
         self._withdrawn: set[int] = set()
         self._leaving: set[int] = set()
         self._serving: set[int] = set()
@@ -133,7 +136,10 @@ class Job:
         return None if member is None else member.seat.rank
 
     def is_admitted(self, rank: int) -> bool:
-        return self.roster is not None and rank in self.members and rank not in self._unadmitted
+        """Return whether it may have the roster. One that is lost, and can take another rank, applies again instead."""
+        if self.roster is None or rank not in self.members or rank in self._unadmitted:
+            return False
+        return self.is_live(rank) or not admission.is_flexible(self.members[rank])
 
     # Joining
 
@@ -145,8 +151,7 @@ class Job:
             raise Unavailable("it is closing")
         if (held := self.rank_of(member.seat)) is not None:
             if not is_flexible or self.is_live(held) or held in self._applicants:
-                self._unheard.discard(held)  # it has heard nothing that this coordinator must know
-                self._settle()
+                self._take_back(held)
                 return
             if held in self._doomed:
                 raise Unavailable("its earlier attempt is not yet lost")
@@ -156,7 +161,7 @@ class Job:
             )
         if conflict := self._conflict(request):
             refusal = f"{name_process(member)} cannot join job {self.name!r}: {conflict}"
-            if not has_started and len(self.refusals) < _MAX_REFUSALS:
+            if not has_started and not member.client and len(self.refusals) < _MAX_REFUSALS:
                 self.refusals.append(refusal)
             raise Refused(refusal)
         if not has_started:
@@ -172,6 +177,18 @@ class Job:
         if rank in self._workers:
             self._acknowledged[rank] = max(self._acknowledged.get(rank, 0), min(change, self.change))
             self._settle()
+
+    def _take_back(self, rank: int) -> None:
+        """Take a member that has yet to get its roster. It has heard nothing that this coordinator must know."""
+        if self.quorum and rank in self._unheard and any(member.seat.rank == rank for member in self.newcomers):
+            self._unproven.add(rank)
+            proven = self._voters() - self._unproven
+            if not is_quorum(proven - self._unheard - self._doomed.keys(), proven):
+                self._settle()
+                raise Unavailable("it has just taken the job over, and waits for a majority of the workers")
+            self._unproven.clear()
+        self._unheard.discard(rank)
+        self._settle()
 
     def _found(self, request: pb.JoinRequest) -> None:
         if request.member.client:
@@ -357,7 +374,7 @@ class Job:
         if is_quorum([rank for rank in others if self._acknowledged.get(rank, 0) >= self._doomed_in], voters):
             for rank, reason in list(self._doomed.items()):
                 self._lose(rank, reason)
-        elif not is_quorum(others, voters):
+        elif not is_quorum(others - self._unproven, voters - self._unproven):
             self.over = self.quorum_lost = True
 
     def _advance_newcomers(self) -> None:
@@ -415,7 +432,7 @@ class Job:
             polls=self.polls.state(),
             groups=self.groups.state(),
         )
-        if self.is_elastic and not self.had_program:
+        if self._clients or (self.is_elastic and not self.had_program):
             update.serving.extend(sorted(self._serving & self._workers.keys()))
         if self._applicants or self._unadmitted or self._doomed:
             update.change = self.change
