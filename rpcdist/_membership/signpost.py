@@ -42,7 +42,7 @@ class Home(NamedTuple):
 
 
 def post_signs(connection: CoordinatorConnection, home: Home, job: Job, host: str) -> None:
-    """`host` is this worker's, as the others reach it. The signs go when the connection closes."""
+    """`host` is this worker's, as the others reach it. The signs give way to those of the next successor."""
     server, config = connection.server, connection.config
     assert server is not None
     try:
@@ -52,7 +52,7 @@ def post_signs(connection: CoordinatorConnection, home: Home, job: Job, host: st
         elif home.address is not None:
             referral = pb.Referral(hosts=[host], port=server.address.port, instance=server.instance)
             bound = Address("" if is_wildcard(server.address.host) else server.address.host, server.address.port)
-            signpost = _Signpost(connection, home.address, referral, bound, lambda: home.has_daemon or job.is_elastic)
+            signpost = _Signpost(connection, job, home.address, home.has_daemon, referral, bound)
             thread = threading.Thread(target=signpost.run, name="rpcdist-signpost", daemon=True)
             thread.start()
             connection.on_close(lambda: thread.join(2 * _ANSWER_SECONDS))
@@ -66,17 +66,19 @@ class _Signpost:
     def __init__(
         self,
         connection: CoordinatorConnection,
+        job: Job,
         home: Address,
+        has_daemon: bool,
         referral: pb.Referral,
         bound: Address,
-        may_knock: Callable[[], bool],
     ) -> None:
         self._closed = connection.closed
         self._config = connection.config
+        self._job = job
         self._home = home
         self._referral = referral
         self._bound = bound
-        self._may_knock = may_knock
+        self._may_knock: Callable[[], bool] = lambda: has_daemon or job.is_elastic
         self._redirect: PortRedirect | None = None
         self._daemon: CoordinatorClient | None = None
         self._is_referred: Callable[[], bool] = bool
@@ -84,7 +86,7 @@ class _Signpost:
     def run(self) -> None:
         due, pause = 0.0, _POLL_SECONDS  # a coordinator that leaves holds the address a moment longer
         try:
-            while not self._closed.is_set():
+            while not (self._closed.is_set() or self._job.over):
                 if time.monotonic() >= due:
                     with contextlib.suppress(OSError):
                         self._renew()

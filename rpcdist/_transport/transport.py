@@ -73,9 +73,8 @@ class Transport:
         self.channels = ChannelPool(self.loop, peers, self._dialer, settings)
         self._server = self.channels.server
         self._controls: dict[int, ControlChannel] = {}
-        self._closed_control = ControlChannel(
-            self.loop, lambda frame: None, lambda: None, self._spinner
-        )  # of all the lost
+        # All the lost share one closed channel.
+        self._closed_control = ControlChannel(self.loop, lambda frame: None, lambda: None, self._spinner)
         self._closed_control.close()
         self._past_traffic = 0, 0  # on their control channels
         self._strangers: list[tuple[Connection, int, bytes]] = []

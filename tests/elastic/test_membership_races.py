@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 import random
+import signal
 import threading
 import time
 from types import SimpleNamespace
@@ -12,16 +14,18 @@ import pytest
 import rpcdist
 from rpcdist._base.config import Address
 from rpcdist._base.members import FIRST_CLIENT_RANK
-from rpcdist._coordinator.protocol.errors import Refused, Unavailable
+from rpcdist._coordinator.protocol.errors import Moved, Refused, Unavailable
 from rpcdist._coordinator.protocol.limits import failover_timeout
+from rpcdist._coordinator.server.referrals import Referrals
 from rpcdist._coordinator.server.update_stream import UpdateStream
 from rpcdist._coordinator.state.job import Cursor, Job
 from rpcdist._coordinator.v1 import coordinator_pb2 as pb
 from rpcdist._membership.events import EventQueue
 from rpcdist._membership.view import View
+from tests.collectives.support import eventually
 from tests.coordinator.requests import joiner
 from tests.elastic.simulation import World
-from tests.elastic.support import found, pool, state
+from tests.elastic.support import come, found, kill, pool, state, worker_ranks
 
 
 def newcomer(client=False):
@@ -191,3 +195,30 @@ def test_a_client_whose_calls_always_have_a_worker_calling_does_not_keep_the_job
         ranks.run(lambda: end() if state["agent"].rank else rpcdist.shutdown(timeout=10), on=[0, 1])
         assert ranks.run(lambda: [thread.join() for thread in state["threads"]], on=[2]) == [[None] * 4]
         ranks.run(rpcdist.shutdown, on=[2])
+
+
+def test_a_daemon_keeps_a_referral_when_a_later_one_ends():
+    referrals, current = Referrals(), pb.Referral(port=1)
+    with referrals.hold("job", current):
+        with referrals.hold("job", pb.Referral(port=2)):  # from a coordinator that does not yet know that it is out
+            pass
+        with pytest.raises(Moved) as caught:
+            referrals.check("job")
+    assert caught.value.referral == current
+
+
+@pytest.mark.slow
+def test_a_successor_that_was_dropped_takes_its_signs_down_while_its_process_goes_on():
+    with pool(4, RPCDIST_PEER_TIMEOUT="1") as ranks:
+        found(ranks, 3)
+        kill(ranks, 0)
+        ranks.run(eventually, lambda: worker_ranks() == [1, 2] and state["agent"].address, on=[1, 2])
+        ranks.run(lambda: rpcdist.connect(join_timeout=10) and rpcdist.shutdown(), on=[3])  # so the signs are up
+        os.kill(ranks.pids[1], signal.SIGSTOP)
+        try:
+            ranks.run(eventually, lambda: worker_ranks() == [2], on=[2])
+        finally:
+            os.kill(ranks.pids[1], signal.SIGCONT)
+        ranks.run(eventually, lambda: not worker_ranks(), on=[1])
+        assert come(ranks, 3, join_timeout=10) == (3, "worker3")
+        ranks.run(rpcdist.shutdown)

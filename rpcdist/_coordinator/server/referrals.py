@@ -14,16 +14,18 @@ class Referrals:
 
     def __init__(self) -> None:
         self._started = monotonic()
-        self._known: dict[str, pb.Referral] = {}
+        self._known: dict[str, list[pb.Referral]] = {}  # several, while a dropped coordinator still calls
         self._last_seen: dict[str, float] = {}
 
     @contextlib.contextmanager
     def hold(self, name: str, referral: pb.Referral) -> Iterator[None]:
-        self._known[name] = referral
+        held = self._known.setdefault(name, [])
+        held.append(referral)
         try:
             yield
         finally:
-            if self._known.get(name) is referral:
+            held.remove(referral)
+            if not held:
                 del self._known[name]
                 self.expect(name)
 
@@ -36,6 +38,6 @@ class Referrals:
     def check(self, name: str) -> None:
         """Raise if the job runs elsewhere, or has not yet had the time to say so."""
         if name in self._known:
-            raise Moved(self._known[name])
+            raise Moved(self._known[name][-1])
         if monotonic() - self._last_seen.get(name, self._started) < RETURN_SECONDS:
             raise Unavailable(f"it waits a moment, in case job {name!r} already runs elsewhere")
