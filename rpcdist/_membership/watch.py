@@ -55,6 +55,13 @@ class Watcher:
             self._view.lose(self._config.rank, f"it could no longer follow its job ({error!r})")
         finally:
             self._connection.disconnect()
+            self._stop_own_coordinator()
+
+    def _stop_own_coordinator(self) -> None:
+        """A dropped worker's process may go on, and its coordinator must not keep newcomers from the successor."""
+        server, reason = self._connection.server, self._view.lost.get(self._config.rank)
+        if server is not None and reason is not None and not self._view.closed:
+            server.close(reason)
 
     def _follow(self, client: CoordinatorClient, updates: Iterator[pb.JobUpdate], embedder: int | None) -> bool:
         """Read updates until the stream breaks or is no longer needed. Return whether any arrived."""

@@ -222,3 +222,19 @@ def test_a_successor_that_was_dropped_takes_its_signs_down_while_its_process_goe
         ranks.run(eventually, lambda: not worker_ranks(), on=[1])
         assert come(ranks, 3, join_timeout=10) == (3, "worker3")
         ranks.run(rpcdist.shutdown)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["address", "file"])
+def test_a_rank_0_that_was_dropped_stops_answering_while_its_process_goes_on(way, tmp_path):
+    url = f"file://{tmp_path}/job" if way == "file" else None
+    with pool(3, RPCDIST_PEER_TIMEOUT="1") as ranks:
+        found(ranks, 2, init_method=url)
+        os.kill(ranks.pids[0], signal.SIGSTOP)
+        try:
+            ranks.run(eventually, lambda: worker_ranks() == [1], on=[1])
+        finally:
+            os.kill(ranks.pids[0], signal.SIGCONT)
+        ranks.run(eventually, lambda: 1 not in worker_ranks(), on=[0])
+        assert come(ranks, 2, join_timeout=8, init_method=url) == (2, "worker2")
+        ranks.run(lambda: rpcdist.shutdown(graceful=False))
