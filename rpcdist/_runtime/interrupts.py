@@ -29,6 +29,7 @@ import contextlib
 import functools
 import logging
 import os
+import sys
 import threading
 from asyncio import _get_running_loop
 from collections import deque
@@ -265,9 +266,13 @@ def shield(work: Callable[[], T], stop: Callable[[], object] | None = None, seco
             running.release()
 
     thread = threading.Thread(target=run, name="rpcdist-lifecycle", daemon=True)
+    handled = sys.exception()
     try:
-        with contextlib.suppress(RuntimeError):  # the system has no more threads, or the interpreter is exiting
+        try:
             thread.start()
+        except RuntimeError as error:  # the system has no more threads, or the interpreter is exiting
+            if (outside := error.__context__) and outside is not handled:  # or Ctrl-C has upset a lock in `start`
+                raise outside from None
         if has_thread := thread.ident is not None:
             running.acquire(True, seconds)
     except BaseException:
