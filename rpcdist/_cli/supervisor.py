@@ -104,6 +104,7 @@ class _Supervisor:
         elif restarts and goes_on and restarts.take(rank, running):
             self._say(rank, status, f" Starting it again ({restarts.used} of {restarts.most}).")
             self._replaced[rank] = status
+            self._saw_loss.discard(rank)
             running[rank] = self._start(rank)
         else:
             self._failures[rank] = status

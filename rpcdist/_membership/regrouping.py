@@ -1,6 +1,6 @@
 """A worker's part in making named groups (`_coordinator/state/named_groups.py`). No socket is touched here."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -21,6 +21,7 @@ class _Name:
     latest: pb.NamedGroup = field(default_factory=pb.NamedGroup)
     has_resigned: bool = False  # from that group
     has_asked: bool = False  # since it was made, so that the coordinator may have a request to take back
+    has_finished: bool = False  # whether the last group with members ended while one of them was in shutdown
     min_size: int = 0
     done: Done | None = None  # while this worker waits for the next
 
@@ -41,7 +42,7 @@ class Regrouping:
         """Wait for the next group, or return why there will be none."""
         name = self._names.setdefault(key, _Name(pb.NamedGroup(name=key)))
         if name.latest.epoch and not name.latest.ranks:
-            return _NONE_REMAINS.format(key)
+            return self._refuse(name)
         if name.done:
             return f"This worker already waits in regroup({key!r})."
         name.min_size, name.done, name.has_asked = min_size, done, True
@@ -67,12 +68,13 @@ class Regrouping:
     def known(self) -> list[pb.NamedGroup]:
         return [name.latest for name in self._names.values()]
 
-    def hear(self, groups: Iterable[pb.NamedGroup], is_ending: bool) -> list[Callable[[], object]]:
-        """Return what to call once the lock is released."""
+    def hear(self, groups: Iterable[pb.NamedGroup], is_ending: bool, leaving: Set[int]) -> list[Callable[[], object]]:
+        """Return what to call once the lock is released. `leaving` are the ranks that have called `shutdown`."""
         calls: list[Callable[[], object]] = []
         for group in groups:
             name = self._names.setdefault(group.name, _Name())
             if group.epoch > name.latest.epoch:
+                name.has_finished = not group.ranks and not leaving.isdisjoint(name.latest.ranks)
                 calls.append(self._take(name, group))
             if group.epoch >= name.latest.epoch:
                 name.latest = pb.NamedGroup.FromString(group.SerializeToString())  # a part would keep the whole update
@@ -97,6 +99,13 @@ class Regrouping:
     def _is_member(self, name: _Name) -> bool:
         return self._rank in name.latest.ranks and not name.has_resigned
 
+    def _refuse(self, name: _Name) -> str:
+        """Return why there will be no group of a name whose members are gone."""
+        if not (self._is_newcomer and name.has_finished):
+            return _NONE_REMAINS.format(name.latest.name)
+        self.on_too_late()
+        return _JOB_ENDS.format(name.latest.name)
+
     def _take(self, name: _Name, group: pb.NamedGroup) -> Callable[[], object]:
         made = NamedGroup(group.name, group.epoch, group.id, tuple(group.ranks), self._is_member(name))
         done = name.done if self._rank in group.ranks or not group.ranks else None
@@ -105,7 +114,7 @@ class Regrouping:
         name.has_asked = name.done is not None
 
         def deliver() -> None:
-            is_taken = done is not None and done(made if made.ranks else _NONE_REMAINS.format(made.name))
+            is_taken = done is not None and done(made if made.ranks else self._refuse(name))
             if not (is_taken and made.ranks):
                 self.on_unwanted(made)
 

@@ -104,7 +104,7 @@ class View:
         with self.changed:
             self._apply(client, update)
             self.embedder = embedder
-            calls = self.ballots.hear(update.polls) + self.regrouping.hear(update.groups, update.ending)
+            calls = self.ballots.hear(update.polls) + self.regrouping.hear(update.groups, update.ending, self.leaving)
             if self.is_ending:
                 calls.append(self.on_ending)
                 self.on_ending = bool

@@ -88,3 +88,48 @@ def test_a_job_that_finishes_before_the_replacement_can_take_part_succeeds(run, 
             time.sleep(0.01)
     """
     assert "Starting it again (2" not in run(program, 2, 5).stderr
+
+
+@pytest.mark.slow
+def test_a_job_that_finishes_while_one_replacement_waits_and_another_is_busy_succeeds(run):
+    program = """
+    def await_workers(names):
+        while sorted(worker.name for worker in rpcdist.workers() if worker.id > 2) != names:
+            time.sleep(0.01)
+
+    with rpcdist.init_rpc():
+        if not restart:
+            group = rpcdist.regroup(min_size=3)
+            if rank:
+                group.recv(0)
+                die()
+            group.send(None, 1)
+            group.send(None, 2)
+            await_workers(["worker1", "worker2"])
+            rpcdist.store().set("done", "")
+        else:
+            rpcdist.store().wait("done")
+            if rank == 2:
+                await_workers(["worker2"])
+            rpcdist.regroup()
+    """
+    assert run(program, 3, 2).stderr.count("The job had ended before this replacement could take part") == 2
+
+
+@pytest.mark.slow
+def test_a_replacement_is_not_excused_by_the_loss_that_its_predecessor_saw(run):
+    program = """
+    rpcdist.init_rpc()
+    if not rank:
+        rpcdist.store().set("started", "")
+        rpcdist.store().wait("replaced")
+        rpcdist.rpc_sync("worker1", time.sleep, (60,))
+    rpcdist.store().wait("started")
+    if not restart:
+        sys.exit("rpcdist.WorkerLostError: of another")
+    rpcdist.store().set("replaced", "")
+    rpcdist.shutdown(graceful=False)
+    time.sleep(1.5)
+    os._exit(3)
+    """
+    assert run(program, 2, 1, status=3).stderr.endswith("rank 1 exited with status 3.\n")
