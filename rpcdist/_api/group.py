@@ -44,7 +44,7 @@ class _Awaitable(Operations[Future[Any]]):
     def _run_future(self, name: str, start: Callable[[], Future[Any]], is_queued: bool = False) -> Future[Any]:
         if is_queued:
             return start()
-        return start_later(start) if is_interrupting() else start_whole(start)
+        return start_later(start) if is_interrupting() else _start_whole(start)
 
     def _run_message(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> Future[Any]:
         if is_interrupting():
@@ -156,7 +156,7 @@ class _Blocking(BlockingMessages):
         _forbid(name)
         if is_queued or name == "shrink":
             self._state.comm.refuse_nested_wait()
-        future = start() if is_queued else start_whole(start)
+        future = start() if is_queued else _start_whole(start)
         try:
             return future.wait()
         except BaseException:
@@ -214,7 +214,11 @@ def _resume_collective(
     """
     coll = Collective(comm, state.ranks, function, args, timeout, progress)
     coll.resume(call, _forbid)
-    return comm.use_turn(coll.run, seq)
+    try:
+        return comm.use_turn(coll.run, seq)
+    except BaseException:
+        comm.end_failed(seq)  # the shortcut calls it again, so one Ctrl-C cannot stop both
+        raise
 
 
 def _refuse_collective(
@@ -232,7 +236,7 @@ def _refuse_collective(
     return _run_collective(state, refuse, timeout, None)
 
 
-def start_whole(start: Callable[[], Future[Any]]) -> Future[Any]:
+def _start_whole(start: Callable[[], Future[Any]]) -> Future[Any]:
     """Call `start` whole or not at all, since an id that it takes must be used or given up on every member."""
     started: list[Future[Any]] = []
     try:

@@ -7,19 +7,19 @@ from functools import partial
 from time import monotonic
 
 from rpcdist._api import current
-from rpcdist._api.group import Group, start_whole
+from rpcdist._api.group import Group
 from rpcdist._base.config import MAX_WORLD_SIZE, name_problem
 from rpcdist._base.durations import Duration, to_seconds
 from rpcdist._base.errors import RpcdistError, RpcTimeoutError
 from rpcdist._collectives.algorithms import data_movement
 from rpcdist._collectives.comm.agreement import FAILURES
 from rpcdist._collectives.comm.ranks import whole_number
-from rpcdist._runtime import promise
+from rpcdist._collectives.comm.regrouper import GroupRequest
 from rpcdist._runtime.blocking import forbid_on_handler_loop
-from rpcdist._runtime.future import Future
+from rpcdist._runtime.interrupts import defer, is_interrupting, shield
 from rpcdist._worker.worker import Worker
 
-_NOT_WHOLE = (*FAILURES, RpcTimeoutError)  # the coordinator is then asked, and that words a timeout better
+_NOT_WHOLE = (*FAILURES, RpcTimeoutError)  # after a timeout too, so that the error does not advise `shrink`
 
 
 def regroup(name: str = "default", *, min_size: int = 1, timeout: Duration = None) -> Group:
@@ -42,26 +42,40 @@ def regroup(name: str = "default", *, min_size: int = 1, timeout: Duration = Non
     deadline = math.inf if timeout is None else monotonic() + to_seconds(timeout, math.inf)
     if _get_running_loop() is not None:
         _forbid()
-    group: Group | None = _unchanged(worker, name, min_size)
-    if group is not None:
-        try:
-            group._run(data_movement.regroup, timeout, None)
-            return group
-        except _NOT_WHOLE:
-            pass
-    _forbid()
-    return promise.wait_or_cancel(_next_group(worker, name, min_size, timeout, deadline))
+    group, request = _unchanged(worker, name, min_size), None
+    try:
+        if group is not None:
+            try:
+                group._run(data_movement.regroup, timeout, None)
+                return group
+            except _NOT_WHOLE:
+                pass
+        _forbid()
+        _ask(worker, request := GroupRequest[Group](), name, min_size, timeout, deadline)
+        return request.wait()
+    except BaseException:
+        _give_up(worker, name, request)
+        raise
+    finally:
+        del request  # the traceback would otherwise close a cycle that keeps the callers' frames alive
 
 
 async def regroup_async(name: str, min_size: int, timeout: Duration) -> Group:
     worker = current.get()
     deadline = monotonic() + to_seconds(timeout, math.inf)
-    group: Group | None = _unchanged(worker, name, min_size)
-    if group is not None:
-        with contextlib.suppress(*_NOT_WHOLE):
-            await group.aio._run(data_movement.regroup, timeout, None)
-            return group
-    return await _next_group(worker, name, min_size, timeout, deadline)
+    group, request = _unchanged(worker, name, min_size), None
+    try:
+        if group is not None:
+            with contextlib.suppress(*_NOT_WHOLE):
+                await group.aio._run(data_movement.regroup, timeout, None)
+                return group
+        _ask(worker, request := GroupRequest[Group](), name, min_size, timeout, deadline)
+        return await request
+    except BaseException:
+        _give_up(worker, name, request)
+        raise
+    finally:
+        del request
 
 
 def _forbid() -> None:
@@ -77,9 +91,16 @@ def _unchanged(worker: Worker, name: str, min_size: int) -> Group | None:
     return group
 
 
-def _next_group(worker: Worker, name: str, min_size: int, timeout: Duration, deadline: float) -> Future[Group]:
+def _ask(
+    worker: Worker, request: GroupRequest[Group], name: str, min_size: int, timeout: Duration, deadline: float
+) -> None:
     if worker.config.client:
         raise RpcdistError("A client is in no group. To take part in collectives, join with init_rpc(elastic=True).")
     if problem := name_problem(name):
         raise ValueError(f"The group's name {problem}: choose a short, printable one.")
-    return start_whole(partial(worker.regrouper.start, name, int(min_size), to_seconds(timeout, math.inf), deadline))
+    shield(partial(worker.regrouper.start, request, name, int(min_size), to_seconds(timeout, math.inf), deadline))
+
+
+def _give_up(worker: Worker, name: str, request: GroupRequest[Group] | None) -> None:
+    if not worker.peers.forked:
+        (defer if is_interrupting() else shield)(partial(worker.regrouper.give_up, name, request))

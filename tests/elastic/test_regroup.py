@@ -1,6 +1,7 @@
 """`regroup` and `agree`, in real jobs."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import time
@@ -11,9 +12,11 @@ import pytest
 import rpcdist
 from rpcdist import GroupBrokenError, RpcdistError, RpcTimeoutError, WorkerLostError
 from rpcdist._collectives.algorithms import data_movement
+from rpcdist._collectives.comm import agreement
 from rpcdist.testing import Ranks
 from tests.collectives.support import ThroughAio, assert_works
 from tests.elastic.support import come, found, join, kill, pool, state
+from tests.interrupts import ctrl_c, sweep
 
 FORMS = pytest.mark.parametrize("form", ["blocking", "aio"])
 
@@ -147,6 +150,93 @@ def test_those_who_give_up_are_not_waited_for_and_a_group_without_members_stays_
         with pytest.raises(RpcdistError, match="No member remains"):
             rpcdist.regroup("brief")
         assert rpcdist.regroup("afresh", min_size=3).size == 3
+
+    ranks.run(check)
+
+
+@FORMS
+def test_a_member_that_times_out_in_regroup_blames_the_others_and_stays(ranks, form):
+    def check():
+        world, name = rpcdist.world(), f"impatient {form}"
+        g = regroup(form, name, min_size=3)
+        if g.rank == 0:
+            with pytest.raises(RpcTimeoutError, match=r"not every member|waits for worker1"):
+                regroup(form, name, timeout=0.05)
+        world.barrier()
+        assert g.rank == 0 or g.agree(True) is False
+        assert regroup(form, name).ranks == [0, 1, 2]
+
+    ranks.run(check)
+
+
+@pytest.mark.parametrize("role", ["entrant", "member of a new group", "member of an unchanged group"])
+def test_a_regroup_that_is_cancelled_once_the_others_have_the_group_breaks_it(ranks, role):
+    async def cancel_late(world):
+        task = asyncio.create_task(rpcdist.aio.regroup(role, min_size=3))
+        await asyncio.sleep(0)
+        while "unchanged" not in role and role not in world._state.comm.deps.coordinator.session.regrouping.wanted:
+            await asyncio.sleep(0.001)
+        # The task has made its last request, and from here on its loop is kept busy.
+        passed = [world.aio.barrier(), world.aio.barrier()]
+        while not passed[1].done():
+            time.sleep(0.001)
+        time.sleep(0.1)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    def check():
+        world = rpcdist.world()
+        if role != "entrant":
+            rpcdist.regroup(role, min_size=3).agree("unchanged" in role)
+        if world.rank == 2:
+            asyncio.run(cancel_late(world))
+        else:
+            world.barrier()
+            g = rpcdist.regroup(role, min_size=3)
+            world.barrier()
+            with pytest.raises(GroupBrokenError, match=r"worker2.*(gave up|closed)"):
+                g.broadcast(None, timeout=5)
+            assert g.agree(True) is False
+        if role != "entrant" or world.rank < 2:
+            assert rpcdist.regroup(role).ranks == ([0, 1] if role == "entrant" else [0, 1, 2])
+
+    ranks.run(check)
+
+
+@FORMS
+def test_an_agree_that_meets_another_collective_is_settled_once_all_have_voted(ranks, form):
+    def check():
+        world = rpcdist.world()
+        with world.split(0) as group:
+            if group.rank == 0:
+                with pytest.raises(rpcdist.CollectiveMismatchError):
+                    group.barrier()
+            assert in_form(group, form).agree(True, timeout=5) is True
+            world.barrier()
+
+    ranks.run(check)
+
+
+def test_ctrl_c_in_a_collective_or_a_vote_that_fails_anyway_leaves_neither_running(ranks):
+    def time_out(*_):
+        raise RpcTimeoutError("late")
+
+    def check():
+        with rpcdist.world().split(rpcdist.world().rank) as g:
+            comm = g._state.comm
+            assert not g.agree(False)
+
+            def fail():
+                with contextlib.suppress(GroupBrokenError):
+                    g.barrier()
+                with contextlib.suppress(RpcTimeoutError):
+                    agreement.vote(comm, time_out, True, None)
+
+            def is_at_rest():
+                assert comm.running is None and all(map(comm.votes.ballot, range(comm.votes.begun)))
+
+            sweep(ctrl_c, lambda: fail, is_at_rest)
 
     ranks.run(check)
 

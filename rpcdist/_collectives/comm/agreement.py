@@ -32,6 +32,7 @@ def vote(comm: Communicator, run: Run, flag: bool, timeout: Duration) -> Future[
         deadline = monotonic() + (seconds := to_seconds(timeout, math.inf))
     votes = comm.votes
     number, ballot = votes.begun, NO
+    answer: Future[bool] | None = None
     try:
         votes.ballots[number] = None
         votes.begun = number + 1
@@ -44,12 +45,18 @@ def vote(comm: Communicator, run: Run, flag: bool, timeout: Duration) -> Future[
                 return None
             except FAILURES:
                 ballot = max(ballot, YES)
-        answer: Future[bool] = Future()
+        answer = Future()
         _ask_coordinator(comm, number, ballot, answer, seconds, deadline)
         return answer
     except BaseException:
         votes.begun = number + 1
-        _cast(comm, number, ballot, "gave up in agree()")
+        try:
+            _cast(comm, number, ballot, "gave up in agree()")
+        except BaseException:  # a barrier timed out, and Ctrl-C came before `_cast` had begun
+            _cast(comm, number, ballot, "gave up in agree()")
+            raise
+        if answer is not None:
+            answer.cancel()
         raise
 
 
@@ -68,7 +75,7 @@ def start_vote(comm: Communicator, submit: Run, flag: bool, timeout: Duration) -
     def conclude() -> None:
         errors = [_error_of(first), _error_of(second)]
         gave_up = next((error for error in errors if error and not isinstance(error, FAILURES)), None)
-        if not errors[1]:
+        if not any(errors):  # after a mismatch in the first, the second may have met another member's first
             _succeed(comm, number)
             promise.complete(answer, True)
         elif gave_up or answer.done():

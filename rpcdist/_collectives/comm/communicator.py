@@ -119,7 +119,11 @@ class Communicator:
                 queued.cancel()
                 del queued  # the traceback would otherwise close a cycle that keeps the callers' frames alive
             elif seq is not None:
-                self.end_failed(seq)
+                try:
+                    self.end_failed(seq)
+                except BaseException:  # the job failed by itself, and Ctrl-C came before `end_failed` had begun
+                    self.end_failed(seq)
+                    raise
             raise
 
     def use_turn(self, job: Callable[[int], T], seq: int) -> T:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from rpcdist._base.errors import RpcdistError
 from rpcdist._collectives.comm.agreement import abstain
@@ -13,6 +13,18 @@ from rpcdist._collectives.point_to_point.operations import PointToPoint
 from rpcdist._membership.events import NamedGroup
 from rpcdist._runtime import promise
 from rpcdist._runtime.future import Future
+
+T = TypeVar("T")
+
+
+class GroupRequest(Future[T]):
+    """A future of the next group. Any thread may touch it."""
+
+    __slots__ = ("made",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: NamedGroup | None = None  # set before it is done
 
 
 class Regrouper:
@@ -37,13 +49,13 @@ class Regrouper:
         ranks = latest[0].ranks.local
         return None if len(ranks) < min_size and ranks[0] == self._me else latest[1]
 
-    def start(self, name: str, min_size: int, seconds: float, deadline: float) -> Future[Any]:
-        """Return a future of the next group. Call this out of Ctrl-C's reach."""
-        future: Future[Any] = Future()
+    def start(self, future: GroupRequest[Any], name: str, min_size: int, seconds: float, deadline: float) -> None:
+        """Ask for the next group. Call this out of Ctrl-C's reach."""
 
         def done(made: NamedGroup | str) -> bool:
             if isinstance(made, str):
                 return promise.complete(future, promise.failure(RpcdistError(made)))
+            future.made = made
             return not future.done() and promise.complete(future, self._adopt(made)[1])
 
         def ask() -> None:
@@ -54,13 +66,23 @@ class Regrouper:
             abstain(latest[0].comm, "called regroup()")
         promise.listen(future, partial(self._coordinator.change, partial(self._regrouping.withdraw, name, done)))
         self._coordinator.start(future, "regroup", ask, partial(self._obstacle, name), seconds, deadline)
-        return future
+
+    def give_up(self, name: str, future: GroupRequest[Any] | None) -> None:
+        """The caller of `regroup` gets no group, though the others may have it. Call this out of Ctrl-C's reach."""
+        if future is None:
+            if latest := self._latest.get(name):
+                abstain(latest[0].comm, "gave up in regroup()")
+        elif not future.cancel() and future.made:
+            self._on_unwanted(future.made)
 
     def _obstacle(self, name: str) -> str:
         latest = self._regrouping.latest(name)
         if latest and latest.lacking and not latest.awaited:
             return f"the group {name!r} needs {latest.lacking} more for its min_size"
-        return self._coordinator.not_arrived(latest.awaited if latest else ())
+        awaited = [rank for rank in latest.awaited if rank != self._me] if latest else []
+        if not awaited and name in self._latest:  # the group's barrier may have used up the time for asking who is late
+            return f"not every member of the group {name!r} has called it, or the coordinator is slow to answer"
+        return self._coordinator.not_arrived(awaited)
 
     def _adopt(self, made: NamedGroup) -> tuple[GroupState, Any]:
         old = self._latest.get(made.name)
