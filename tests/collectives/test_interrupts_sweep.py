@@ -147,7 +147,9 @@ class Trial:
             with pytest.raises(rpcdist.GroupBrokenError, match="closed"):
                 self.group.barrier(timeout=PATIENCE)
             return
-        rpcdist.world().sendrecv(None, self.peer, self.peer, timeout=PATIENCE)  # behind any frame that revokes
+        # A message in a lane can overtake a frame that revokes, but the answer to a call cannot.
+        rpcdist.rpc_async(self.peer, int, timeout=PATIENCE).wait()
+        rpcdist.world().sendrecv(None, self.peer, self.peer, timeout=PATIENCE)
         assert self.group.shrink(timeout=PATIENCE) is self.group
         ranks = self.group.all_gather(rpcdist.world().rank, timeout=PATIENCE)
         assert ranks == ([0, 1] if isinstance(self.group, rpcdist.Group) else [self.peer])
