@@ -298,20 +298,26 @@ def test_a_handler_cannot_wait_behind_the_collective_that_sleeps_beneath_it(rank
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", SIZES)
-def test_an_op_that_outlasts_a_cancellation_leaves_out_alone(ranks, size):
+@pytest.mark.parametrize("victim", [0, 1])
+def test_an_op_that_outlasts_a_cancellation_leaves_out_alone(ranks, size, victim):
+    """Only one member stalls, since its `op` may begin before the slice that the other needs has left."""
+
     def check():
         entered, resume, world = threading.Event(), threading.Event(), rpcdist.world()
 
         def stall(left, right):
             entered.set()
-            resume.wait()
+            assert world.rank != victim or resume.wait()
             return left + right
 
         with world.split(0) as g:
             out = np.zeros(SIZES[size], np.int32)
             future = g.aio.all_reduce(data(0, len(out), np.int32), stall, out=out)
+            if world.rank != victim:
+                with pytest.raises(rpcdist.GroupBrokenError, match="cancelled"):
+                    future.wait(PATIENCE)
+                return
             assert entered.wait(PATIENCE)
-            world.barrier()
             assert future.cancel()
             out[:] = 7
             resume.set()
