@@ -20,7 +20,8 @@ BUILD_COPY = rm -rf $(1) && mkdir -p $(1) && \
     cd $(1) && CFLAGS='$(2)' $(BIN)/python setup.py --quiet build_ext --inplace && test -f $(MODULE)
 
 # What must also pass without the module, and what must under the sanitizers.
-GUARANTEES = tests/collectives tests/faults tests/lifecycle tests/rpc tests/speedups/test_kinds.py
+GUARANTEES = tests/collectives tests/faults tests/lifecycle tests/rpc tests/speedups/test_kinds.py \
+    tests/elastic/test_regroup.py
 USES_MODULE = tests/speedups tests/wire tests/transport tests/rpc/test_calls.py tests/rpc/test_rrefs.py \
     tests/collectives/test_contract.py tests/collectives/test_messages.py tests/collectives/test_losses.py \
     tests/collectives/test_lanes.py
@@ -69,14 +70,15 @@ test-big: $(VENV)/has-tests ## Run the rest: transfers past 2 GiB, the notebooks
 	$(RUN) python -m pytest -m "big or slow" $(PYTEST_ARGS)
 
 test-off: $(VENV)/has-tests ## Run the contract, fault and chaos tests without the C module
-	$(RUN) python -m pytest --speedups=off -m "not big" $(GUARANTEES) $(PYTEST_ARGS)
+	$(RUN) python -m pytest --speedups=off -m "not big and not once" $(GUARANTEES) $(PYTEST_ARGS)
 
 test-mixed: $(VENV)/has-tests ## Run them with the C module on every other rank
-	$(RUN) python -m pytest --speedups=mixed -m "not big" $(GUARANTEES) $(PYTEST_ARGS)
+	$(RUN) python -m pytest --speedups=mixed -m "not big and not once" $(GUARANTEES) $(PYTEST_ARGS)
 
 test-sanitized: $(VENV)/has-tests ## Run the tests of the C module under AddressSanitizer and UBSan; needs GCC
 	$(call BUILD_COPY,$(SANITIZED),$(SANITIZE))
-	cd $(SANITIZED) && $(RUN) $(UNDER_SANITIZERS) python -m pytest -m "not big" -k "not mpi" $(USES_MODULE) $(PYTEST_ARGS); \
+	cd $(SANITIZED) && $(RUN) $(UNDER_SANITIZERS) python -m pytest -m "not big and not once" -k "not mpi" \
+	    $(USES_MODULE) $(PYTEST_ARGS); \
 	    status=$$?; cat report.* 2>/dev/null; ! grep -qsE 'ERROR|runtime error' report.* && exit $$status
 
 test-cuda: $(VENV)/has-tests $(VENV)/has-torch ## Run the tests of CUDA tensors; fails without a GPU

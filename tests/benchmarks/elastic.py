@@ -10,7 +10,7 @@ import time
 import psutil
 
 import rpcdist
-from tests.elastic.support import found, join, pool, state
+from tests.elastic.support import found, join, pool
 
 REPEATS = 9
 CYCLES = 1000
@@ -43,12 +43,12 @@ def joining():
 
 
 def outlive(victim):
-    """Returns the time of the kill on the victim's neighbour, and on all the time when a step worked again."""
+    """Returns the time of the kill on rank 1, which does it, and on all the time when a step worked again."""
     group, killed_at = rpcdist.regroup(min_size=3), None
     pids = group.all_gather(os.getpid())
     for step in range(10**9):
         group = rpcdist.regroup()
-        if step == 100 and state["agent"].rank == 1:
+        if step == 100 and group.rank == 1:
             killed_at = time.monotonic()
             os.kill(pids[victim], signal.SIGKILL)
         try:
@@ -73,7 +73,7 @@ def recovery():
 
 
 def time_a_step():
-    group = rpcdist.regroup(min_size=state["agent"].world_size)
+    group = rpcdist.regroup(min_size=rpcdist.world().size)
     times = {group.barrier: [], (lambda: rpcdist.regroup().agree(True)): []}
     for _ in range(REPEATS):
         for work, taken in times.items():

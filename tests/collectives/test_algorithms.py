@@ -15,6 +15,8 @@ from tests.bigdata import extra_memory_at_most
 from tests.collectives.on_hosts import FORCED, OnHosts
 from tests.collectives.support import CHUNK, assert_same, data, fold
 
+pytestmark = pytest.mark.once
+
 STEPS = ("begin", "send_frame", "receive_frame", "send", "receive", "receive_view", "flush")
 
 # In the order of the deaths: who dies, in what, and after what share of its steps. Ranks 0, 4 and 8 lead their hosts.

@@ -60,6 +60,8 @@ def configuration(transport, size):
     marks = [] if transport == "tcp" else [requires("mpi" if transport.endswith("mpi") else "shm")]
     if (transport, size) not in QUICK:
         marks.append(pytest.mark.slow)
+        if size == 1 or transport not in ("shm", "tcp", "shm without cma"):
+            marks.append(pytest.mark.once)
     return pytest.param((transport, size), id=f"{transport}-{size}", marks=marks)
 
 

@@ -9,7 +9,7 @@ from rpcdist._collectives.transports import sockets
 from tests.collectives.on_hosts import OnHosts
 from tests.collectives.support import assert_works
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.once]
 
 SIZE = 20
 

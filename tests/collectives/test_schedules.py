@@ -1,5 +1,6 @@
 """The schedules and the cost model, in a simulation."""
 
+import gc
 import itertools
 
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import strategies as st
 
 from rpcdist._collectives.schedules import check, costs, folds, relays
 from tests.collectives import simulation
+
+pytestmark = pytest.mark.once
 
 MIB = 1 << 20
 
@@ -83,7 +86,17 @@ def test_a_small_group_on_one_host_or_with_a_host_each_sends_directly(hosts):
             assert costs.cheapest(choices, simulation.CHUNK_BYTES) == (costs.DIRECT,)
 
 
-@pytest.mark.slow
+@pytest.fixture
+def no_collections():
+    """The plans of all the ranks are in this one process, and would be scanned again and again."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.big(gib=4)
+@pytest.mark.timeout(600)
+@pytest.mark.usefixtures("no_collections")
 @pytest.mark.parametrize(
     ("size", "nbytes"), [(1024, 300 << 10), (1024, 16 * MIB), (1024, 1024 * MIB), (8192, 64 * MIB)]
 )

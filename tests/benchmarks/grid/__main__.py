@@ -84,7 +84,7 @@ def launch_options(peer, setting, bind):
     if peer == "MPICH":
         options += " -launcher fork -hosts 127.0.0.1 -iface lo -genv FI_TCP_IFACE lo -genv UCX_NET_DEVICES lo"
         if setting.tcp:
-            options += " -genv MPIR_CVAR_NOLOCAL 1 -genv FI_PROVIDER tcp -genv UCX_TLS tcp,self"
+            options += " -genv MPIR_CVAR_NOLOCAL 1 -genv MPIR_CVAR_CH4_NETMOD ofi -genv FI_PROVIDER tcp"
     else:
         options += " --allow-run-as-root --oversubscribe --mca btl_tcp_if_include 127.0.0.0/8"
         if is_crowded:
