@@ -61,7 +61,7 @@ def outlive(victim):
 
 
 def recovery():
-    for victim, who in ((2, "a worker"), (0, "rank 0, with the coordinator")):
+    for victim, who in ((2, "a worker"), (0, "rank 0, with the coordinator,")):
         seconds = []
         for _ in range(REPEATS):
             with pool(3) as ranks:

@@ -10,7 +10,11 @@ from rpcdist.testing import Ranks
 from tests import hosts
 from tests.collectives.support import assert_same, data, fold
 
-pytestmark = [pytest.mark.slow, pytest.mark.once, pytest.mark.skipif(bool(hosts.obstacle()), reason=str(hosts.obstacle()))]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.once,
+    pytest.mark.skipif(bool(hosts.obstacle()), reason=str(hosts.obstacle())),
+]
 
 NBYTES = 16 << 20
 
