@@ -300,7 +300,9 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static PyType_Slot slots[] = {{Py_tp_new, ring_new}, {Py_tp_dealloc, ring_dealloc}, {Py_tp_methods, methods}, {0, NULL}};
+static PyType_Slot slots[] = {
+    {Py_tp_new, ring_new}, {Py_tp_dealloc, ring_dealloc}, {Py_tp_methods, methods}, {0, NULL},
+};
 static PyType_Spec spec = {"rpcdist._speedups._c.Ring", sizeof(Ring), 0, Py_TPFLAGS_DEFAULT, slots};
 
 int add_ring(PyObject *module)
