@@ -48,6 +48,7 @@ class Process:
         self.votes = defaultdict(Votes)
         self.streak = 0  # of answers that were True
         self.refusal = None
+        self.speed = world.rng.choice([1, 1, 0.1])
 
     @property
     def runs(self):
@@ -72,6 +73,8 @@ class Process:
         job, rank = self.coordinator.job, self.coordinator.job.rank_of(self.seat)
         starts = self.view is None and not self.inbox
         if starts and (rank is None or not job.is_admitted(rank)):
+            if rank is None or job.over or (rank in job.members and not job.is_live(rank)):  # its stream ends
+                self.follow(None)
             return
         update, self.cursor = job.update(self.cursor, starts), job.cursor()
         if update != self.last_sent:
@@ -80,6 +83,7 @@ class Process:
 
     def hear(self):
         update, coordinator = self.inbox.popleft(), self.coordinator
+        self.world.hearing = self, update
         if self.view:
             self.view.hear(coordinator.client, update, coordinator.job.embedder)
             return
@@ -114,7 +118,8 @@ class Process:
         candidate = self.world.processes[view.members[rank].pid]
         if candidate is self:
             self.hosted = Coordinator(Job.inherited("job", "native", view.inheritance(), rank), self)
-        if not self.reaches(candidate) or not candidate.view:
+        stays = self.world.quorum and not candidate.hosted and self.world.rng.random() < 0.02  # with the old one
+        if not self.reaches(candidate) or not candidate.view or stays:
             view.give_up_on(rank, "it did not take over")
         elif candidate.hosted:
             candidate.hosted.job.resume(view.resume_request())
@@ -138,27 +143,33 @@ class Process:
                 self.group, self.steps, self.streak = made[0], itertools.count(), 0
                 world.groups[self.group.epoch].append((self, self.group[2:4]))
             yield
+            if not world.is_calm and world.rng.random() < 0.3:  # as after a timeout
+                world.broken.add(self.group.id)
             answer = yield from self.agree(world.is_calm or world.rng.random() < 0.9)
             self.streak = self.streak + 1 if answer else 0
 
     def agree(self, flag):
         world, votes = self.world, self.votes[self.group.id]
         key, ballot, answers = (self.group.id, votes.begun), NO, []
+
+        def take(answer):
+            assert world.answers.setdefault(key, answer) == answer, "two members got different answers"
+            assert not answer or world.yes_votes[key] == set(self.group.ranks), "True, without a yes from each"
+            answers.append(answer)
+
         votes.ballots[key[1]], votes.begun = None, votes.begun + 1
         if flag:
             world.yes_votes[key].add(self.seat.rank)
             ballot = PREPARED if (yield from self.barrier("agree")) else YES
         if ballot == PREPARED and (yield from self.barrier("agree")):
             del votes.ballots[key[1]]
-            answers.append(True)
+            take(True)
         else:
             world.broken.add(self.group.id)
             votes.ballots[key[1]] = ballot
-            self.view.ballots.wait(key, self.group.ranks, answers.append)
+            self.view.ballots.wait(key, self.group.ranks, take)
         while not answers:
             yield
-        assert world.answers.setdefault(key, answers[0]) == answers[0], "two members got different answers"
-        assert not answers[0] or world.yes_votes[key] == set(self.group.ranks), "True, without a yes from each"
         return answers[0]
 
     def barrier(self, name):
@@ -180,6 +191,7 @@ class Process:
 class World:
     def __init__(self, rng, size, quorum):
         self.rng, self.quorum, self.is_calm = rng, quorum, False
+        self.hearing = None  # the process that has just read an update, and that update
         self.pids, self.processes = itertools.count(), []
         self.broken, self.barriers = set(), defaultdict(dict)
         self.groups, self.answers, self.yes_votes = defaultdict(list), {}, defaultdict(set)
@@ -217,16 +229,41 @@ class World:
                     other.be_sent_update()
         process.is_dead = True
 
+    def cut_off(self, process):
+        if self.quorum:
+            process.side = 1 - process.side
+        else:
+            self.kill(process)
+
     def partition(self):
         for process in self.processes:
             process.side = self.rng.randrange(2)
+
+    def run_until_one_hears(self, news):
+        """Return the first process to read such news, if one soon does. Faults do most harm at that moment."""
+        epoch = max(self.groups, default=0)
+        is_news = {
+            "applicant": lambda update: update.applicants,
+            "newcomer": lambda update: update.newcomers,
+            "doom": lambda update: update.doomed,
+            "loss": lambda update: update.losses,
+            "answer": lambda update: any(poll.stage > pb.POLL_STAGE_VOTING for poll in update.polls),
+            "group": lambda update: any(group.epoch > epoch for group in update.groups),
+        }[news]
+        for _ in range(1500):
+            self.hearing = None
+            self.run(1)
+            if self.hearing and is_news(self.hearing[1]) and not self.hearing[0].hosted:
+                return self.hearing[0]
+        return None
 
     def notice(self, host):
         """Its coordinator finds that a stream has ended."""
         job = host.hosted.job
         for process in self.rng.sample(self.processes, len(self.processes)):
             rank = job.rank_of(process.seat)
-            if rank is not None and not host.reaches(process) and (job.is_live(rank) or rank not in job.members):
+            has_ended = not host.reaches(process) or (process.view and process.view.is_gone(job.embedder))
+            if rank is not None and has_ended and (job.is_live(rank) or rank not in job.members):
                 job.remove(rank, "its stream ended")
                 return
 
@@ -234,7 +271,7 @@ class World:
         for _ in range(steps):
             if not (running := self.running()):
                 return
-            process = self.rng.choice(running)
+            (process,) = self.rng.choices(running, [1 if self.is_calm else each.speed for each in running])
             self.rng.choice(process.actions() + [partial(self.notice, process)] * bool(process.hosted))()
 
     def members(self):

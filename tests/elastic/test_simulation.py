@@ -13,25 +13,33 @@ pauses = st.sampled_from([0, 1, 3, 10, 30, 100])
 
 
 def scripts(*more):
-    events = st.sampled_from(["join", "join", "kill", "leave", "kill the host", *more])
-    return st.lists(st.tuples(pauses, events, st.integers(0, 9)), max_size=10)
+    """Each event comes after a pause, or once one process has heard some news."""
+    events = st.sampled_from(["join", "join", "kill", "leave", "kill the host", "kill it and the host", *more])
+    news = st.sampled_from(["applicant", "newcomer", "doom", "loss", "answer", "group"])
+    return st.lists(st.tuples(pauses | news, events, st.integers(0, 9)), min_size=1, max_size=6)
 
 
 def play(world, script):
-    world.run(world.rng.randrange(200))
-    for pause, event, number in script:
-        world.run(pause)
+    world.run(world.rng.randrange(400))
+    for moment, event, number in script:
+        if moment in ("applicant", "newcomer") or (moment == "group" and number % 2):
+            world.join(number)
+        elif moment in ("doom", "loss") and (others := [each for each in world.running() if not each.hosted]):
+            world.cut_off(others[number % len(others)])
+        hearer = world.run(moment) if isinstance(moment, int) else world.run_until_one_hears(moment)
         if not (running := world.running()):
             break
+        chosen = hearer or running[number % len(running)]
         if event == "join":
             world.join(number)
         elif event == "partition":
-            if not any(process.side for process in world.processes):
-                world.partition()
-        elif event == "kill the host":
-            world.kill(next((process for process in running if process.hosted), running[0]))
-        else:
-            getattr(world, event)(running[number % len(running)])
+            world.partition()
+        elif event == "leave":
+            world.leave(chosen)
+        if event in ("kill", "kill it and the host"):
+            world.kill(chosen)
+        if event.endswith("the host"):
+            world.kill(next((process for process in running if process.hosted), chosen))
     return world.settle()
 
 
@@ -46,7 +54,7 @@ def assert_agreement(world, survivors):
 
 
 @settings(max_examples=150)
-@given(seeds, st.integers(1, 4), scripts())
+@given(seeds, st.integers(1, 5), scripts())
 def test_the_survivors_never_disagree(seed, size, script):
     world = World(random.Random(seed), size, quorum=False)
     survivors = play(world, script)
@@ -55,7 +63,7 @@ def test_the_survivors_never_disagree(seed, size, script):
 
 
 @settings(max_examples=150)
-@given(seeds, st.integers(2, 6), scripts("partition", "partition"))
+@given(seeds, st.integers(2, 7), scripts("partition", "partition"))
 def test_with_a_quorum_at_most_one_side_goes_on(seed, size, script):
     world = World(random.Random(seed), size, quorum=True)
     survivors = play(world, script)
