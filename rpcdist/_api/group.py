@@ -137,7 +137,7 @@ class _Blocking(BlockingMessages):
         if comm.closed or comm.peers.closed:
             return "; closed"
         if lost := [rank for rank in comm.members if rank in comm.peers.lost]:
-            return f"; lost world ranks {_abridged(lost)}, call shrink()"
+            return f"; lost world ranks {_abridged(lost)}, call {comm.remedy}"
         if comm.broken_from <= comm.next_seq:
             return f"; broken, since {comm.reason}"
         status = comm.status()

@@ -19,7 +19,7 @@ from rpcdist._runtime.blocking import forbid_on_handler_loop
 from rpcdist._runtime.interrupts import defer, is_interrupting, shield
 from rpcdist._worker.worker import Worker
 
-_NOT_WHOLE = (*FAILURES, RpcTimeoutError)  # after a timeout too, so that the error does not advise `shrink`
+_NOT_WHOLE = (*FAILURES, RpcTimeoutError)  # after a timeout too, so that the error can say who is missing
 
 
 def regroup(name: str = "default", *, min_size: int = 1, timeout: Duration = None) -> Group:

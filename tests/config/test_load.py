@@ -21,6 +21,23 @@ def refusal(changes=None, **arguments):
     return caught.value
 
 
+@pytest.mark.parametrize("yes", ["1", "true", '"True"\r', " on"])
+def test_an_elastic_worker_needs_no_place(yes):
+    config = load(UNNUMBERED | {"RPCDIST_ELASTIC": yes, "RPCDIST_QUORUM": "Majority\r"})
+    assert (config.elastic, config.quorum, config.name, config.rank, config.world_size) == (True, True, "", -1, 0)
+    assert not load({"RPCDIST_ELASTIC": "0", "RPCDIST_QUORUM": "off"}).elastic
+
+
+def test_only_a_replacement_is_named_after_the_rank_that_it_asks_for():
+    assert [load({"RPCDIST_RESTART": count}, elastic=True).name for count in "01"] == ["", "worker1"]
+    assert load(rank=9, elastic=True).rank == 9
+
+
+@pytest.mark.parametrize(("name", "value"), [("RPCDIST_ELASTIC", "maybe"), ("RPCDIST_QUORUM", "on"), ("RANK", "65536")])
+def test_wrong_settings_of_an_elastic_worker(name, value):
+    assert refusal({"RPCDIST_ELASTIC": "1", name: value}).variables == (name,)
+
+
 def test_defaults():
     config = load()
     assert (config.name, config.rank, config.world_size, config.job) == ("worker1", 1, 4, "default")

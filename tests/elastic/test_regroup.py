@@ -126,6 +126,16 @@ def test_entrants_follow_the_members_and_an_unchanged_group_is_the_same_object(r
     ranks.run(check)
 
 
+def test_a_broken_group_advises_regroup(ranks):
+    def check():
+        g = rpcdist.regroup("advice", min_size=3)
+        assert not g.agree(False)
+        with pytest.raises(GroupBrokenError, match=r"call regroup\(\) on every member"):
+            g.barrier()
+
+    ranks.run(check)
+
+
 def test_those_who_give_up_are_not_waited_for_and_a_group_without_members_stays_dead(ranks):
     def check():
         world = rpcdist.world()

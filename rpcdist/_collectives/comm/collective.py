@@ -122,7 +122,7 @@ class Collective(Rounds):
         self.comm.revoke(self.seq, f"{self.name} timed out on {me} after {self._seconds:g} s")
         return RpcTimeoutError(
             f"{self.name} did not finish within {self._seconds:g} s, so the group is broken. To go on, call "
-            "shrink() on every member.",
+            f"{self.comm.remedy} on every member.",
             timeout=self._seconds,
             function=self.name,
         )

@@ -44,7 +44,7 @@ class Communicator:
         "id", "deps", "_watchdog", "peers", "max_message_bytes", "members", "next_seq", "running", "latest",
         "broken_from", "reason", "_all_know", "closed", "is_cancelled", "is_proposed", "is_deadlocked", "futures",
         "runner", "_jobs", "_turn_lock", "_lock", "_changed", "_accepted", "_handles", "topology", "check", "partners",
-        "same_script", "eager_bytes", "transport", "engine", "votes", "_after_release",
+        "same_script", "eager_bytes", "transport", "engine", "votes", "remedy", "_after_release",
     )  # fmt: skip
 
     transport: CollectiveTransport
@@ -62,6 +62,7 @@ class Communicator:
         self.latest = (-1, "", 0.0)  # the sequence number, name and call time of the last collective to start
         self.broken_from: float = math.inf  # the first sequence number that cannot finish
         self.reason = ""
+        self.remedy = "shrink()"  # what an error advises once it is broken
         self._all_know = False  # whether every member knows that it is broken
         self.closed = False
         self.is_cancelled = False  # whether this member has cancelled a collective
@@ -327,7 +328,7 @@ class Communicator:
                 return self.peers.error(rank)
         if self.is_deadlocked:
             return CollectiveMismatchError(f"{name} cannot finish, since {self.reason}.")
-        advice = "" if self.closed else " To go on, call shrink() on every member."
+        advice = "" if self.closed else f" To go on, call {self.remedy} on every member."
         return GroupBrokenError(f"{name} cannot finish, since {self.reason}.{advice}")
 
     def stop_voting(self) -> None:

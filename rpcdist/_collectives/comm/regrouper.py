@@ -89,7 +89,7 @@ class Regrouper:
         if old and old[0].epoch == made.epoch:
             return old
         state = GroupState(self._registry, self._point_to_point, made.id, GroupRanks.plain(made.ranks))
-        state.epoch = made.epoch
+        state.epoch, state.comm.remedy = made.epoch, "regroup()"
         state.on_close = partial(self._coordinator.change, partial(self._regrouping.resign, made.name, made.epoch))
         self._latest[made.name] = new = state, self._make_group(state)
         if old:

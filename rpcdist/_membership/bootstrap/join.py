@@ -99,7 +99,7 @@ def _wait(config: Config, joiner: Joiner, done: threading.Event, cancelled: thre
 
 def _advice(config: Config) -> str:
     if config.client or config.restart or (config.elastic and config.rank != 0 and config.world_size < 2):
-        return "See that the job runs at this address. A new one needs a daemon, or a worker with RANK=0"
+        return "Start the job at this address first, with a daemon or a worker that has RANK=0"
     return f"Start all {config.world_size or 1} workers with one address"
 
 
