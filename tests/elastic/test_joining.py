@@ -11,6 +11,8 @@ import pytest
 
 import rpcdist
 from rpcdist import RendezvousError, WorkerLostError
+from rpcdist._coordinator.client.client import CoordinatorClient
+from rpcdist._membership.bootstrap.first_start import FirstStart
 from tests.collectives.support import eventually
 from tests.elastic.support import come, found, join, keep_warnings, kill, pool, state, warnings, worker_ranks
 
@@ -106,6 +108,35 @@ def test_elastic_workers_help_to_form_a_job_and_make_way_for_those_with_a_rank()
 
         taken = ranks.run(start)
         assert taken[:2] == [0, 1] and sorted(taken[2:]) == [2, 3]
+
+
+def test_a_worker_that_is_slow_to_join_outlasts_the_coordinator_that_it_first_met(tmp_path):
+    """An elastic rank 0 listens for an earlier run before it starts its own coordinator, at the same address."""
+
+    def dawdle():
+        follow = CoordinatorClient.follow
+
+        def follow_late(client, request):
+            if not client.embedded:
+                met.touch()
+                time.sleep(1)
+            return follow(client, request)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(CoordinatorClient, "follow", follow_late)
+            assert join(elastic=True, rank=1, world_size=2) == (1, "worker1")
+
+    def start():
+        check_time = FirstStart.check_time
+        with pytest.MonkeyPatch.context() as patch:  # it stands in until the other has met it
+            patch.setattr(FirstStart, "check_time", lambda first: met.exists() and check_time(first))
+            join(elastic=True, rank=0, world_size=2)
+
+    met = tmp_path / "met"
+    with pool(2) as ranks:
+        pids = ranks.pids
+        ranks.run(lambda: start() if os.getpid() == pids[0] else dawdle())
+        ranks.run(rpcdist.shutdown)
 
 
 def test_a_newcomer_waits_for_a_worker_that_cannot_hear_of_it():

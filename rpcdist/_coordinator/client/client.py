@@ -158,6 +158,8 @@ class CoordinatorClient:
             raise self._translate(error.code(), printable(error.details() or "")) from None
 
     def _translate(self, code: Any, details: str) -> Exception:
+        if code == grpc.StatusCode.UNAUTHENTICATED and self._metadata:  # gRPC has reconnected by itself
+            return Unavailable("another coordinator has taken its address")
         if code == grpc.StatusCode.UNAUTHENTICATED:
             return AuthenticationError(f"The coordinator at {self.address} refused this worker's token. {TOKEN_ADVICE}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
