@@ -53,6 +53,7 @@ class Transport:
         self.chunk_bytes = min(chunk_bytes, MAX_SLOT_BYTES)
         self._handlers: Handlers
         self._peer_listeners: list[Callable[[int], None]] = []
+        self._before_loss: Callable[[int], None] = lambda peer: None
         self._listener = listener
         self._credentials = credentials
         self._io = LoopThread("rpcdist-io")
@@ -83,6 +84,7 @@ class Transport:
     def register(self, handlers: Handlers) -> None:
         self._handlers = handlers._replace(control={**handlers.control, PING: self._on_ping})
         self._peer_listeners += handlers.peer_listeners
+        self._before_loss = handlers.before_loss
         self._server.handlers = handlers.data
 
     def add_peer_listener(self, listener: Callable[[int], None]) -> None:
@@ -119,6 +121,8 @@ class Transport:
             if control := self._controls.get(rank):
                 control.read_rest()
         fresh = {rank: reason for rank, reason in reasons.items() if not peers.unreachable(rank)}
+        for rank in fresh:
+            self._before_loss(rank)
         peers.mark_lost(fresh)
         for rank in fresh:
             self._disconnect(rank)
@@ -166,6 +170,8 @@ class Transport:
 
     def _close(self) -> None:
         live = self.peers.present()
+        for rank in live:
+            self._before_loss(rank)
         self.peers.close()
         self._listener.stop()
         while self._strangers:

@@ -68,14 +68,15 @@ def handler_table(
             frame_types.RING: on_ring,
         },
         group_channel=on_group_channel,
+        before_loss=point_to_point.sender.stop_lending,  # a thread whose wait fails may go on to send
         peer_listeners=(
-            point_to_point.sender.on_unreachable,  # before any wait fails, since its thread may go on to send
-            large_messages.on_unreachable,  # next: users may reuse their arrays as soon as a wait fails
+            large_messages.on_unreachable,  # first: users may reuse their arrays as soon as a wait fails
             rrefs.on_unreachable,
             client.pending_calls.on_unreachable,
             server.on_unreachable,
             registry.on_unreachable,
             point_to_point.on_unreachable,
+            point_to_point.sender.on_unreachable,
             registry.deps.coordinator.on_unreachable,
         ),
     )

@@ -24,6 +24,7 @@ from rpcdist._collectives.point_to_point import lane_messages
 from rpcdist._collectives.point_to_point.lanes import Lanes
 from rpcdist._collectives.point_to_point.match_queue import Address
 from rpcdist._collectives.point_to_point.operations import PointToPoint
+from rpcdist._membership.peer_table import PeerTable
 from rpcdist._speedups.arrays import DTYPES
 from rpcdist.testing import requires
 from tests.collectives.support import around, assert_same, blank_like, data, eventually, ranks_over
@@ -611,10 +612,10 @@ def test_a_loss_during_a_sendrecv_leaves_the_messages_behind_the_one_that_it_too
 def test_a_send_raises_once_a_call_has_shown_that_its_peer_is_lost(kind):
     def check():
         open_lane()
-        g, original = rpcdist.world(), Lanes.on_unreachable
+        g, original = rpcdist.world(), PeerTable.mark_lost
         if g.rank:
             time.sleep(30)
-        with mock.patch.object(Lanes, "on_unreachable", lambda *args: time.sleep(0.3) or original(*args)):
+        with mock.patch.object(PeerTable, "mark_lost", lambda *args: original(*args) or time.sleep(0.3)):
             with pytest.raises(rpcdist.WorkerLostError):
                 rpcdist.rpc_sync(1, signal.raise_signal, args=(signal.SIGKILL,))
             with pytest.raises(rpcdist.WorkerLostError):

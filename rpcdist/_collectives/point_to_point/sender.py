@@ -170,8 +170,12 @@ class Sender:
             self._settled(peer).is_lent = False
         self._lanes.nudge_later(peer)
 
+    def stop_lending(self, peer: int) -> None:
+        """Leave no room for another send, which the C module would make without asking whether the peer is lost."""
+        with self.lock:
+            self._settled(peer).limit = 0
+
     def on_unreachable(self, peer: int) -> None:
-        """Make the next send raise, even before the lane is closed."""
         with self.lock:
             if not self._settled(peer).held:
                 del self._windows[peer]
