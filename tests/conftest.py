@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import re
 import signal
 import threading
 import time
@@ -97,6 +98,12 @@ def ctrl_c_works():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+# gRPC keeps its pollers after their first use, and AddressSanitizer its log after its first warning.
+LASTING = {"anon_inode:[eventpoll]", "anon_inode:[eventfd]"} | {
+    f"{path}.{os.getpid()}" for path in re.findall(r"log_path=([^:]+)", os.environ.get("ASAN_OPTIONS", ""))
+}
+
+
 def resources():
     held = {f"process {child.pid}" for child in psutil.Process().children(recursive=True)}
     held |= {f"thread {t.name} ({t.ident})" for t in threading.enumerate() if t.name.startswith("rpcdist")}
@@ -104,8 +111,7 @@ def resources():
         for number in os.listdir("/proc/self/fd"):
             with contextlib.suppress(OSError):
                 target = os.readlink(f"/proc/self/fd/{number}")
-                # gRPC keeps its pollers after their first use.
-                if target not in ("anon_inode:[eventpoll]", "anon_inode:[eventfd]"):
+                if target not in LASTING:
                     held.add(f"descriptor {number} ({target})")
     return held
 
