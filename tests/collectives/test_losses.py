@@ -106,6 +106,7 @@ def join_late():
     return rpcdist.world().all_reduce(2)
 
 
+@pytest.mark.slow
 def test_a_member_in_shutdown_takes_part_only_through_its_handlers():
     def check():
         g = rpcdist.world()

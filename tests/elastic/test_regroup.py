@@ -311,6 +311,7 @@ def test_a_loop_goes_on_with_a_replacement_for_each_of_its_members():
         ranks.run(rpcdist.shutdown)
 
 
+@pytest.mark.slow
 def test_members_in_shutdown_are_dropped_and_a_late_newcomer_raises():
     def check():
         rank = state["agent"].rank

@@ -21,6 +21,7 @@ def jobs(command, *arguments, **variables):
     return json.loads(output)["jobs"]
 
 
+@pytest.mark.slow
 def test_who_waits_in_which_collective_for_whom(command):
     def stall():
         world = rpcdist.world()
