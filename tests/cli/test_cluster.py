@@ -56,6 +56,7 @@ def test_init_rpc_in_a_cluster_says_that_it_is_in_a_job_already():
         rpcdist.init_rpc()
 
 
+@pytest.mark.slow
 def test_a_close_that_times_out_still_ends_the_workers():
     with rpcdist.LocalCluster(2) as cluster:
         os.kill(cluster.pids[1], signal.SIGSTOP)

@@ -52,6 +52,7 @@ def reuse_after_giving_up(nbytes, in_place):
     hear_soon.join()
 
 
+@pytest.mark.slow
 def test_a_slow_receiver_never_gets_what_a_sender_wrote_after_giving_up():
     with ranks_over("tcp", 2, RPCDIST_CHUNK_BYTES=CHUNK) as ranks:
         ranks.run(reuse_after_giving_up, LARGE, True)
@@ -150,6 +151,7 @@ def cancel_while_held_up(name):
     assert not out.any()
 
 
+@pytest.mark.slow
 def test_a_member_with_only_its_own_part_left_stops_when_cancelled():
     with Ranks(1, env={"RPCDIST_CHUNK_BYTES": CHUNK}) as ranks:
         for name in ("all_gatherv", "all_reduce"):

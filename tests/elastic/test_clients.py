@@ -51,6 +51,7 @@ def test_a_client_uses_the_job_and_its_end_disturbs_nobody():
         assert ranks.run(warnings) == [[], [], None, []]
 
 
+@pytest.mark.slow
 def test_a_client_that_calls_without_pause_does_not_keep_the_job_alive():
     def pester():
         def call():
@@ -82,6 +83,7 @@ def fetch(ref):
     return ref.owner().name, ref.to_here()
 
 
+@pytest.mark.slow
 def test_a_frozen_client_holds_up_no_newcomer_and_catches_up():
     with pool(3) as ranks:
         found(ranks, 1)
@@ -96,6 +98,7 @@ def test_a_frozen_client_holds_up_no_newcomer_and_catches_up():
         ranks.run(rpcdist.shutdown)
 
 
+@pytest.mark.slow
 def test_a_client_follows_the_job_through_a_failover():
     async def visit():
         async with rpcdist.aio.connect(address):

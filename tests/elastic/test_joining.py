@@ -94,6 +94,7 @@ def test_whoever_cannot_join_is_told_why_at_once():
         ranks.run(rpcdist.shutdown)
 
 
+@pytest.mark.slow
 def test_elastic_workers_help_to_form_a_job_and_make_way_for_those_with_a_rank():
     with pool(4) as ranks:
         pids = ranks.pids
@@ -110,6 +111,7 @@ def test_elastic_workers_help_to_form_a_job_and_make_way_for_those_with_a_rank()
         assert taken[:2] == [0, 1] and sorted(taken[2:]) == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_slow_to_join_outlasts_the_coordinator_that_it_first_met(tmp_path):
     """An elastic rank 0 listens for an earlier run before it starts its own coordinator, at the same address."""
 
@@ -139,6 +141,7 @@ def test_a_worker_that_is_slow_to_join_outlasts_the_coordinator_that_it_first_me
         ranks.run(rpcdist.shutdown)
 
 
+@pytest.mark.slow
 def test_a_newcomer_waits_for_a_worker_that_cannot_hear_of_it():
     with pool(3) as ranks:
         found(ranks, 2)
@@ -159,6 +162,7 @@ def slow_and_large():
 
 
 @pytest.mark.parametrize("leaver", [0, 1], ids=["with the coordinator", "another"])
+@pytest.mark.slow
 def test_a_worker_that_leaves_finishes_its_calls_and_refuses_new_ones(leaver):
     other = 1 - leaver
 
@@ -197,6 +201,7 @@ def test_a_worker_that_leaves_finishes_its_calls_and_refuses_new_ones(leaver):
         assert ranks.run(warnings) == [[], []]
 
 
+@pytest.mark.slow
 def test_a_leave_that_times_out_leaves_anyway():
     def check():
         if state["agent"].rank:
@@ -213,6 +218,7 @@ def test_a_leave_that_times_out_leaves_anyway():
         ranks.run(check)
 
 
+@pytest.mark.slow
 def test_a_local_cluster_scales_up_and_down(capfd):
     with rpcdist.LocalCluster(2) as cluster:
         cluster.scale(4)

@@ -126,6 +126,7 @@ def test_a_client_waits_for_a_job_that_is_forming_whatever_its_quorum_and_troubl
     assert not job.refusals
 
 
+@pytest.mark.slow
 def test_the_peer_timeout_of_a_client_or_of_the_departed_hurries_no_worker_to_a_successor():
     async def take_over():
         UpdateStream(job, 30.0, lambda stream: None).expect_members()
@@ -175,6 +176,7 @@ def relay():
 
 
 @pytest.mark.parametrize("end", [rpcdist.shutdown, rpcdist.serve])
+@pytest.mark.slow
 def test_a_client_whose_calls_always_have_a_worker_calling_does_not_keep_the_job_alive(end):
     def call():
         with contextlib.suppress(rpcdist.WorkerLostError):

@@ -17,6 +17,7 @@ def visit(address=None):
 
 
 @pytest.mark.parametrize("way", ["address", "file"])
+@pytest.mark.slow
 def test_newcomers_and_a_restarted_rank_0_find_each_successor(way, tmp_path):
     url = f"file://{tmp_path}/job" if way == "file" else None
     with pool(5) as ranks:
@@ -32,6 +33,7 @@ def test_newcomers_and_a_restarted_rank_0_find_each_successor(way, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["address", "file"])
+@pytest.mark.slow
 def test_the_next_run_of_a_plain_job_starts_beside_the_survivors_of_the_last(way, tmp_path):
     url = f"file://{tmp_path}/job" if way == "file" else None
     with pool(3) as ranks:

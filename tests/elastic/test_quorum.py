@@ -62,6 +62,7 @@ def test_exactly_one_side_of_a_partition_goes_on(host_of, winners):
             ranks.run(rpcdist.shutdown, False)
 
 
+@pytest.mark.slow
 def test_a_leave_costs_no_quorum_but_the_death_of_the_lower_of_two_does():
     def stopped():
         with pytest.raises(QuorumLostError):

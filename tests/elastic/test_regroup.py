@@ -69,6 +69,7 @@ def test_agree_is_true_only_if_all_say_so_also_in_a_broken_group(ranks, form):
 
 
 @FORMS
+@pytest.mark.slow
 def test_a_member_that_times_out_breaks_the_group_and_counts_as_false(ranks, form):
     def check():
         world = rpcdist.world()
@@ -136,6 +137,7 @@ def test_a_broken_group_advises_regroup(ranks):
     ranks.run(check)
 
 
+@pytest.mark.slow
 def test_those_who_give_up_are_not_waited_for_and_a_group_without_members_stays_dead(ranks):
     def check():
         world = rpcdist.world()

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -64,6 +65,7 @@ def test_the_survivors_never_disagree(seed, size, script):
 
 @settings(max_examples=150)
 @given(seeds, st.integers(2, 7), scripts("partition", "partition"))
+@pytest.mark.slow
 def test_with_a_quorum_at_most_one_side_goes_on(seed, size, script):
     world = World(random.Random(seed), size, quorum=True)
     survivors = play(world, script)
@@ -72,6 +74,7 @@ def test_with_a_quorum_at_most_one_side_goes_on(seed, size, script):
 
 
 @given(seeds, st.integers(2, 6), pauses)
+@pytest.mark.slow
 def test_the_larger_side_goes_on_or_of_two_halves_that_with_the_lowest_rank(seed, size, pause):
     world = World(random.Random(seed), size, quorum=True)
     survivors = play(world, [(pause, "partition", 0)])

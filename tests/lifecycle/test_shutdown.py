@@ -92,6 +92,7 @@ def test_the_agent_and_the_arguments(ranks):
     ranks.run(job)
 
 
+@pytest.mark.slow
 def test_twenty_jobs_on_one_port_leave_nothing(ranks):
     def jobs():
         skew, stale = random.Random(rank()), None

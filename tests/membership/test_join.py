@@ -84,6 +84,7 @@ def test_a_duplicate_is_told_both_hosts_and_pids(cluster):
     assert host.all("lost") == []
 
 
+@pytest.mark.slow
 def test_missing_ranks_are_logged_and_named(threads, log):
     threads.join(0, 5)
     seated(log, 1, 5)

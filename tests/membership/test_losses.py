@@ -77,6 +77,7 @@ def test_a_frozen_worker_is_dropped_and_learns_it(cluster):
     shut_down(host, frozen)
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_0_is_replaced_and_learns_it(cluster):
     cluster.environ["RPCDIST_PEER_TIMEOUT"] = "1"
     frozen, *survivors = cluster.start(3)

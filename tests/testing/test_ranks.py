@@ -131,6 +131,7 @@ def test_a_leftover_thread_is_a_failure():
 
 
 @requires("mpi")
+@pytest.mark.slow
 def test_mpirun_starts_the_ranks_with_no_variables():
     def look():
         from mpi4py import MPI
